@@ -1,0 +1,28 @@
+"""Quantization-aware training in PyTorch, with export to TFLite that is exact to the bit."""
+
+import torch as _torch
+
+if _torch.__version__ < (2, 11):  # type: ignore[operator]
+    raise ImportError(f"exact-qat needs PyTorch 2.11 or later, and found {_torch.__version__}")
+
+from qat import nn
+from qat.config import Config, Rule
+from qat.errors import QatError, QatWarning
+from qat.exporting import export
+from qat.summarizing import summary
+from qat.training import calibrate, freeze, prepare
+from qat.verifying import verify
+
+__all__ = [
+    "Config",
+    "QatError",
+    "QatWarning",
+    "Rule",
+    "calibrate",
+    "export",
+    "freeze",
+    "nn",
+    "prepare",
+    "summary",
+    "verify",
+]

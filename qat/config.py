@@ -1,0 +1,144 @@
+"""What to quantize, and how."""
+
+import dataclasses
+import fnmatch
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+from torch import nn
+
+from qat.errors import QatError, unknown_name
+from qat.files import read_yaml
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "activations": ("int8",),
+    "weights": ("int8",),
+    "target": ("reference",),
+    "range_estimator": ("ema",),
+    "recurrent_lowering": ("auto",),
+    "fixed_output_ranges": (True,),
+    "allow_float": (False,),
+    "per_channel_dense": (True, False),
+    "quantize": (True, False),
+}
+
+
+class _Checked:
+    """Refuses unknown keys, naming the nearest, and values that are not supported."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        for key in kwargs:
+            if key not in known:
+                raise unknown_name(f"{cls.__name__} key", key, known)
+        return super().__new__(cls)
+
+    def _check_choices(self, optional: bool) -> None:
+        for key, value in list(vars(self).items()):
+            if key not in _CHOICES or (optional and value is None):
+                continue
+            spelled = value.lower() if isinstance(value, str) else value
+            if spelled not in _CHOICES[key]:
+                supported = " or ".join(map(repr, _CHOICES[key]))
+                raise QatError(f"{key}={value!r} is not supported. Use {supported}.")
+            object.__setattr__(self, key, spelled)
+
+
+@dataclass(frozen=True)
+class Rule(_Checked):
+    """Overrides for the modules that `match` selects, and for everything inside them.
+
+    `match` is a glob over module paths, such as "features.*", or a module class. The first rule
+    that matches wins, and a rule that matches nothing is an error. A setting left at None is
+    taken from the `Config`. `quantize=False` keeps the modules in float.
+    """
+
+    match: str | type[nn.Module]
+    _: KW_ONLY
+    quantize: bool = True
+    activations: str | None = None
+    weights: str | None = None
+    per_channel_dense: bool | None = None
+
+    def __post_init__(self) -> None:
+        is_class = isinstance(self.match, type) and issubclass(self.match, nn.Module)
+        if not (is_class or isinstance(self.match, str)):
+            raise QatError(f"a rule matches a name glob or a module class, not {self.match!r}")
+        if self.quantize is None:
+            raise QatError("quantize=None is not supported. Use True or False.")
+        self._check_choices(optional=True)
+
+
+@dataclass(frozen=True)
+class Config(_Checked):
+    """The settings of `prepare`.
+
+    `target` names the arithmetic that `eval()` reproduces: "reference" is LiteRT's reference
+    kernels. `per_channel_dense=False` gives each Linear one weight scale. Whatever depends on an
+    argument of `forward` named in `training_inputs` stays float and is not exported.
+    """
+
+    activations: str = "int8"
+    weights: str = "int8"
+    target: str = "reference"
+    rules: Sequence[Rule] = ()
+    _: KW_ONLY
+    per_channel_dense: bool = True
+    fixed_output_ranges: bool = True
+    range_estimator: str = "ema"
+    recurrent_lowering: str = "auto"
+    allow_float: bool = False
+    training_inputs: Sequence[str] = ("labels", "target", "targets")
+
+    def __post_init__(self) -> None:
+        self._check_choices(optional=False)
+        for key, kind in ("rules", Rule), ("training_inputs", str):
+            value = getattr(self, key)
+            items = tuple(value) if isinstance(value, (list, tuple)) else (value,)
+            if not all(isinstance(item, kind) for item in items):
+                raise QatError(f"{key} must be a list of {kind.__name__}, not {value!r}")
+            object.__setattr__(self, key, items)
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> "Config":
+        """Read the same fields from a file. Each rule is a mapping with a `match` glob."""
+        return config_from_mapping(read_yaml(path))
+
+
+def config_from_mapping(fields: Mapping[Any, Any]) -> Config:
+    rules = fields.get("rules") or []
+    if not isinstance(rules, list) or not all(isinstance(r, dict) and "match" in r for r in rules):
+        raise QatError("rules must be a list of mappings, each with a 'match' key")
+    # A child of nn.Sequential is named by a number, which YAML does not read as text.
+    rules = [{**r, "match": str(r["match"])} if type(r["match"]) is int else r for r in rules]
+    return Config(**{**_text_keys(fields), "rules": [Rule(**_text_keys(rule)) for rule in rules]})
+
+
+def _text_keys(fields: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key): value for key, value in fields.items()}
+
+
+def assign_rules(config: Config, modules: Mapping[str, nn.Module]) -> dict[str, Rule]:
+    """The rule in force in each module, by path. Parents must come before their children."""
+    matched: dict[str, set[int]] = {}
+    for path, module in modules.items():
+        inherited = matched.get(path.rpartition(".")[0], set())
+        own = {i for i, rule in enumerate(config.rules) if _matches(rule, path, module)}
+        matched[path] = inherited | own
+    used = set().union(*matched.values())
+    for index, rule in enumerate(config.rules):
+        if index in used:
+            continue
+        if isinstance(rule.match, str):
+            hint = unknown_name("module", rule.match, [path for path in modules if path][:200])
+            raise QatError(f"the rule for {rule.match!r} matches nothing: {hint}")
+        raise QatError(f"the rule for {rule.match.__name__} matches nothing: no module is one")
+    return {path: config.rules[min(found)] for path, found in matched.items() if found}
+
+
+def _matches(rule: Rule, path: str, module: nn.Module) -> bool:
+    if isinstance(rule.match, str):
+        return fnmatch.fnmatchcase(path, rule.match)
+    return isinstance(module, rule.match)

@@ -1,0 +1,20 @@
+"""The one exception and the one warning that the library raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QatError(Exception):
+    """A refusal. The message names the module, the cause and the way out."""
+
+
+class QatWarning(UserWarning):
+    """Something works, but not in the way that the caller may assume."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> QatError:
+    """The error for a name that is not among `known`, suggesting the nearest one."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return QatError(f"unknown {kind} {name!r}. {hint}")

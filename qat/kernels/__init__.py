@@ -1,0 +1,1 @@
+"""Fused ops behind one interface, with Triton, Numba and plain PyTorch back ends."""

@@ -1,0 +1,82 @@
+"""Scalar operations for Numba kernels, written so that LLVM vectorizes the loops around them.
+
+Numba has no 16-bit floats: float16 arrays travel as int16 and bfloat16 arrays as uint16.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from qat.kernels.memory import flat
+
+_CARRIERS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
+_I16, _I32, _HALF, _FLOAT = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
+
+
+def as_array(x: Tensor) -> np.ndarray:
+    """A dense tensor's memory as a flat array that `widen` and `narrow` understand."""
+    return flat(x).view(_CARRIERS.get(x.dtype, x.dtype)).numpy()
+
+
+@intrinsic
+def widen(_: Any, element: Any) -> Any:
+    """An array's element as a float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (value,) = arguments
+        if element == types.int16:
+            return builder.fpext(builder.bitcast(value, _HALF), _FLOAT)
+        if element == types.uint16:
+            return builder.bitcast(builder.shl(builder.zext(value, _I32), _I32(16)), _FLOAT)
+        return value
+
+    return types.float32(element), generate
+
+
+@intrinsic
+def narrow(_: Any, real: Any, array: Any) -> Any:
+    """A float32 as an element of `array`, rounded to nearest even."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = arguments[0]
+        if array.dtype == types.int16:
+            return builder.bitcast(builder.fptrunc(value, _HALF), _I16)
+        if array.dtype == types.uint16:
+            bits = builder.bitcast(value, _I32)
+            odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
+            rounded = builder.lshr(builder.add(builder.add(bits, _I32(0x7FFF)), odd), _I32(16))
+            is_nan = builder.fcmp_unordered("uno", value, value)
+            return builder.select(is_nan, _I16(0x7FC0), builder.trunc(rounded, _I16))
+        return value
+
+    return array.dtype(types.float32, array), generate
+
+
+def _flip_negative(builder: Any, bits: Any) -> Any:
+    return builder.xor(bits, builder.lshr(builder.ashr(bits, _I32(31)), _I32(1)))
+
+
+@intrinsic
+def to_rank(_: Any, real: Any) -> Any:
+    """An int32 that sorts as the float32 does, with NaN beyond the infinities.
+
+    A running minimum of floats vectorizes only under fast-math, which would lose NaN.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _flip_negative(builder, builder.bitcast(arguments[0], _I32))
+
+    return types.int32(types.float32), generate
+
+
+@intrinsic
+def from_rank(_: Any, rank: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(_flip_negative(builder, arguments[0]), _FLOAT)
+
+    return types.float32(types.int32), generate

@@ -1,0 +1,115 @@
+"""Clamp, observe and fake-quantize in one pass, with a straight-through gradient."""
+
+import functools
+import importlib
+import importlib.util
+import math
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.kernels import reference
+
+UNBOUNDED = (-math.inf, math.inf)
+_FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def fake_quantize(
+    x: Tensor, grids: Tensor, axis: int | None = None, bounds: tuple[float, float] = UNBOUNDED
+) -> tuple[Tensor, Tensor]:
+    """Clamp `x` to `bounds` and round it to a grid, or to one grid per index of `axis`.
+
+    Returns the result, in the type and memory layout of `x`, and a [channels, 2] float32 tensor
+    with the least and greatest clamped values: both NaN for a channel that is not all finite.
+    Values that are not finite, and all values where the scale is zero, are clamped only.
+    The gradient passes where neither `bounds` nor the ends of the grid were hit.
+    """
+    result, _, seen = torch.ops.qat.fake_quantize(x, grids.view(-1, 3), axis, *bounds)
+    return result, seen
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    """Exactly `value`, with the gradient of `surrogate`, and laid out in memory like it."""
+    return _StraightThrough.apply(value, surrogate)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, surrogate: Tensor) -> Tensor:
+        return torch.empty_like(surrogate, dtype=value.dtype).copy_(value)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        return None, gradient
+
+
+@functools.cache
+def _backend(device_type: str, dtype: torch.dtype) -> ModuleType:
+    # Imported on first use: Numba and Triton each take longer to import than all the rest.
+    if dtype in _FUSED_DTYPES and device_type == "cpu":
+        return importlib.import_module("qat.kernels.cpu")
+    if dtype in _FUSED_DTYPES and device_type == "cuda" and importlib.util.find_spec("triton"):
+        return importlib.import_module("qat.kernels.gpu")
+    return reference
+
+
+def _allocate(
+    x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    seen = grids.new_full((grids.shape[0], 2), torch.nan)
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool), seen
+
+
+def _forward(
+    x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    # The kernels index raw memory, so a wrong table must not reach them.
+    expected = (1 if axis is None else x.shape[axis], 3)
+    if grids.shape != expected or grids.dtype != torch.float32 or grids.device != x.device:
+        raise ValueError(f"grids must be float32, shaped {expected} and on {x.device}")
+    if x.numel() == 0:
+        return _allocate(x, grids, axis, low, high)
+    axis = None if axis is None else axis % x.dim()
+    return _backend(x.device.type, x.dtype).fake_quantize(x, grids.contiguous(), axis, low, high)
+
+
+def _mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
+    if gradient.stride() != passes.stride():
+        gradient = torch.empty_like(passes, dtype=gradient.dtype).copy_(gradient)
+    return _backend(gradient.device.type, gradient.dtype).mask_gradient(gradient, passes)
+
+
+def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(output[1])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if gradient is not None:
+        gradient = torch.ops.qat.mask_gradient(gradient, *ctx.saved_tensors)
+    return gradient, None, None, None, None
+
+
+# `Library` rather than `custom_op`, whose checks cost more than the kernel on small tensors.
+_library = torch.library.Library("qat", "FRAGMENT")
+_library.define(
+    "fake_quantize(Tensor x, Tensor grids, int? axis, float low, float high)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+_library.impl("fake_quantize", _forward, "CompositeExplicitAutograd")
+torch.library.register_fake("qat::fake_quantize", _allocate)
+torch.library.register_autograd("qat::fake_quantize", _backward, setup_context=_save_mask)
+
+_library.define("mask_gradient(Tensor gradient, Tensor passes) -> Tensor")
+_library.impl("mask_gradient", _mask_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "qat::mask_gradient", lambda gradient, passes: torch.empty_like(passes, dtype=gradient.dtype)
+)
+torch.library.register_autograd(
+    "qat::mask_gradient",
+    lambda ctx, gradient: (torch.ops.qat.mask_gradient(gradient, *ctx.saved_tensors), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+)

@@ -1,0 +1,24 @@
+"""The Triton back end, for CUDA and ROCm."""
+
+import torch
+from torch import Tensor
+
+from qat.kernels.memory import elementwise_buffers, flat
+from qat_triton_kernels.fake_quant import launch_fake_quantize
+from qat_triton_kernels.mask_gradient import launch_mask_gradient
+
+
+def fake_quantize(
+    x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, result, passes, run = elementwise_buffers(x, axis)
+    with torch.cuda.device_of(x):
+        seen = launch_fake_quantize(flat(x), flat(result), flat(passes), grids, run, low, high)
+    return result, passes, seen
+
+
+def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
+    result = torch.empty_like(gradient)
+    with torch.cuda.device_of(gradient):
+        launch_mask_gradient(flat(gradient), flat(passes), flat(result))
+    return result

@@ -1,0 +1,36 @@
+"""The plain PyTorch back end: the definition of each kernel, and what other devices run."""
+
+import torch
+from torch import Tensor
+
+from qat.numerics.fixed_point import round_away
+
+
+def fake_quantize(
+    x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `qat.kernels.fake_quant.fake_quantize`. Also returns where the gradient passes."""
+    shape = [-1 if dim == axis else 1 for dim in range(x.dim())]
+    scale, lowest, highest = (column.reshape(shape) for column in grids.unbind(1))
+
+    wide = x.float()
+    clamped = wide.clamp(low, high)
+    level = round_away(clamped / scale).where((clamped / scale).isfinite(), clamped / scale)
+    kept = level.clamp(lowest, highest)
+    untouched = ~clamped.isfinite() | (scale == 0)
+    result = torch.where(untouched, clamped, kept * scale)
+    passes = (wide > low) & (wide < high) & (untouched | (kept == level))
+
+    rows = clamped.reshape(1, -1) if axis is None else clamped.movedim(axis, 0)
+    rows = rows.reshape(len(grids), -1)
+    seen = torch.stack(rows.aminmax(dim=1), dim=1)
+    seen = seen.where(seen.isfinite().all(dim=1, keepdim=True), torch.nan)
+    return (
+        torch.empty_like(x).copy_(result),
+        torch.empty_like(x, dtype=torch.bool).copy_(passes),
+        seen,
+    )
+
+
+def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
+    return torch.empty_like(gradient).copy_(gradient.where(passes, 0))

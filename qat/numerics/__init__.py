@@ -1,0 +1,1 @@
+"""Ranges to scales, fixed-point arithmetic and activation tables."""

@@ -1,0 +1,31 @@
+"""Operands that do not depend on the model's input: parameters, buffers and numbers."""
+
+from torch import Tensor
+
+from qat.errors import QatError
+from qat.kernels.fake_quant import fake_quantize
+from qat.numerics.scales import Quantization, constant_grid
+from qat.tflite.builder import Builder
+from qat.tflite.layout import Value
+
+
+class NonFiniteConstant(QatError):
+    """A weight or constant that has no integer form."""
+
+
+def fake_quantize_constant(constant: Tensor) -> Tensor:
+    if not constant.is_floating_point() or constant.numel() <= 1:
+        return constant  # a single value is one end of its own grid
+    return fake_quantize(constant, constant_grid(constant))[0]
+
+
+def lower_constant(builder: Builder, constant: Tensor, quantized: bool) -> Value:
+    data = constant.detach().float().reshape(constant.shape or (1,))
+    quantization = None
+    if quantized:
+        if not data.isfinite().all():
+            raise NonFiniteConstant(f"{builder.scope}: a constant operand holds NaN or infinity")
+        quantization = Quantization.from_grid(constant_grid(data).tolist())
+        data = quantization.quantize(data)
+    tensor = builder.constant(f"{builder.scope}/constant", data, quantization)
+    return Value.stored(tensor).reshaped(constant.shape)

@@ -1,0 +1,104 @@
+"""One layer, lowered to the runtime's operators and run on integers."""
+
+import json
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qat.numerics.scales import Quantization
+from qat.ops.base import OPS, Layer, Lowering
+from qat.ops.constants import NonFiniteConstant, lower_constant
+from qat.tflite.builder import Builder
+from qat.tflite.executor import trace
+from qat.tflite.layout import Value
+
+
+def lower_layer(
+    builder: Builder,
+    layer: Layer,
+    operands: Sequence[Value | Tensor],
+    parameters: Sequence[Tensor | None],
+    output: Quantization | None,
+) -> Value:
+    """Append a layer. Operands that are PyTorch tensors become constants."""
+    values = [
+        x if isinstance(x, Value) else lower_constant(builder, x, layer.quantized) for x in operands
+    ]
+    parameters = [None if p is None else _with_float64(p) for p in parameters]
+    if layer.quantized:
+        return OPS[layer.op].lower(builder, Lowering(layer, values, parameters, output))
+    values = [builder.convert(value, None) for value in values]
+    result = OPS[layer.op].lower(builder, Lowering(layer, values, parameters, None))
+    return builder.convert(result, output)
+
+
+def _with_float64(x: Tensor) -> Tensor:
+    """`x` on a device that has float64 and int64 arithmetic."""
+    return x if x.device.type in ("cpu", "cuda") else x.cpu()
+
+
+def encode(layer: Layer) -> str:
+    return json.dumps(layer)
+
+
+def _run_layer(
+    encoded: str,
+    like: Tensor,
+    operands: list[Tensor],
+    grids: list[Tensor | None],
+    parameters: list[Tensor | None],
+    output_grid: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The layer's dequantized output, shaped as `like`, and the grid that it lies on.
+
+    An operand with no grid is a constant. The others lie on their grids, so their integers can be
+    recovered exactly.
+    """
+    op, settings, bounds, *rest = json.loads(encoded)
+    layer = Layer(op, tuple(settings), (bounds[0], bounds[1]), *rest)
+    builder = Builder()
+    builder.scope = op
+    values: list[Value | Tensor] = []
+    inputs = []
+    for operand, grid in zip(operands, grids, strict=True):
+        if grid is None:
+            values.append(_with_float64(operand))
+            continue
+        quantization = Quantization.from_grid(grid.tolist())
+        inputs.append(quantization.quantize(_with_float64(operand)))
+        tensor = builder.input(str(len(inputs)), tuple(operand.shape), quantization)
+        values.append(Value.stored(tensor))
+
+    result, grid = _allocate(encoded, like, operands, grids, parameters, output_grid)
+    if like.numel() == 0:
+        return result, grid.copy_(output_grid)
+    try:
+        wanted = Quantization.from_grid(output_grid.tolist())
+        output = builder.arrange(lower_layer(builder, layer, values, parameters, wanted))
+    except NonFiniteConstant:  # a diverged model evaluates to NaN, as it does in float
+        return result.fill_(torch.nan), grid.copy_(output_grid)
+    result.copy_(output.q.dequantize(trace(builder.graph, inputs)[output]))
+    return result, output_grid.new_tensor(output.q.grid)
+
+
+def _allocate(
+    encoded: str,
+    like: Tensor,
+    operands: list[Tensor],
+    grids: list[Tensor | None],
+    parameters: list[Tensor | None],
+    output_grid: Tensor,
+) -> tuple[Tensor, Tensor]:
+    return like.new_empty(like.shape, dtype=torch.float32), output_grid.new_empty(3)
+
+
+# An op of its own, so that `torch.compile` calls it as it is and cannot change a bit.
+_library = torch.library.Library("qat", "FRAGMENT")
+_library.define(
+    "run_layer(str layer, Tensor like, Tensor[] operands, Tensor?[] grids, Tensor?[] parameters,"
+    " Tensor output_grid) -> (Tensor, Tensor)"
+)
+_library.impl("run_layer", _run_layer, "CompositeExplicitAutograd")
+torch.library.register_fake("qat::run_layer", _allocate)
+run_layer = torch.ops.qat.run_layer

@@ -1,0 +1,69 @@
+"""What convolutions and pooling share: the NHWC view of a tensor, and padding."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from qat.tflite.builder import Builder
+from qat.tflite.graph import Tensor
+from qat.tflite.layout import Value
+from qat.tflite.ops.common import Padding, same_padding
+
+_NHWC = (0, 2, 3, 1)
+
+
+def to_nhwc(builder: Builder, value: Value, rank: int) -> Tensor:
+    """A value with `rank` spatial axes and perhaps no batch axis, as four axes."""
+    *batch, channels = value.shape[:-rank]
+    shape = (math.prod(batch), channels, *two_axes(value.shape[-rank:], 1))
+    return builder.arrange(value.reshaped(shape), _NHWC)
+
+
+def from_nhwc(tensor: Tensor, source: Value, rank: int) -> Value:
+    """The reverse of `to_nhwc`, for a result computed from `source`."""
+    _, *spatial, channels = tensor.shape
+    shape = (*source.shape[: -rank - 1], channels, *spatial[-rank:])
+    return Value.stored(tensor, _NHWC).reshaped(shape)
+
+
+def two_axes(setting: Sequence[int], neutral: int) -> tuple[int, ...]:
+    """One-dimensional ops run on an image of height one."""
+    return (neutral, *setting)[-2:]
+
+
+class Slide(NamedTuple):
+    """`count` windows along an axis of `size` elements, the first starting at `-before`."""
+
+    size: int
+    extent: int
+    stride: int
+    before: int
+    count: int
+
+    @property
+    def amounts(self) -> tuple[int, int]:
+        """The padding that the windows really touch."""
+        end = (self.count - 1) * self.stride + self.extent - self.before
+        return self.before, max(end - self.size, 0)
+
+    @property
+    def is_same(self) -> bool:
+        before, _ = same_padding(self.size, self.extent, self.stride)
+        return self.before == before and self.count == math.ceil(self.size / self.stride)
+
+
+def builtin_padding(slides: Sequence[Slide]) -> Padding | None:
+    """The runtime's padding mode that places the windows so, if there is one."""
+    if all(slide.amounts == (0, 0) for slide in slides):
+        return Padding.VALID
+    return Padding.SAME if all(slide.is_same for slide in slides) else None
+
+
+def padded(
+    builder: Builder, tensor: Tensor, slides: Sequence[Slide], fill: float = 0
+) -> tuple[Tensor, Padding]:
+    """The operator's input and padding mode, with an explicit PAD only where it takes one."""
+    if (mode := builtin_padding(slides)) is not None:
+        return tensor, mode
+    amounts = [(0, 0), *(slide.amounts for slide in slides), (0, 0)]
+    return builder.pad(tensor, amounts, fill), Padding.VALID

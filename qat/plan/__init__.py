@@ -1,0 +1,1 @@
+"""Interception, recording, folding and fusion, and the passes that run a plan."""

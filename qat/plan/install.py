@@ -1,0 +1,83 @@
+"""Putting the state on a model, and finding it again."""
+
+from typing import Any
+
+from torch import nn
+
+from qat.config import Config, assign_rules
+from qat.errors import QatError
+from qat.plan import checkpoint
+from qat.plan.prepared import Prepared, owner_of, scope_of
+from qat.plan.scope import Arguments
+
+_SHADOWED = ("forward", "_qat")
+
+
+def install(
+    model: nn.Module, config: Config, example: Arguments | None = None, by_hand: bool = False
+) -> None:
+    """Prepare `model`, or raise and leave it exactly as it was."""
+    assign_rules(config, dict(model.named_modules()))
+    previous = scope_of(model)
+    before = [(m, {k: vars(m)[k] for k in _SHADOWED if k in vars(m)}) for m in model.modules()]
+    prepared = Prepared(model, config, by_hand)
+    prepared.attach()
+    try:
+        if example is not None:
+            prepared.plan_for(example)
+    except BaseException:
+        for module, attributes in before:
+            for key in _SHADOWED:
+                del vars(module)[key]
+            vars(module).update(attributes)
+        raise
+    if previous is None:
+        model.register_state_dict_post_hook(save_state)
+        model.register_load_state_dict_pre_hook(load_state)
+
+
+def prepared_state(model: nn.Module) -> Prepared:
+    """The state of a prepared model, which may be wrapped by `torch.compile` or DDP."""
+    if not isinstance(model, nn.Module):
+        raise QatError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    scope = scope_of(model)
+    if scope is None:
+        is_wrapper = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+        inner = model.module if is_wrapper else getattr(model, "_orig_mod", None)
+        if isinstance(inner, nn.Module):
+            return prepared_state(inner)
+        raise QatError("the model is not prepared. Call qat.prepare(model) before training it.")
+    if scope.path:
+        raise QatError(f"this is module {scope.path!r} of a prepared model. Pass the whole model.")
+    return owner_of(scope)
+
+
+def _own_state(module: nn.Module) -> Prepared | None:
+    """None for a `qat.nn` module that has since become part of a prepared model."""
+    scope = scope_of(module)
+    return owner_of(scope) if scope and owner_of(scope).model is module else None
+
+
+# Pickled models name these two hooks.
+
+
+def save_state(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    if prepared := _own_state(module):
+        start = prefix + checkpoint.PREFIX
+        state_dict.update({start + key: value for key, value in prepared.stored().items()})
+
+
+def load_state(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    if not (prepared := _own_state(module)):
+        return
+    start = prefix + checkpoint.PREFIX
+    keys = [key for key in state_dict if key.startswith(start)]
+    if keys:
+        prepared.restore(
+            checkpoint.decode({k.removeprefix(start): state_dict.pop(k) for k in keys})
+        )
+        return
+    names = [prefix + name for name, _ in module.named_parameters()]
+    if names and all(name in state_dict for name in names):
+        # A float checkpoint: the ranges describe weights that are about to be replaced.
+        prepared.restore(checkpoint.Stored({}, prepared.ranges_frozen, prepared.norm_frozen))

@@ -1,0 +1,184 @@
+"""Which site of the plan a call is.
+
+A site is known by its module, op and settings, and by the sites that made its operands. Training
+also runs code that the plan has not seen: noise on the way to a layer, a skipped block, a second
+use of a module for an auxiliary loss. A call that reaches a site by such a *route* claims it. When
+the call of the model ends, the closest claim on each site wins. The others are training-only
+reuses, and from then on they run in float.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qat.errors import QatError
+from qat.ops.base import Call
+from qat.plan.dataflow import RANDOM, Labels, values_read
+from qat.plan.recording import constant_kind
+from qat.plan.scope import describe
+from qat.plan.sites import Plan, Site, SiteKey
+from qat.plan.structure import tensors_in
+
+# How far a claim's operands are from those in the plan.
+_EXACT, _DETOUR, _OTHER_SETTINGS, _SOME_OPERANDS, _NO_OPERANDS = range(5)
+
+
+class Tag(NamedTuple):
+    site: int | None  # if it came straight from one
+    origins: tuple[int, ...]  # the nearest sites upstream; none for noise and labels
+    route: tuple[Any, ...] = ()  # the latest departure from the plan
+    departures: int = 0
+    is_loss: bool = False
+
+
+class Claim(NamedTuple):
+    site: Site
+    tag: Tag  # for the result
+    distance: int
+    is_guess: bool = False
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.site.index, self.tag.route
+
+
+class Matcher:
+    """Follows one call. With `strict`, only exact matches count."""
+
+    def __init__(self, plan: Plan, strict: bool) -> None:
+        self.plan = plan
+        self.strict = strict
+        self.tags: Labels[Tag] = Labels()
+        self.claims: dict[int, list[Claim]] = {}
+        self._calls: dict[tuple[Any, ...], int] = {}
+
+    def mark(self, tensor: Tensor, site: int | None) -> None:
+        """Say which site an argument stands for. None marks the labels."""
+        self.tags.set(tensor, Tag(None, (), is_loss=True) if site is None else Tag(site, (site,)))
+
+    def inherit(self, result: Tensor, operand: Tensor) -> None:
+        tag = self.tags.get(operand)
+        if tag is not None:
+            self.tags.set(result, tag)
+
+    def follow(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any, path: str
+    ) -> None:
+        """Note an op that is not covered."""
+        if function in RANDOM:
+            for tensor in tensors_in(result):
+                self.tags.set(tensor, Tag(None, ()))
+            return
+        results = [args[0]] if function is Tensor.__setitem__ else tensors_in(result)
+        if results:
+            name = getattr(function, "__name__", "")
+            self.depart(values_read(function, args, kwargs), results, path, name)
+
+    def depart(self, operands: list[Tensor], results: list[Tensor], path: str, name: str) -> None:
+        """Note an op that is no site."""
+        tags = [tag for tag in map(self.tags.get, operands) if tag is not None]
+        if tags:
+            tag = _departure(tags, path, name)
+            for result in results:
+                self.tags.set(result, tag)
+
+    def match(self, call: Call, path: str) -> Claim | None:
+        found = [self.tags.get(operand) for operand in call.operands]
+        tags = [tag for tag in found if tag is not None]
+        if not tags or any(tag.is_loss or not tag.origins for tag in tags):
+            return None
+        operands = [
+            constant_kind(x) if tag is None else -1 if tag.site is None else tag.site
+            for x, tag in zip(call.operands, found, strict=True)
+        ]
+        key = path, call.op.name, call.op.site_settings(call), tuple(operands)
+        if key in self.plan.by_key:
+            claim = self._exact(key, _furthest(tags))
+        else:
+            claim = None if self.strict else self._nearest(key, found, bool(call.parameters))
+        if claim is not None:
+            self.claims.setdefault(claim.site.index, []).append(claim)
+        return claim
+
+    def _exact(self, key: SiteKey, way: Tag) -> Claim | None:
+        twins = self.plan.by_key[key]
+        turn = self._calls.get((key, way.route), 0)
+        self._calls[key, way.route] = turn + 1
+        site = twins[turn] if turn < len(twins) else [s for s in twins if s is not None][-1]
+        if site is None:
+            return None
+        return Claim(site, Tag(site.index, (site.index,), way.route, way.departures), _EXACT)
+
+    def _nearest(self, key: SiteKey, found: list[Tag | None], has_weights: bool) -> Claim | None:
+        ranked = []
+        for site in self.plan.by_place.get(key[:2], []):
+            distance = _distance(site.key, key, found)
+            # Without weights, nothing but its operands says that an op is the planned one.
+            if distance is not None and (has_weights or distance < _NO_OPERANDS):
+                ranked.append((distance, site.index in self.claims, site.index))
+        if not ranked:
+            return None
+        ranked.sort()
+        distance, _, index = ranked[0]
+        is_guess = len(ranked) > 1 and ranked[1][:2] == ranked[0][:2]
+        tags = [tag for tag in found if tag is not None]
+        if distance == _DETOUR:
+            way = _furthest(tags)
+            tag = Tag(index, (index,), way.route, way.departures)
+        else:  # this may be no site at all, so what follows must still find the true origins
+            way = _departure(tags, *key[:2])
+            tag = Tag(None, (index, *way.origins), way.route, way.departures)
+        return Claim(self.plan.sites[index], tag, distance, is_guess)
+
+    def losers(self) -> list[tuple[Any, ...]]:
+        """The keys of the claims that a closer one beat."""
+        beaten = []
+        for claims in self.claims.values():
+            best = min([(claim.distance, claim.tag.departures) for claim in claims])
+            winners = [c for c in claims if (c.distance, c.tag.departures) == best]
+            if any(c.is_guess or c.key != winners[0].key for c in winners):
+                path, op, *_ = winners[0].site.key
+                raise QatError(
+                    f"cannot tell which call of {op} in {describe(path)} is the one that eval() "
+                    "makes: training reaches it in several ways, none of them as in eval(). Give "
+                    "the training-only use a module of its own; it may share the parameters."
+                )
+            beaten += [claim.key for claim in claims if claim.key != winners[0].key]
+        return beaten
+
+    def kept_to(self, sites: list[int], result: Any) -> bool:
+        """Whether the call met all of `sites`, and returned only their results and losses."""
+        for tensor in tensors_in(result):
+            tag = self.tags.get(tensor)
+            if tag is not None and not tag.is_loss and tag.site is None:
+                return False
+        return all(site in self.claims for site in sites)
+
+
+def _furthest(tags: list[Tag]) -> Tag:
+    furthest = tags[0]
+    for tag in tags:
+        furthest = tag if tag.departures > furthest.departures else furthest
+    return furthest
+
+
+def _departure(tags: list[Tag], path: str, name: str) -> Tag:
+    origins = tuple(sorted({origin for tag in tags for origin in tag.origins}))
+    departures = _furthest(tags).departures + 1
+    is_loss = any(tag.is_loss for tag in tags)
+    return Tag(None, origins, (path, name, origins, departures), departures, is_loss)
+
+
+def _distance(planned: SiteKey, actual: SiteKey, found: list[Tag | None]) -> int | None:
+    if len(planned[3]) != len(found):
+        return None
+    hits = []
+    for expected, tag in zip(planned[3], found, strict=True):
+        if isinstance(expected, str) != (tag is None):
+            return None
+        if tag is not None:
+            hits.append(expected in tag.origins)
+    if all(hits):
+        return _DETOUR if planned[2] == actual[2] else _OTHER_SETTINGS
+    return _SOME_OPERANDS if any(hits) else _NO_OPERANDS

@@ -1,0 +1,295 @@
+"""The state of a prepared model, and what a call of it does."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.config import Config
+from qat.errors import QatError, QatWarning
+from qat.plan import checkpoint
+from qat.plan.evaluation import ExactPass
+from qat.plan.planner import make_plan
+from qat.plan.ranges import Ranges
+from qat.plan.recording import record
+from qat.plan.scope import Arguments, Interceptor, Scope, describe
+from qat.plan.sites import Plan
+from qat.plan.structure import tensors_in
+from qat.plan.training import FakeQuantPass, FloatPass
+
+_MOST_REMEMBERED_SHAPES = 4096
+_PLAIN = (type(None), bool, int, str)
+_TRAINS_DIFFERENTLY = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+
+
+class Prepared:
+    """Pickled models name this class, and hold what `__getstate__` returns."""
+
+    def __init__(self, model: nn.Module, config: Config, by_hand: bool = False) -> None:
+        self.model = model
+        self.config = config
+        # A `qat.nn` module prepares itself. It cannot know what reads its output.
+        self.by_hand = self.rounds_every_output = by_hand
+        self.ranges = Ranges()
+        self.ranges_frozen = self.norm_frozen = False
+        self.last_arguments: Arguments | None = None  # with meta tensors
+        self.calibration: Ranges | None = None  # where calls put their ranges during `calibrate`
+        self.modules: dict[str, nn.Module] = {}
+        self.scopes: dict[str, Scope] = {}
+        self._by_shapes: dict[Any, Plan] = {}
+        self._by_flags: dict[Any, Plan] = {}  # the plan last used, most recent last
+
+    @property
+    def root(self) -> Scope:
+        self.attach()
+        return self.scopes[""]
+
+    def attach(self) -> None:
+        """Shadow every module's `forward`. If the modules have changed, forget the plans."""
+        modules = dict(self.model.named_modules())
+        if modules == self.modules:
+            return
+        for path, module in modules.items():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise QatError(f"{describe(path)} is TorchScript, whose ops cannot be seen")
+            scope = scope_of(module)
+            if scope and scope.owner is not self and not owner_of(scope).by_hand:
+                what = f"module {path!r}" if path else "the model"
+                raise QatError(
+                    f"{what} is already prepared. Call qat.prepare once, on the whole model."
+                )
+        self.modules, self.scopes, self._by_shapes, self._by_flags = modules, {}, {}, {}
+        for path, module in modules.items():
+            scope = scope_of(module)
+            if not scope or scope.owner is not self:
+                inner = vars(module).get("forward")
+                scope = Scope(
+                    self, module, path, inner.inner if isinstance(inner, Scope) else inner
+                )
+                vars(module).update(forward=scope, _qat=scope)
+            scope.path, self.scopes[path] = path, scope
+
+    # Plans
+
+    def record(self, arguments: Arguments) -> Plan:
+        """A fresh plan for these arguments."""
+        root, training_inputs = self.root, tuple(self.config.training_inputs)
+        recording = record(root, root.without(training_inputs, arguments), training_inputs)
+        plan = make_plan(recording, self.modules, self.config)
+        self.ranges.add(plan.range_names)
+        return plan
+
+    def plan_for(self, arguments: Arguments, refresh: bool = False) -> Plan:
+        compiling = torch.compiler.is_compiling()
+        root = self.scopes[""] if compiling else self.root
+        named = root.leaves(root.without(tuple(self.config.training_inputs), arguments))
+        flags = tuple([(n, _flag(x)) for n, x in named if x is not root.defaults.get(n, root)])
+        if compiling:
+            if flags not in self._by_flags:
+                raise QatError(
+                    "call a prepared model once, or give qat.prepare an example, before compiling it"
+                )
+            return self._by_flags[flags]
+
+        key = flags, tuple(x.shape[1:] for _, x in named if isinstance(x, Tensor))
+        if refresh or key not in self._by_shapes:
+            plan = self.record(arguments)
+            if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
+                self._by_shapes, self._by_flags = {}, {}
+            self._by_shapes[key] = next((known for known in self.plans() if known == plan), plan)
+        if self._by_flags.get(flags) is not self._by_shapes[key]:
+            self._by_flags[flags] = self._by_shapes[key]
+        self.last_arguments = root.map(lambda _, x: torch.empty_like(x, device="meta"), arguments)
+        return self._by_shapes[key]
+
+    def plans(self) -> list[Plan]:
+        return list({id(plan): plan for plan in self._by_shapes.values()}.values())
+
+    def device(self) -> torch.device:
+        first = next(self.model.parameters(), None)
+        return self.ranges.table.device if first is None else first.device
+
+    # Calls
+
+    def call(self, scope: Scope, arguments: Arguments) -> Any:
+        if self.scopes.get(scope.path) is not scope:
+            self.attach()
+        plan = self._plan_for_part(scope) if scope.path else self.plan_for(arguments)
+        if plan is None:
+            return self._run_in_float(scope, arguments)
+        inputs = [x for x in tensors_in(arguments) if x.is_floating_point()]
+        if inputs:
+            self.ranges.move_to(inputs[0].device)
+        if scope.module.training:
+            return self._train(plan, scope, arguments)
+        device_type = self.ranges.table.device.type
+        if not (
+            torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        ):
+            return self._evaluate(plan, scope, arguments)
+        dtype = next(self.model.parameters(), self.ranges.table).dtype
+        with torch.autocast(device_type, enabled=False):
+            widened = scope.map(lambda _, x: x.to(dtype) if x.is_floating_point() else x, arguments)
+            return self._evaluate(plan, scope, widened)
+
+    def _plan_for_part(self, scope: Scope) -> Plan | None:
+        """The plan for a direct call of a submodule, or None if it runs in float."""
+        if not self._by_flags and self.last_arguments and not torch.compiler.is_compiling():
+            device = self.device()
+            self.plan_for(
+                self.root.map(lambda _, x: torch.zeros_like(x, device=device), self.last_arguments)
+            )
+        if not self._by_flags:
+            _warn(
+                f"{describe(scope.path)} was called before the model as a whole, so it runs in "
+                "float. Call the model once, or give qat.prepare an example."
+            )
+        for plan in self._by_flags.values():
+            entry = plan.entries.get(scope.path)
+            if entry is not None and entry.sites:
+                if entry.calls > 1:
+                    _warn(
+                        f"the model calls {describe(scope.path)} {entry.calls} times, each with "
+                        "its own ranges. A direct call uses those of the first."
+                    )
+                return plan
+        return None
+
+    def _run_in_float(self, scope: Scope, arguments: Arguments) -> Any:
+        interceptor = Interceptor(self)
+        return interceptor.intercept(interceptor.enter, scope, arguments)
+
+    def _train(self, plan: Plan, scope: Scope, arguments: Arguments) -> Any:
+        may_repeat = not plan.trained and not torch.compiler.is_compiling()
+        undo = self._snapshot() if may_repeat else None
+        run = FakeQuantPass(self, plan, scope)
+        result = run.run(arguments)
+        losers = run.matcher.losers()
+        new_losers = [key for key in losers if key not in plan.declined]
+        if new_losers:
+            plan.declined.update(new_losers)
+            # A training-only use of a module was quantized before it could be known as one.
+            if undo is not None and not run.checkpointed:
+                undo()
+                run = FakeQuantPass(self, plan, scope)
+                result = run.run(arguments)
+                losers = run.matcher.losers()
+        self.ranges.update(run.observations(losers), self.ranges_frozen)
+        if not plan.trained and not scope.path:
+            plan.trained = True
+        return result
+
+    def _snapshot(self) -> Callable[[], None]:
+        """A function that puts the buffers and the random state back as they are now."""
+        buffers = [(b, b.clone()) for b in self.model.buffers() if not nn.parameter.is_lazy(b)]
+        device, cpu_state = self.ranges.table.device, torch.get_rng_state()
+        cuda_state = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+        def undo() -> None:
+            for buffer, before in buffers:
+                buffer.data.copy_(before)
+            torch.set_rng_state(cpu_state)
+            if cuda_state is not None:
+                torch.cuda.set_rng_state(cuda_state, device)
+
+        return undo
+
+    def _evaluate(self, plan: Plan, scope: Scope, arguments: Arguments, retry: bool = True) -> Any:
+        compiling = torch.compiler.is_compiling()
+        run: FakeQuantPass
+        if self.calibration is not None:
+            run = FloatPass(self, plan, scope)
+        elif not self.ranges.touched if compiling else self.ranges.unknown(plan):
+            _warn(
+                "eval() runs in float, because the model has seen no data on this path. "
+                "Train it, or call qat.calibrate."
+            )
+            return self._run_in_float(scope, arguments)
+        elif any(m.training and isinstance(m, _TRAINS_DIFFERENTLY) for m in scope.module.modules()):
+            run = FakeQuantPass(self, plan, scope, strict=True)
+        else:
+            run = ExactPass(self, plan, scope)
+
+        result = run.run(arguments)
+        if run.matcher.kept_to(plan.entries[scope.path].sites, None if scope.path else result):
+            if self.calibration is not None:
+                self.calibration.add(plan.range_names)
+                self.calibration.widen(run.observations([]))
+            return result
+        if scope.path:
+            _warn(
+                f"a direct call of {describe(scope.path)} took a new path, and ran partly in float"
+            )
+            return result
+        if compiling or not retry:
+            raise QatError("forward does not take the path that was recorded for these arguments")
+        # Something other than its arguments, such as an attribute or a hook, changed the path.
+        return self._evaluate(self.plan_for(arguments, refresh=True), scope, arguments, retry=False)
+
+    # Storage
+
+    def stored(self) -> dict[str, Tensor]:
+        state = checkpoint.Stored(self.ranges.as_dict(), self.ranges_frozen, self.norm_frozen)
+        return checkpoint.encode(state)
+
+    def restore(self, state: checkpoint.Stored) -> None:
+        self.ranges.load(state.ranges)
+        self.ranges_frozen, self.norm_frozen = state.ranges_frozen, state.norm_frozen
+        for plan in self.plans():
+            plan.trained = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Plans are left out, since they are recorded again, and so can change between releases.
+        last = self.last_arguments
+        leaves = self.scopes[""].leaves(last) if last and self.scopes else []
+        is_plain = all(isinstance(x, (Tensor, float, *_PLAIN)) for _, x in leaves)
+        return {
+            "model": self.model,
+            "config": self.config,
+            "by_hand": self.by_hand,
+            "state": {key: value.clone() for key, value in self.stored().items()},
+            "last_arguments": tuple(last) if last and is_plain else None,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Prepared.__init__(self, state["model"], state["config"], state["by_hand"])
+        self.restore(checkpoint.decode(state["state"]))
+        self.last_arguments = state["last_arguments"] and Arguments(*state["last_arguments"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Prepared:
+        twin = memo[id(self)] = copy.copy(self)
+        shared = {"last_arguments": self.last_arguments}
+        with (
+            torch.inference_mode(False)
+            if torch.is_inference_mode_enabled()
+            else contextlib.nullcontext()
+        ):
+            vars(twin).update(copy.deepcopy({**vars(self), "last_arguments": None}, memo), **shared)
+        return twin
+
+
+def scope_of(module: nn.Module) -> Scope | None:
+    return vars(module).get("_qat")
+
+
+def owner_of(scope: Scope) -> Prepared:
+    assert isinstance(scope.owner, Prepared)
+    return scope.owner
+
+
+def _flag(leaf: Any) -> Any:
+    """What about an argument may change the path that `forward` takes, its shape apart."""
+    if isinstance(leaf, Tensor):
+        return leaf.dim(), leaf.is_floating_point()
+    return leaf if isinstance(leaf, _PLAIN) else type(leaf).__name__
+
+
+def _warn(message: str) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(message, QatWarning, stacklevel=2)

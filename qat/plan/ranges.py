@@ -1,0 +1,114 @@
+"""The observed ranges of a model, in one table on its device."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from qat.numerics.scales import activation_grid
+from qat.plan.sites import Plan
+
+# As batch norm's, so that ranges keep up with its statistics.
+MOMENTUM = 0.1
+
+
+class Ranges:
+    """A row of (low, high, batches seen) for each name.
+
+    The table is no buffer of the model, so `model.half()` cannot round it.
+    """
+
+    def __init__(self) -> None:
+        self.rows: dict[str, int] = {}
+        self.table = torch.zeros(0, 3, dtype=torch.float32, device="cpu")
+        self.touched = False  # whether any row may be known, without asking the device
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.rows.setdefault(name, len(self.rows))
+        if missing := len(self.rows) - len(self.table):
+            with torch.inference_mode(False):
+                self.table = torch.cat([self.table, self.table.new_zeros(missing, 3)])
+
+    def move_to(self, device: torch.device) -> None:
+        if self.table.device != device:
+            with torch.inference_mode(False):
+                self.table = self.table.to(device)
+
+    def as_dict(self) -> dict[str, Tensor]:
+        """Views of the rows, as a `state_dict` holds views of the parameters."""
+        return {name: self.table[self.rows[name]] for name in sorted(self.rows)}
+
+    def load(self, rows: Mapping[str, Tensor]) -> None:
+        copies = {name: row.detach().clone() for name, row in rows.items()}  # they may be our views
+        self.add(copies)
+        self.table.zero_()
+        for name, row in copies.items():
+            self.table[self.rows[name]] = row
+        self.touched = any(row[2] > 0 for row in copies.values())
+
+    def unknown(self, plan: Plan) -> list[str]:
+        """The plan's ranges that have seen no data. It waits for the device."""
+        counts = self.table[:, 2].tolist()
+        return [name for name in plan.range_names if not counts[self.rows[name]] > 0]
+
+    def grids(self, plan: Plan) -> list[Tensor | None]:
+        """Each step's grid."""
+        position = {(name,): row for name, row in self.rows.items()}
+        table = [self.table]
+        for step in plan.steps:
+            if step.ranges and step.ranges not in position:
+                position[step.ranges] = len(position)
+                members = torch.stack([self.table[self.rows[name]] for name in step.ranges])
+                table.append(torch.cat([members[:, :1].amin(0), members[:, 1:].amax(0)])[None])
+        observed = torch.ops.qat.range_grids(torch.cat(table)).unbind()
+        grids: list[Tensor | None] = []
+        for step in plan.steps:
+            if step.fixed is not None:  # filled on the device, since a copy would wait for it
+                grids.append(torch.stack([self.table.new_full((), x) for x in step.fixed.grid]))
+            else:
+                grids.append(observed[position[step.ranges]] if step.ranges else None)
+        return grids
+
+    def update(self, seen: Mapping[str, Tensor], frozen: bool) -> None:
+        """Move each range towards a batch's. A frozen one only takes its first."""
+        batch = self._by_row(seen)
+        old, count = self.table[:, :2], self.table[:, 2:]
+        usable = batch.isfinite().all(dim=1, keepdim=True)
+        if frozen:
+            usable = usable & (count == 0)
+        # A plain mean at first, so that the first batch does not linger.
+        weight = (count + 1).reciprocal().clamp(min=MOMENTUM)
+        new = torch.cat([old * (1 - weight) + batch * weight, count + 1], dim=1)
+        self.table.copy_(new.where(usable, self.table))
+        self.touched = True
+
+    def widen(self, seen: Mapping[str, Tensor]) -> None:
+        """Extend each range to cover a batch's."""
+        batch = self._by_row(seen)
+        old, count = self.table[:, :2], self.table[:, 2:]
+        new = torch.cat([union(old, batch).where(count > 0, batch), count + 1], dim=1)
+        self.table.copy_(new.where(batch.isfinite().all(dim=1, keepdim=True), self.table))
+        self.touched = True
+
+    def _by_row(self, seen: Mapping[str, Tensor]) -> Tensor:
+        absent = self.table.new_full((1, 2), torch.nan)
+        rows = [seen[name].to(absent.device) if name in seen else absent for name in self.rows]
+        return torch.cat([absent[:0], *rows])
+
+
+def union(first: Tensor, second: Tensor) -> Tensor:
+    """The rows of (low, high) that cover both."""
+    return torch.cat([first[:, :1].minimum(second[:, :1]), first[:, 1:].maximum(second[:, 1:])], 1)
+
+
+def _range_grids(table: Tensor) -> Tensor:
+    low, high, count = table.unbind(1)
+    return activation_grid(low, high).where(count[:, None] > 0, 0)
+
+
+# An op of its own, because `torch.compile` could otherwise change the last bit of a scale.
+_library = torch.library.Library("qat", "FRAGMENT")
+_library.define("range_grids(Tensor table) -> Tensor")
+_library.impl("range_grids", _range_grids, "CompositeExplicitAutograd")
+torch.library.register_fake("qat::range_grids", lambda table: table.new_empty(table.shape))

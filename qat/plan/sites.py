@@ -1,0 +1,72 @@
+"""A plan: what each call site is, and the steps that the sites add up to."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from qat.numerics.scales import Quantization
+from qat.ops.base import Layer
+from qat.plan.recording import Address
+
+# Module path, op, settings, and for each operand the site that made it or a word for a constant.
+SiteKey = tuple[str, str, tuple[Any, ...], tuple[int | str, ...]]
+
+
+@dataclass
+class Step:
+    """An input, or a layer with all that is folded and fused into it. It ends in one tensor."""
+
+    index: int
+    name: str
+    layer: Layer | None = None
+    encoded_layer: str = ""
+    inputs: tuple[int | None, ...] = ()  # steps, with None for a constant
+    norm: tuple[Address | None, ...] = ()
+
+    # The output's quantization: fixed, or over the union of some ranges, or neither if it is float.
+    fixed: Quantization | None = None
+    ranges: tuple[str, ...] = ()
+    observes: str | None = None  # the range that the output feeds
+    rounds: bool = False  # whether training must round the output
+    feeds_only_loss: bool = False  # a probability that no other step reads
+
+    @property
+    def has_grid(self) -> bool:
+        return self.fixed is not None or len(self.ranges) > 0
+
+
+@dataclass
+class Site:
+    index: int
+    key: SiteKey
+    step: Step
+    first: bool
+    last: bool
+
+
+@dataclass
+class Entry:
+    """What a call of one module covers: its arguments' sites by name, and the sites inside it."""
+
+    arguments: dict[str, int]
+    sites: list[int]
+    calls: int
+
+
+@dataclass
+class Plan:
+    steps: list[Step]
+    sites: list[Site]
+    outputs: dict[str, int]  # steps, by the name of the result
+    left_out: list[str]  # results that are losses or constants
+    entries: dict[str, Entry]
+    # Sites with one key, in order of their calls. None stands for a call that reaches no output.
+    by_key: dict[SiteKey, list[Site | None]]
+    by_place: dict[tuple[str, str], list[Site]]
+
+    # Learned in training: the ways of reaching a site that are training-only reuses of it.
+    declined: set[tuple[Any, ...]] = field(default_factory=set, compare=False)
+    trained: bool = field(default=False, compare=False)
+
+    @property
+    def range_names(self) -> list[str]:
+        return [step.observes for step in self.steps if step.observes]

@@ -1,0 +1,1 @@
+"""The integer graph: its operators, builder, executor, layout pass, writer and reader."""

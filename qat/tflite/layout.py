@@ -1,0 +1,93 @@
+"""PyTorch's shapes over tensors that may be stored in another order."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from qat.numerics.scales import Quantization
+from qat.tflite.graph import Tensor
+
+Shape = tuple[int, ...]
+Order = tuple[int, ...]
+# (size, stride in PyTorch's element order) for each stored axis, outermost first. Axes of size
+# one are dropped and neighbours are merged, so equal storage orders give equal layouts.
+Layout = tuple[tuple[int, int], ...]
+
+
+def plain_order(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def with_last(axis: int, rank: int) -> Order:
+    """The order that moves `axis` to the end."""
+    return (*(other for other in range(rank) if other != axis), axis)
+
+
+def channels_last_order(rank: int) -> Order:
+    return with_last(1, rank) if rank > 2 else plain_order(rank)
+
+
+def permuted(items: Sequence[int], order: Order) -> Shape:
+    return tuple(items[axis] for axis in order)
+
+
+def inverse(order: Order) -> Order:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+def layout_of(shape: Shape, order: Order) -> Layout:
+    layout: list[tuple[int, int]] = []
+    for axis in order:
+        size, stride = shape[axis], math.prod(shape[axis + 1 :])
+        if size == 1:
+            continue
+        if layout and layout[-1][1] == size * stride:
+            size *= layout.pop()[0]
+        layout.append((size, stride))
+    return tuple(layout)
+
+
+@dataclass(frozen=True)
+class Value:
+    """A PyTorch tensor of `shape`, stored in `tensor`.
+
+    Reshaping changes only `shape`, so it costs nothing until an op needs a particular order.
+    """
+
+    tensor: Tensor
+    shape: Shape
+    layout: Layout
+
+    @classmethod
+    def stored(cls, tensor: Tensor, order: Order | None = None) -> Self:
+        """The value whose axes, taken in `order`, are those of `tensor`."""
+        order = order or plain_order(len(tensor.shape))
+        shape = permuted(tensor.shape, inverse(order))
+        return cls(tensor, shape, layout_of(shape, order))
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.tensor.quantization
+
+    def reshaped(self, shape: Sequence[int]) -> Self:
+        return replace(self, shape=tuple(shape))
+
+    def held_in(self, tensor: Tensor) -> Self:
+        return replace(self, tensor=tensor)
+
+    def is_in(self, order: Order) -> bool:
+        return self.layout == layout_of(self.shape, order)
+
+
+def cheapest_order(values: Sequence[Value]) -> Order:
+    """The order for an op that works in any. Channels-last wins once any operand has it."""
+    rank = max(len(value.shape) for value in values)
+    plain, last = plain_order(rank), channels_last_order(rank)
+    computed = [v for v in values if len(v.shape) == rank and v.tensor.data is None]
+    if any(value.is_in(last) and not value.is_in(plain) for value in computed):
+        return last
+    if any(not value.is_in(last) for value in computed):
+        return plain
+    # Either order is free. Follow the stored shape, which saves a RESHAPE.
+    return plain if all(value.tensor.shape == value.shape for value in computed) else last

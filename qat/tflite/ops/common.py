@@ -1,0 +1,87 @@
+"""What several operators share: fused activations and window padding."""
+
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+import torch.nn.functional as F
+
+from qat.numerics.scales import INT8_MAX, INT8_MIN
+from qat.tflite.graph import Node, Operator
+
+
+class Activation(IntEnum):
+    NONE = 0
+    RELU = 1
+    RELU_N1_TO_1 = 2
+    RELU6 = 3
+
+
+ACTIVATION_BOUNDS = {
+    Activation.NONE: (-math.inf, math.inf),
+    Activation.RELU: (0.0, math.inf),
+    Activation.RELU_N1_TO_1: (-1.0, 1.0),
+    Activation.RELU6: (0.0, 6.0),
+}
+
+
+class Padding(IntEnum):
+    SAME = 0
+    VALID = 1
+
+
+def centered(node: Node, index: int, value: torch.Tensor) -> torch.Tensor:
+    """An input, less its zero point."""
+    return value.long() - node.inputs[index].q.zero_point
+
+
+def to_output(node: Node, levels: torch.Tensor) -> torch.Tensor:
+    """Levels counted from real zero, as the node's int8 output."""
+    return (levels + node.output.q.zero_point).clamp_(INT8_MIN, INT8_MAX).to(torch.int8)
+
+
+def require_one_quantization(node: Node, count: int = 1) -> None:
+    same = all(t.quantization == node.output.quantization for t in node.inputs[:count])
+    node.require(same, "the same scale and zero point in and out")
+
+
+def same_padding(size: int, extent: int, stride: int) -> tuple[int, int]:
+    """What SAME adds before and after an axis, for a window that spans `extent` elements."""
+    total = max((math.ceil(size / stride) - 1) * stride + extent - size, 0)
+    return total // 2, total - total // 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fusing(Operator):
+    """An operator that can apply a clamp to its own output."""
+
+    fused_activation_function: int = Activation.NONE
+
+    def activate(self, node: Node, output: torch.Tensor) -> torch.Tensor:
+        if self.fused_activation_function == Activation.NONE:
+            return output
+        node.require(self.fused_activation_function in ACTIVATION_BOUNDS, "a clamp as activation")
+        bounds = ACTIVATION_BOUNDS[Activation(self.fused_activation_function)]
+        return output.clamp(*map(node.output.q.level, bounds))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Windowed(Fusing):
+    """An operator that slides a window over an NHWC tensor."""
+
+    padding: int = Padding.VALID
+    stride_h: int = 1
+    stride_w: int = 1
+
+    def pad(self, x: torch.Tensor, height: int, width: int, value: int = 0) -> torch.Tensor:
+        if self.padding == Padding.VALID:
+            return x
+        rows = same_padding(x.shape[1], height, self.stride_h)
+        columns = same_padding(x.shape[2], width, self.stride_w)
+        return F.pad(x, (0, 0, *columns, *rows), value=value)
+
+    def windows(self, x: torch.Tensor, height: int, width: int, value: int = 0) -> torch.Tensor:
+        """A view of every window, shaped [N, H, W, C, height, width]."""
+        padded = self.pad(x, height, width, value)
+        return padded.unfold(1, height, self.stride_h).unfold(2, width, self.stride_w)

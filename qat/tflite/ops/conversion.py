@@ -1,0 +1,32 @@
+"""Between float and integer, and from one scale to another."""
+
+from dataclasses import dataclass
+
+import torch
+
+from qat.numerics.fixed_point import rescale
+from qat.tflite.graph import Node, Operator
+from qat.tflite.ops.common import centered, to_output
+
+
+@dataclass(frozen=True)
+class Quantize(Operator):
+    code = "QUANTIZE"
+    int8_version = 1
+    elementwise = True
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        (x,) = values
+        if x.is_floating_point():
+            return node.output.q.quantize(x)
+        ratio = node.inputs[0].q.scale / node.output.q.scale
+        return to_output(node, rescale(centered(node, 0, x), ratio))
+
+
+@dataclass(frozen=True)
+class Dequantize(Operator):
+    code = "DEQUANTIZE"
+    elementwise = True
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return node.inputs[0].q.dequantize(values[0])

@@ -1,0 +1,48 @@
+"""Pooling, which works on raw values and so keeps its input's quantization."""
+
+from dataclasses import dataclass
+
+import torch
+
+from qat.numerics.scales import INT8_MIN
+from qat.tflite.graph import Node
+from qat.tflite.ops.common import Windowed, require_one_quantization
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool2d(Windowed):
+    options_table = "Pool2DOptions"
+
+    filter_height: int = 1
+    filter_width: int = 1
+
+    def operations(self, node: Node) -> int:
+        return node.output.size * self.filter_height * self.filter_width
+
+    def check(self, node: Node) -> None:
+        require_one_quantization(node)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxPool2d(Pool2d):
+    code = "MAX_POOL_2D"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        windows = self.windows(values[0], self.filter_height, self.filter_width, INT8_MIN)
+        return self.activate(node, windows.amax(dim=(4, 5)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AveragePool2d(Pool2d):
+    """Padding is not counted."""
+
+    code = "AVERAGE_POOL_2D"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        (x,) = values
+        sums, counts = (
+            self.windows(terms, self.filter_height, self.filter_width).sum(dim=(4, 5))
+            for terms in (x, torch.ones_like(x[:1, :, :, :1]))
+        )
+        means = sums.sign() * ((sums.abs() + counts // 2) // counts)
+        return self.activate(node, means.to(torch.int8))

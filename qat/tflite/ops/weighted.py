@@ -1,0 +1,111 @@
+"""Convolutions and the dense layer.
+
+Products are summed in float64 or in integers. float32 loses bits past 2**24, and on a GPU it may
+mean TF32 or Winograd.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from qat.numerics.fixed_point import rescale, round_away
+from qat.tflite.graph import Node
+from qat.tflite.ops.common import Fusing, Windowed, centered, to_output
+
+
+def _multipliers(node: Node, device: torch.device) -> torch.Tensor:
+    source, weights, result = node.inputs[0].q.scale, node.inputs[1].q, node.output.q.scale
+    multipliers = [source * scale / result for scale in weights.scales]
+    return torch.tensor(multipliers, dtype=torch.float64, device=device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Convolution(Windowed):
+    int8_version = 3
+
+    dilation_h_factor: int = 1
+    dilation_w_factor: int = 1
+
+    def operations(self, node: Node) -> int:
+        return node.output.size * node.inputs[1].size // node.output.shape[3]
+
+    def check(self, node: Node) -> None:
+        node.require(len(node.inputs) == 3, "a bias")
+
+    def extent(self, weights: torch.Tensor) -> tuple[int, int]:
+        _, height, width, _ = weights.shape
+        return (height - 1) * self.dilation_h_factor + 1, (width - 1) * self.dilation_w_factor + 1
+
+    def finish(self, node: Node, sums: torch.Tensor) -> torch.Tensor:
+        return self.activate(node, to_output(node, rescale(sums, _multipliers(node, sums.device))))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv2d(_Convolution):
+    """Weights are OHWI. Fewer weight channels than input channels make it grouped."""
+
+    code = "CONV_2D"
+    options_table = "Conv2DOptions"
+
+    def version(self, node: Node) -> int:
+        grouped = node.inputs[0].shape[3] != node.inputs[1].shape[3]
+        return 6 if grouped else super().version(node)
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        x, weights, bias = values
+        padded = self.pad(centered(node, 0, x), *self.extent(weights))
+        sums = F.conv2d(
+            padded.permute(0, 3, 1, 2).double(),
+            weights.permute(0, 3, 1, 2).double(),
+            stride=(self.stride_h, self.stride_w),
+            dilation=(self.dilation_h_factor, self.dilation_w_factor),
+            groups=x.shape[3] // weights.shape[3],
+        )
+        # cuDNN may choose an FFT, whose error in float64 is far below one half.
+        return self.finish(node, sums.permute(0, 2, 3, 1).round().long() + bias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DepthwiseConv2d(_Convolution):
+    """Weights are 1HWO."""
+
+    code = "DEPTHWISE_CONV_2D"
+    options_table = "DepthwiseConv2DOptions"
+
+    depth_multiplier: int = 1
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        x, weights, bias = values
+        spread = centered(node, 0, x).int().repeat_interleave(weights.shape[3] // x.shape[3], dim=3)
+        windows = self.windows(spread, *self.extent(weights))
+        taps = windows[..., :: self.dilation_h_factor, :: self.dilation_w_factor]
+        sums = bias.expand(taps.shape[:4]).clone()
+        for row, row_weights in enumerate(weights[0].int()):
+            for column, tap_weights in enumerate(row_weights):
+                sums += taps[..., row, column] * tap_weights
+        return self.finish(node, sums)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullyConnected(Fusing):
+    """Weights are OI. Unlike the convolutions, it rescales in float64 and rounds once."""
+
+    code = "FULLY_CONNECTED"
+    options_table = "FullyConnectedOptions"
+    int8_version = 4
+
+    keep_num_dims: bool = False
+
+    def version(self, node: Node) -> int:
+        return 5 if self.keep_num_dims else super().version(node)
+
+    def operations(self, node: Node) -> int:
+        return node.output.size * node.inputs[1].shape[1]
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        x, weights, *bias = values
+        rows = centered(node, 0, x).reshape(-1, weights.shape[1])
+        sums = F.linear(rows.double(), weights.double(), *(b.double() for b in bias))
+        levels = round_away(sums * _multipliers(node, x.device))
+        return self.activate(node, to_output(node, levels))

@@ -1,0 +1,121 @@
+"""A graph to flatbuffer bytes. The same graph always gives the same bytes."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import flatbuffers
+from ai_edge_litert import schema_py_generated as schema
+
+from qat.tflite.graph import Graph, Node, Tensor
+from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, option_name
+
+BUFFER_ALIGNMENT = 16
+_SCHEMA_VERSION = 3
+# Codes above this do not fit the schema's original one-byte field.
+_LAST_BYTE_CODE = 127
+
+
+def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
+    for node in graph.nodes:
+        node.operator.check(node)
+
+    tensors = graph.tensors()
+    index = {tensor: position for position, tensor in enumerate(tensors)}
+    # Buffer 0 is empty by convention. Equal constants share one buffer.
+    contents = {tensor: _content(tensor) for tensor in tensors}
+    note = json.dumps(metadata or {}, sort_keys=True).encode()
+    note += b" " * (-len(note) % BUFFER_ALIGNMENT)
+    buffers = {data: i for i, data in enumerate(dict.fromkeys([b"", *contents.values(), note]))}
+    codes = list(dict.fromkeys(map(_code, graph.nodes)))
+
+    builder = flatbuffers.Builder(sum(map(len, buffers)) + 1024)
+    # A flatbuffer is built back to front. With the note last, any truncation shows.
+    packed = [_PackedBuffer(builder, data) for data in reversed(buffers)][::-1]
+    model = schema.ModelT(
+        version=_SCHEMA_VERSION,
+        description="exact-qat",
+        operatorCodes=[
+            schema.OperatorCodeT(
+                deprecatedBuiltinCode=min(code, _LAST_BYTE_CODE), builtinCode=code, version=version
+            )
+            for code, version in codes
+        ],
+        subgraphs=[
+            schema.SubGraphT(
+                name="main",
+                tensors=[_tensor(tensor, buffers[contents[tensor]]) for tensor in tensors],
+                inputs=[index[tensor] for tensor in graph.inputs.values()],
+                outputs=[index[tensor] for tensor in graph.outputs.values()],
+                operators=[_operator(n, codes.index(_code(n)), index) for n in graph.nodes],
+            )
+        ],
+        buffers=packed,
+        metadata=[schema.MetadataT(name=METADATA_NAME, buffer=buffers[note])],
+        signatureDefs=[
+            schema.SignatureDefT(
+                signatureKey=SIGNATURE,
+                inputs=_signature(graph.inputs, index),
+                outputs=_signature(graph.outputs, index),
+            )
+        ],
+    )
+    builder.Finish(model.Pack(builder), FILE_IDENTIFIER)
+    return bytes(builder.Output())
+
+
+class _PackedBuffer:
+    """Stands in for the generated buffer class, which does not align its data."""
+
+    def __init__(self, builder: flatbuffers.Builder, data: bytes) -> None:
+        builder.Prep(BUFFER_ALIGNMENT, len(data))
+        self.vector = builder.CreateByteVector(data) if data else None
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        schema.BufferStart(builder)
+        if self.vector is not None:
+            schema.BufferAddData(builder, self.vector)
+        return schema.BufferEnd(builder)
+
+
+def _content(tensor: Tensor) -> bytes:
+    return b"" if tensor.data is None else tensor.data.cpu().numpy().tobytes()
+
+
+def _code(node: Node) -> tuple[int, int]:
+    return getattr(schema.BuiltinOperator, node.operator.code), node.operator.version(node)
+
+
+def _tensor(tensor: Tensor, buffer: int) -> schema.TensorT:
+    result = schema.TensorT(
+        name=tensor.name,
+        shape=list(tensor.shape),
+        type=getattr(schema.TensorType, tensor.dtype.upper()),
+        buffer=buffer,
+        hasRank=True,
+    )
+    if tensor.quantization:
+        result.quantization = schema.QuantizationParametersT(
+            scale=list(tensor.q.scales),
+            zeroPoint=[tensor.q.zero_point] * len(tensor.q.scales),
+            quantizedDimension=tensor.q.axis,
+        )
+    return result
+
+
+def _operator(node: Node, code: int, index: Mapping[Tensor, int]) -> schema.OperatorT:
+    result = schema.OperatorT(
+        opcodeIndex=code,
+        inputs=[index[tensor] for tensor in node.inputs],
+        outputs=[index[node.output]],
+    )
+    if table := node.operator.options_table:
+        options = {option_name(k): v for k, v in dataclasses.asdict(node.operator).items()}
+        result.builtinOptionsType = getattr(schema.BuiltinOptions, table)
+        result.builtinOptions = getattr(schema, f"{table}T")(**options)
+    return result
+
+
+def _signature(ends: Mapping[str, Tensor], index: Mapping[Tensor, int]) -> list[schema.TensorMapT]:
+    return [schema.TensorMapT(name=name, tensorIndex=index[end]) for name, end in ends.items()]

@@ -1,0 +1,63 @@
+"""`prepare`, `calibrate` and `freeze`."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from qat.batches import as_arguments, each_batch
+from qat.config import Config
+from qat.errors import QatError
+from qat.plan.install import install, prepared_state
+from qat.plan.ranges import Ranges
+from qat.plan.scope import evaluating
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(model: Model, example_inputs: Any = None, config: Config | None = None) -> Model:
+    """Make `model` quantization-aware, in place, and return it.
+
+    Its class, attributes, parameters and `state_dict` keys stay. `example_inputs` is a tensor, a
+    tuple of arguments or a dict of keyword arguments; it gives structure, never ranges. Without
+    it, the model is recorded, and may be refused, on its first call.
+    """
+    if not isinstance(model, nn.Module):
+        raise QatError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(example_inputs, Config):
+        raise QatError("the second argument is example_inputs. Pass the Config as config=.")
+    if not isinstance(config, (Config, type(None))):
+        raise QatError(f"config must be a qat.Config, not {type(config).__name__}")
+    example = None if example_inputs is None else as_arguments(example_inputs)
+    install(model, config or Config(), example)
+    return model
+
+
+def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
+    """Set each range to the extremes that the float model reaches on `batches`.
+
+    Weights, batch-norm statistics and the model's mode do not change. A batch is a tensor, a tuple
+    or a dict; labels that `forward` does not take are left out.
+    """
+    prepared = prepared_state(model)
+    found = prepared.calibration = Ranges()
+    try:
+        with torch.no_grad(), evaluating(prepared.model):
+            for arguments in each_batch(prepared, batches):
+                prepared.model(*arguments.args, **arguments.kwargs)
+    finally:
+        prepared.calibration = None
+    rows = found.as_dict()
+    if unknown := [name for name, row in rows.items() if row[2] == 0]:
+        raise QatError(f"every batch was empty or held NaN or infinity at {unknown[0]!r}")
+    prepared.ranges.load({**prepared.ranges.as_dict(), **rows})
+
+
+def freeze(model: nn.Module, ranges: bool = True, batch_norm: bool = True) -> None:
+    """Stop updates of the ranges and of batch-norm statistics, for the last epochs.
+
+    It outlasts `model.train()` and is kept in checkpoints. Passing False starts updates again.
+    """
+    prepared = prepared_state(model)
+    prepared.ranges_frozen, prepared.norm_frozen = bool(ranges), bool(batch_norm)

@@ -1,0 +1,240 @@
+"""`verify`: `model.eval()` against the real runtime."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.batches import each_batch
+from qat.errors import QatError, QatWarning
+from qat.exporting import lower, require_data
+from qat.plan.install import prepared_state
+from qat.plan.lowering import Lowered, file_order
+from qat.plan.prepared import Prepared
+from qat.plan.scope import Arguments, evaluating
+from qat.plan.structure import leaves
+from qat.tflite import graph
+from qat.tflite.executor import trace
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """Output elements compared, how many differ, and by how many steps at most.
+
+    `mismatches` and `max_lsb` compare `eval()` with the target. The `default_` figures compare
+    LiteRT's default interpreter with the target, and are None if it cannot run the file.
+    """
+
+    elements: int
+    mismatches: int
+    max_lsb: int
+    first_differing_layer: str | None
+    target: str
+    default_mismatches: int | None
+    default_max_lsb: int | None
+
+    def __str__(self) -> str:
+        text = f"{self.mismatches:,} of {self.elements:,} elements differ on target {self.target!r}"
+        if self.mismatches:
+            text += f", by up to {self.max_lsb} LSB"
+        if self.first_differing_layer:
+            text += f", first at {self.first_differing_layer}"
+        if self.default_mismatches is None:
+            return f"{text}. LiteRT's default interpreter cannot run the file."
+        return (
+            f"{text}. LiteRT's default interpreter differs from the target in "
+            f"{self.default_mismatches:,}, by up to {self.default_max_lsb} LSB."
+        )
+
+
+@dataclass
+class _Difference:
+    elements: int = 0
+    mismatches: int = 0
+    max_lsb: int = 0
+
+    def add(self, first: Tensor, second: Tensor, step: float | None) -> None:
+        differs = first != second
+        self.elements += differs.numel()
+        if differs.any():
+            self.mismatches += int(differs.sum())
+            steps = ((first - second).abs().nan_to_num(0, 0) / step).max() if step else 0
+            self.max_lsb = max(self.max_lsb, round(float(steps)), 1 if step else 0)
+
+
+def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any]) -> VerifyReport:
+    """Run the file on LiteRT, call after call with no reset, and compare it with `model.eval()`.
+
+    Batches may have any size: they are fed to the file in pieces of its own batch size.
+    """
+    from qat.tflite.reader import read  # here, because training needs no LiteRT
+    from qat.tflite.runtime import Runtime
+
+    prepared = prepared_state(model)
+    require_data(prepared)
+    stored = read(path)
+    file, moved_ranks = stored.graph(), stored.metadata.get("channels_last_ranks", ())
+    target = Runtime(stored.content)
+    try:
+        default: Runtime | None = Runtime(stored.content, reference=False)
+    except QatError:
+        default = None
+
+    ours, theirs, first_layer = _Difference(), _Difference(), None
+    lowered = None
+    for arguments in each_batch(prepared, batches):
+        if lowered is None:
+            float_io = all(tensor.quantization is None for tensor in file.inputs.values())
+            lowered = _lower_like(file, prepared, arguments, float_io, moved_ranks)
+        given = dict(prepared.root.leaves(arguments))
+        inputs = [_in_file_order(given[name], moved_ranks) for name in lowered.graph.inputs]
+        if not all(x.isfinite().all() for x in inputs):
+            raise QatError("a batch holds NaN or infinity, which an integer file cannot take")
+        with torch.no_grad(), evaluating(prepared.model), warnings.catch_warnings():
+            warnings.simplefilter("ignore", QatWarning)
+            results = _named_results(prepared, arguments)
+        expected = [_in_file_order(results[name], moved_ranks) for name in lowered.results.values()]
+
+        calls = _calls(file, inputs)
+        actual = _run(target, file, calls, expected)
+        before = ours.mismatches
+        for step, want, got in zip(_output_steps(file), expected, actual, strict=True):
+            ours.add(want, got, step)
+        if default:
+            for step, got, other in zip(
+                _output_steps(file), actual, _run(default, file, calls, expected), strict=True
+            ):
+                theirs.add(got, other, step)
+        if ours.mismatches > before and first_layer is None:
+            first_layer = _first_differing_layer(
+                lowered.graph, file, Runtime(stored.content, keep_all=True), inputs
+            )
+
+    return VerifyReport(
+        elements=ours.elements,
+        mismatches=ours.mismatches,
+        max_lsb=ours.max_lsb,
+        first_differing_layer=first_layer,
+        target=prepared.config.target,
+        default_mismatches=theirs.mismatches if default else None,
+        default_max_lsb=theirs.max_lsb if default else None,
+    )
+
+
+def _named_results(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
+    args, kwargs = prepared.root.without(tuple(prepared.config.training_inputs), arguments)
+    return dict(leaves(prepared.model(*args, **kwargs)))
+
+
+def _in_file_order(x: Tensor, moved_ranks: Sequence[int]) -> Tensor:
+    return x.float().cpu().permute(file_order(x.dim(), moved_ranks))
+
+
+def _lower_like(
+    file: graph.Graph,
+    prepared: Prepared,
+    arguments: Arguments,
+    float_io: bool,
+    moved_ranks: Sequence[int],
+) -> Lowered:
+    """The model's graph at the file's batch size."""
+    sizes = {name: tensor.shape[0] for name, tensor in file.inputs.items() if tensor.shape}
+    first = next((x for n, x in prepared.root.leaves(arguments) if n in sizes), None)
+
+    def resize(name: str, x: Tensor) -> Tensor:
+        is_label = first is not None and x.shape[:1] == first.shape[:1]
+        size = sizes.get(name, next(iter(sizes.values())) if is_label else None)
+        return x if size is None or not x.dim() else x.new_zeros(size, *x.shape[1:])
+
+    lowered = lower(prepared, prepared.root.map(resize, arguments), float_io, bool(moved_ranks))
+    for kind in "inputs", "outputs":
+        wanted, found = (
+            [t.shape for t in getattr(g, kind).values()] for g in (file, lowered.graph)
+        )
+        if wanted != found:
+            raise QatError(
+                f"the file's {kind} have shapes {wanted}, and the model's on these batches have "
+                f"{found}. Export the model at the shapes to be verified."
+            )
+    return lowered
+
+
+def _calls(ends: graph.Graph, inputs: list[Tensor]) -> list[list[Tensor]]:
+    """The inputs in pieces of the graph's batch size, the last filled up with zeros."""
+    columns = []
+    for tensor, x in zip(ends.inputs.values(), inputs, strict=True):
+        if x.shape[1:] != tensor.shape[1:] or x.dim() != len(tensor.shape):
+            raise QatError(
+                f"the file takes {tensor.name} as {list(tensor.shape)}, and a batch has "
+                f"{list(x.shape)}. Export the model at the shapes to be verified."
+            )
+        if x.shape != tensor.shape:
+            x = torch.cat([x, x.new_zeros(-len(x) % tensor.shape[0], *x.shape[1:])])
+        x = tensor.q.quantize(x) if tensor.quantization else x
+        columns.append(x.reshape(-1, *tensor.shape))
+    count = max(map(len, columns))
+    return [[column[index % len(column)] for column in columns] for index in range(count)]
+
+
+def _run(
+    runtime: Callable[[list[Tensor]], list[Tensor]],
+    file: graph.Graph,
+    calls: list[list[Tensor]],
+    expected: list[Tensor],
+) -> list[Tensor]:
+    """The file's real outputs for a whole batch, shaped as `expected`."""
+    results = []
+    pieces = zip(*map(runtime, calls), strict=True)
+    for tensor, parts, like in zip(file.outputs.values(), pieces, expected, strict=True):
+        values = torch.stack(parts).flatten()
+        if not len(values) - tensor.size < like.numel() <= len(values):
+            raise QatError(
+                f"the output {tensor.name} does not follow the batch axis. Verify with batches of "
+                "the size that the file was exported at."
+            )
+        values = values[: like.numel()].reshape(like.shape)
+        results.append(tensor.q.dequantize(values) if tensor.quantization else values)
+    return results
+
+
+def _output_steps(file: graph.Graph) -> list[float | None]:
+    """The size of one LSB of each output. An output that was never an integer has none."""
+    sources = {
+        n.output: n.inputs[0] for n in file.nodes if n.operator.code in ("DEQUANTIZE", "RESHAPE")
+    }
+    steps = []
+    for tensor in file.outputs.values():
+        while not tensor.quantization and tensor in sources:
+            tensor = sources[tensor]
+        steps.append(tensor.q.scale if tensor.quantization else None)
+    return steps
+
+
+def _first_differing_layer(
+    ours: graph.Graph, file: graph.Graph, runtime: Any, inputs: list[Tensor]
+) -> str | None:
+    """The earliest tensor whose quantization or integers are not the same in the file."""
+    stored = {tensor.name: tensor for tensor in file.tensors()}
+    # The executor runs integers only, so it stops at the first float layer.
+    is_integer = [any(t.quantization for t in (*n.inputs, n.output)) for n in ours.nodes]
+    count = [*is_integer, False].index(False)
+    runnable = graph.Graph(ours.nodes[:count], ours.inputs)
+    earliest = count + len(ours.inputs)
+    for our_call, their_call in zip(_calls(ours, inputs), _calls(file, inputs), strict=True):
+        runtime(their_call)
+        actual = runtime.tensors()
+        for position, (tensor, value) in enumerate(trace(runnable, our_call).items()):
+            twin = stored.get(tensor.name)
+            if not (
+                twin
+                and twin.quantization == tensor.quantization
+                and value.equal(actual[tensor.name])
+            ):
+                earliest = min(earliest, position)
+                break
+    order = [*ours.inputs.values(), *(node.output for node in ours.nodes)]
+    return order[earliest].name if earliest < len(order) else None

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+# Triton's own project installs a `triton_kernels` package and `recipes` is anybody's name,
+# so these two folders are installed under names of our own.
+RENAMED = {"qat_triton_kernels": "triton_kernels", "qat_recipes": "recipes"}
+
+setup(
+    name="exact-qat",
+    version="0.1.0",
+    description="Quantization-aware training in PyTorch with bit-exact TFLite export",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["qat", "qat.*"]), *RENAMED],
+    package_dir={"qat": "qat", **RENAMED},
+    package_data={"": ["py.typed", "*.yaml"]},
+    install_requires=[
+        # No bounds, and no Triton: either could make pip replace the user's own torch build.
+        # `import qat` checks the version, and GPU builds of torch bring their own Triton.
+        "torch",
+        "ai-edge-litert>=2.4.1",  # earlier releases round MUL and RELU differently
+        "flatbuffers",
+        "numba",
+        "numpy",
+        "ruamel.yaml",
+        "scikit-learn",
+        "soundfile",
+        "tabulate",
+        "tensorboard",
+        "tqdm",
+    ],
+    extras_require={
+        "dev": [
+            "build",
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "ruff",
+            "triton; sys_platform == 'linux'",
+            "types-tabulate",
+            "types-tqdm",
+        ],
+    },
+    entry_points={"console_scripts": ["qat = qat.cli:main"]},
+)
