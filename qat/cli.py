@@ -1,0 +1,72 @@
+"""The `qat` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tabulate import tabulate
+
+from qat.errors import QatError
+from qat.inspecting import describe_file
+from qat.recipe import built_in_recipes, find_recipe, load_recipe
+from qat.tflite.reader import read
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # argparse gives a list of positionals only those that come before the first option.
+    options, rest = parser.parse_known_args(argv)
+    if options.command is _run and not any(item.startswith("-") for item in rest):
+        options.overrides += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        options.command(options)
+    except QatError as error:
+        print(f"qat: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="qat", description="Quantization-aware training with bit-exact TFLite export."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="train, fine-tune, export and verify a recipe")
+    run.add_argument("recipe", metavar="RECIPE", help="a built-in name, or a YAML file")
+    run.add_argument("--data", type=Path, metavar="DIR", help="the data set's folder")
+    run.add_argument("--out", type=Path, metavar="DIR", help="default: runs/RECIPE")
+    run.add_argument("overrides", nargs="*", metavar="key=value", help="such as qat.epochs=5")
+    run.set_defaults(command=_run)
+
+    commands.add_parser("recipes", help="list the built-in recipes").set_defaults(command=_recipes)
+
+    inspect = commands.add_parser(
+        "inspect", help="list a TFLite file's ops, types, scales and bytes"
+    )
+    inspect.add_argument("file", metavar="FILE.tflite")
+    inspect.set_defaults(command=lambda options: print(describe_file(read(options.file))))
+    return parser
+
+
+def _run(options: argparse.Namespace) -> None:
+    path = find_recipe(options.recipe)
+    recipe = load_recipe(path, options.overrides)
+    from qat.running import run_recipe  # here, because TensorBoard is slow to import
+
+    out = (options.out or Path("runs", path.stem)).expanduser()
+    report, results = run_recipe(
+        recipe, path.parent, options.data and options.data.expanduser(), out
+    )
+    rows = [(key, f"{x:.4f}" if isinstance(x, float) else str(x)) for key, x in results.items()]
+    print(f"{report}\n\n{tabulate(rows, colalign=('left', 'right'), disable_numparse=True)}")
+
+
+def _recipes(_: argparse.Namespace) -> None:
+    rows = [(name, load_recipe(path).description) for name, path in built_in_recipes().items()]
+    print(tabulate(rows, tablefmt="plain"))

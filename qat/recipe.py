@@ -1,0 +1,142 @@
+"""Recipe files: what `qat run` trains, on which data, and for how long."""
+
+import dataclasses
+import importlib
+import importlib.resources
+import math
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qat.config import Config, config_from_mapping
+from qat.errors import QatError, unknown_name
+from qat.files import parse_yaml, read_yaml
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class FloatPhase:
+    epochs: int = 10
+    lr: float = 3e-3
+    weight_decay: float = 1e-2
+
+
+@dataclass(frozen=True)
+class QatPhase(FloatPhase):
+    epochs: int = 3
+    lr: float = 3e-4
+    freeze_epochs: int = 1  # the last ones, with ranges and batch norm frozen
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str = ""
+    data: str = ""
+    model_args: dict[str, Any] = field(default_factory=dict)
+    data_args: dict[str, Any] = field(default_factory=dict)
+    description: str = ""
+    version: int = VERSION
+    seed: int = 0
+    batch_size: int = 64
+    device: str = "auto"
+    float: FloatPhase = FloatPhase()
+    qat: QatPhase = QatPhase()
+    quantization: Config = field(default_factory=Config)
+
+
+def built_in_recipes() -> dict[str, Path]:
+    folder = Path(str(importlib.resources.files("qat_recipes")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_recipe(name: str) -> Path:
+    """A built-in recipe's file, or the user's own."""
+    built_in = built_in_recipes()
+    if name in built_in:
+        return built_in[name]
+    if not Path(name).suffix and not Path(name).exists():
+        raise unknown_name("recipe", name, built_in)
+    return Path(name)
+
+
+def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
+    """Read a recipe, and apply overrides such as `qat.epochs=5`."""
+    fields = read_yaml(path)
+    for override in overrides:
+        _apply(fields, override)
+    if (version := fields.get("version", VERSION)) != VERSION:
+        raise QatError(f"{path} has version {version!r}, and this release reads {VERSION}")
+    recipe = _build(Recipe, fields, "")
+    for key in "model", "data":
+        if not getattr(recipe, key):
+            raise QatError(f"{path} names no {key}. Add a line such as '{key}: my_module:name'.")
+    if recipe.batch_size < 1:
+        raise QatError("batch_size must be at least 1")
+    return recipe
+
+
+def _apply(fields: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise QatError(f"{override!r} is not of the form key=value")
+    *parents, last = key.split(".")
+    for parent in parents:
+        if fields.get(parent) is None:
+            fields[parent] = {}
+        fields = fields[parent]
+        if not isinstance(fields, dict):
+            raise QatError(f"cannot set {key}: {parent} has no keys of its own")
+    fields[last] = parse_yaml(text, f"the value of {key}")
+
+
+def _build(kind: Any, fields: dict[str, Any], prefix: str) -> Any:
+    types = {field.name: field.type for field in dataclasses.fields(kind)}
+    for key in fields:
+        if key not in types:
+            raise unknown_name("recipe key", f"{prefix}{key}", _every_key(Recipe))
+    return kind(**{key: _convert(types[key], value, prefix + key) for key, value in fields.items()})
+
+
+def _every_key(kind: Any, prefix: str = "") -> list[str]:
+    keys = []
+    for member in dataclasses.fields(kind):
+        keys.append(prefix + member.name)
+        if dataclasses.is_dataclass(member.type):
+            keys += _every_key(member.type, f"{prefix}{member.name}.")
+    return keys
+
+
+def _convert(kind: Any, value: Any, key: str) -> Any:
+    if kind is str:
+        if not isinstance(value, str):
+            raise QatError(f"{key} must be text, not {value!r}")
+        return value
+    if kind in (int, float):
+        if type(value) not in (int, kind) or not 0 <= value < math.inf:
+            expected = "a whole number" if kind is int else "a number"
+            raise QatError(f"{key} must be {expected}, zero or more, not {value!r}")
+        return value
+    if not isinstance(value, (dict, type(None))):
+        raise QatError(f"{key} must hold keys and values, not {value!r}")
+    if kind is Config:
+        return config_from_mapping(value or {})
+    return _build(kind, value or {}, f"{key}.") if dataclasses.is_dataclass(kind) else value or {}
+
+
+def import_callable(path: str, folder: Path) -> Callable[..., Any]:
+    """The object at `package.module:name`, also looking beside the recipe and in the cwd."""
+    module_name, _, name = path.rpartition(":" if ":" in path else ".")
+    if not module_name or module_name.startswith("."):
+        raise QatError(f"{path!r} is not an import path. Write it as my_module:name.")
+    sys.path += [p for p in (str(folder.resolve()), str(Path.cwd())) if p not in sys.path]
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise QatError(f"cannot import {path!r}: {error}") from error
+    if not callable(getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        raise unknown_name(f"name in {module_name}:", name, known)
+    return getattr(module, name)

@@ -1,0 +1,84 @@
+"""The Free Spoken Digit Dataset (Zohar Jackson and contributors, CC BY-SA 4.0).
+
+Takes 0 to 4 are its published test split. We hold out takes 5 to 9 for validation.
+"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import soundfile
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from qat import QatError
+from qat_recipes.audio_features import SAMPLE_RATE, mfcc
+
+_FILE_NAME = re.compile(r"(\d)_.+_(\d+)")
+_SOURCE = "https://github.com/Jakobovski/free-spoken-digit-dataset"
+
+
+class Clips(Dataset[tuple[Tensor, int]]):
+    """[1, 49, 10] features, rolled in time by up to `shift` frames each time they are read."""
+
+    def __init__(self, features: Tensor, labels: list[int], shift: int) -> None:
+        self.features, self.labels, self.shift = features, labels, shift
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        frames = int(torch.randint(-self.shift, self.shift + 1, ())) if self.shift else 0
+        return self.features[index].roll(frames, 0)[None], self.labels[index]
+
+
+def load(folder: Path | None, shift: int = 5) -> dict[str, Clips]:
+    """`folder` is the data set's `recordings` folder, or its parent."""
+    clips, labels = defaultdict(list), defaultdict(list)
+    for path in _recordings(folder):
+        if not (match := _FILE_NAME.fullmatch(path.stem)):
+            raise QatError(f"{path} is not named {{digit}}_{{speaker}}_{{take}}.wav")
+        digit, take = map(int, match.groups())
+        split = "test" if take < 5 else "validation" if take < 10 else "train"
+        clips[split].append(_one_second(path))
+        labels[split].append(digit)
+    for split, takes in ("test", "0 to 4"), ("train", "10 and up"):
+        if split not in clips:
+            raise QatError(f"{folder} has no recordings for the {split} split, takes {takes}")
+
+    features = {split: mfcc(torch.stack(samples)) for split, samples in clips.items()}
+    deviation, mean = torch.std_mean(features["train"], dim=(0, 1))
+    return {
+        split: Clips((values - mean) / deviation, labels[split], shift if split == "train" else 0)
+        for split, values in features.items()
+    }
+
+
+def _recordings(folder: Path | None) -> list[Path]:
+    if folder is None:
+        raise QatError(f"this recipe needs --data, the folder with the recordings from {_SOURCE}")
+    if (folder / "recordings").is_dir():
+        folder /= "recordings"
+    # Archives made on macOS hold a hidden "._" twin of each file.
+    paths = sorted(p for p in folder.glob("*.[wW][aA][vV]") if not p.name.startswith("."))
+    if not paths:
+        raise QatError(f"the data folder {folder} holds no WAV files. Get them from {_SOURCE}")
+    return paths
+
+
+def _one_second(path: Path) -> Tensor:
+    """The recording in mono at full scale, centred in one second."""
+    try:
+        samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
+    except soundfile.SoundFileError as error:
+        raise QatError(f"cannot read {path}: {error}") from error
+    if rate != SAMPLE_RATE:
+        raise QatError(f"{path} is sampled at {rate} Hz. Resample it to {SAMPLE_RATE} Hz.")
+    if not len(samples):
+        raise QatError(f"{path} holds no samples")
+    clip = torch.from_numpy(samples).mean(1)
+    clip = clip / clip.abs().max().clamp(min=1e-6)
+    spare = SAMPLE_RATE - len(clip)  # negative padding crops
+    return F.pad(clip, (spare // 2, spare - spare // 2))
