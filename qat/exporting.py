@@ -60,7 +60,8 @@ class ExportReport:
                 *(f"  note   {note}" for note in self.notes),
                 f"Made for target {self.target!r}. Open it with:",
                 "  from ai_edge_litert.interpreter import Interpreter, OpResolverType",
-                f"  Interpreter({self.path!r}, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)",
+                f"  Interpreter({self.path!r}, "
+                "experimental_op_resolver_type=OpResolverType.BUILTIN_REF)",
             ]
         )
 
@@ -94,13 +95,8 @@ def export(
 
     def build(arguments: Arguments) -> tuple[Lowered, bytes]:
         lowered = lower(prepared, arguments, io == "float", channels_last)
-        return lowered, serialize(
-            lowered.graph,
-            {
-                "target": prepared.config.target,
-                "channels_last_ranks": lowered.moved_ranks,
-            },
-        )
+        metadata = {"target": prepared.config.target, "channels_last_ranks": lowered.moved_ranks}
+        return lowered, serialize(lowered.graph, metadata)
 
     try:
         lowered, content = build(example)
@@ -134,8 +130,8 @@ def require_data(prepared: Prepared) -> None:
     is_all_float = any(not plan.range_names for plan in prepared.plans())
     if not (is_all_float or prepared.ranges.table[:, 2].any()):
         raise QatError(
-            "the model has seen no data, so it has no ranges. Train it, call qat.calibrate, or load "
-            "a checkpoint of the prepared model."
+            "the model has seen no data, so it has no ranges. Train it, call qat.calibrate, or "
+            "load a checkpoint of the prepared model."
         )
 
 

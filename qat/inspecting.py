@@ -10,11 +10,12 @@ from qat.tflite.reader import StoredModel, StoredSubgraph
 
 def describe_file(model: StoredModel) -> str:
     codes = Counter(op.code for subgraph in model.subgraphs for op in subgraph.operators)
+    counts = ", ".join(f"{count} {_name(code)}" for code, count in codes.items())
     constant_bytes = sum(map(len, set(model.constants.values())))
     return "\n\n".join(
         [
             *(_describe_subgraph(model, subgraph) for subgraph in model.subgraphs),
-            f"{codes.total()} ops: {', '.join(f'{count} {code}' for code, count in codes.items())}\n"
+            f"{codes.total()} ops: {counts}\n"
             f"{len(model.content):,} bytes, of which {constant_bytes:,} are constants",
         ]
     )

@@ -54,15 +54,15 @@ def fake_quantize_kernel(
     # Comparisons, not minimum and maximum, which would drop NaN.
     clamped = tl.where(x < low, low, tl.where(x > high, high, x))
     finite = tl.abs(clamped) < float("inf")
-    untouched = ~finite | (scale == 0)
+    rounds = tl.abs(clamped) < tl.where(scale == 0, 0.0, float("inf"))
     # Plain division is approximate on a GPU.
     steps = tl.div_rn(tl.where(finite, clamped, 0.0), tl.where(scale == 0, 1.0, scale))
     # Adding the float just below one half rounds ties away from zero, and nothing else wrongly.
     magnitude = tl.floor(tl.abs(steps) + 0.49999997)
     level = tl.where(steps < 0, -magnitude, magnitude)
     kept = tl.minimum(tl.maximum(level, lowest), highest)
-    result = tl.where(untouched, clamped, kept * scale)
-    passes = (x > low) & (x < high) & (untouched | (kept == level))
+    result = tl.where(rounds, kept * scale, clamped)
+    passes = (x > low) & (x < high) & (~rounds | (kept == level))
     tl.store(result_pointer + offset, _narrow(result, x_pointer.dtype.element_ty), mask=inside)
     tl.store(passes_pointer + offset, passes.to(tl.int8), mask=inside)
 

@@ -38,8 +38,8 @@ def make_plan(recording: Recording, modules: Mapping[str, nn.Module], config: Co
     ends = list(outputs.values()) or _feeding_losses(recording)
     if not ends:
         raise QatError(
-            "no result of forward can be traced to a tensor among its arguments, so there is nothing "
-            "to quantize. Values that pass through NumPy or TorchScript cannot be followed."
+            "no result of forward can be traced to a tensor among its arguments, so there is "
+            "nothing to quantize. Values that pass through NumPy or TorchScript cannot be followed."
         )
     live = _ancestors(recording.events, ends)
     names = name_events(live, modules)

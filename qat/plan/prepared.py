@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import warnings
 from collections.abc import Callable
@@ -93,7 +92,7 @@ class Prepared:
         if compiling:
             if flags not in self._by_flags:
                 raise QatError(
-                    "call a prepared model once, or give qat.prepare an example, before compiling it"
+                    "before compiling a prepared model, call it once or give qat.prepare an example"
                 )
             return self._by_flags[flags]
 
@@ -265,11 +264,7 @@ class Prepared:
     def __deepcopy__(self, memo: dict[int, Any]) -> Prepared:
         twin = memo[id(self)] = copy.copy(self)
         shared = {"last_arguments": self.last_arguments}
-        with (
-            torch.inference_mode(False)
-            if torch.is_inference_mode_enabled()
-            else contextlib.nullcontext()
-        ):
+        with torch.inference_mode(False), torch.no_grad():
             vars(twin).update(copy.deepcopy({**vars(self), "last_arguments": None}, memo), **shared)
         return twin
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from dataclasses import dataclass, field
@@ -277,5 +278,5 @@ def _in_hook(frames: list[FrameType]) -> bool:
     return any(
         caller.f_code.co_filename == machinery != frame.f_code.co_filename
         and frame.f_code is not Scope.__call__.__code__
-        for frame, caller in zip(frames, frames[1:], strict=False)
+        for frame, caller in itertools.pairwise(frames)
     )

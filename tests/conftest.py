@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def real_data():
+    """Finds a file under $QAT_TEST_DATA, or skips."""
+
+    def find(name):
+        path = Path(os.environ.get("QAT_TEST_DATA", ""), name)
+        if "QAT_TEST_DATA" not in os.environ or not path.exists():
+            pytest.skip(f"needs {name} in the folder that QAT_TEST_DATA names")
+        return path
+
+    return find

@@ -1,0 +1,139 @@
+import copy
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from torch import nn
+
+import qat
+from qat.plan.structure import tensors_in
+from qat.tflite.reader import parse
+
+
+class Net(nn.Module):
+    """A model from a function of (self, *inputs), and modules or parameters by name."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def small_cnn():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(8 * 4 * 4, 5),
+    )
+
+
+def images(count=8, device="cpu"):
+    return torch.randn(count, 3, 8, 8, device=device)
+
+
+def randomize_norms(model):
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.running_mean.normal_(0, 0.3)
+            module.running_var.uniform_(0.3, 2)
+            if module.affine:
+                module.weight.data.normal_(0, 1)
+                module.bias.data.normal_(0, 0.5)
+    return model
+
+
+def calibrated(model, *inputs, config=None):
+    qat.prepare(model, inputs, config)
+    qat.calibrate(model, [inputs])
+    return model.eval()
+
+
+def trained(model, *inputs, steps=3):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        sum(y.square().mean() for y in tensors_in(model.train()(*inputs))).backward()
+        optimizer.step()
+    return model
+
+
+def ranges(model):
+    state = model.state_dict()
+    start = "_qat.ranges."
+    return {k.removeprefix(start): v.clone() for k, v in state.items() if k.startswith(start)}
+
+
+def exported(model, *args, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.tflite")
+        qat.export(model, path, *args, **options)
+        return path.read_bytes()
+
+
+def op_counts(content):
+    return Counter(operator.code for operator in parse(content).subgraphs[0].operators)
+
+
+def interpreter(content):
+    result = Interpreter(
+        model_content=content, experimental_op_resolver_type=OpResolverType.BUILTIN_REF
+    )
+    result.allocate_tensors()
+    return result
+
+
+def litert_outputs(content, inputs):
+    """Real values in and out, using nothing of ours."""
+    runtime = interpreter(content)
+    for detail, x in zip(runtime.get_input_details(), inputs, strict=True):
+        value = x.cpu().numpy()
+        if detail["dtype"] == np.int8:
+            scale, zero = detail["quantization"]
+            steps = (value / np.float32(scale)).astype(np.float64)
+            rounded = np.sign(steps) * np.floor(np.abs(steps) + 0.5)
+            value = np.clip(rounded + zero, -128, 127).astype(np.int8)
+        runtime.set_tensor(detail["index"], value)
+    runtime.invoke()
+    outputs = []
+    for detail in runtime.get_output_details():
+        value = runtime.get_tensor(detail["index"])
+        if detail["dtype"] == np.int8:
+            scale, zero = detail["quantization"]
+            value = (value.astype(np.float32) - np.float32(zero)) * np.float32(scale)
+        outputs.append(torch.as_tensor(value))
+    return outputs
+
+
+def assert_exact(model, *inputs, **options):
+    """`eval()` equals LiteRT on these inputs. Returns the file."""
+    content = exported(model, inputs, **options)
+    with torch.no_grad():
+        ours = tensors_in(model.eval()(*(x.clone() for x in inputs)))
+    for expected, actual in zip(litert_outputs(content, inputs), ours, strict=True):
+        torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0)
+    return content
+
+
+def check_model(model, *inputs, config=None, error=0.04):
+    """The file equals `eval()`, and `eval()` is within `error` of the float outputs' peak.
+
+    Both `eval()` and the file come from one lowering, so only the float model can show that the
+    lowering computes the right function. Returns the file.
+    """
+    with torch.no_grad():
+        expected = tensors_in(copy.deepcopy(model).eval()(*(x.clone() for x in inputs)))
+        calibrated(model, *inputs, config=config)
+        for real, actual in zip(expected, tensors_in(model(*inputs)), strict=True):
+            torch.testing.assert_close(actual, real, rtol=0, atol=error * float(real.abs().max()))
+    assert_exact(model, *(3 * torch.randn_like(x) for x in inputs))
+    return assert_exact(model, *inputs)

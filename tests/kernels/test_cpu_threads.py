@@ -1,0 +1,50 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from qat.kernels.cpu_threads import launch
+from qat.kernels.fake_quant import fake_quantize
+
+GRID = torch.tensor([0.5, -2, 3])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_follows_the_thread_count_of_torch(threads):
+    import numba
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        used = launch(lambda: 1, lambda _: numba.get_num_threads(), 10**6)
+        assert used == min(threads, numba.config.NUMBA_NUM_THREADS)
+        assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_calls_from_several_threads():
+    x = torch.randn(300_000)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: fake_quantize(x, GRID)[0], range(16)))
+    assert all(result.equal(fake_quantize(x, GRID)[0]) for result in results)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
+def test_survives_a_fork_after_a_parallel_call():
+    script = """
+import torch
+from qat.kernels.fake_quant import fake_quantize
+torch.set_num_threads(2)
+x, grid = torch.randn(300_000), torch.tensor([0.5, -2, 3])
+expected = fake_quantize(x, grid)[0]
+def collate(_):
+    torch.set_num_threads(2)
+    return fake_quantize(x, grid)[0].numpy()
+options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
+loader = torch.utils.data.DataLoader([0], **options)
+assert (next(iter(loader)) == expected.numpy()).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

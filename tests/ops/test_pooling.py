@@ -1,0 +1,49 @@
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import check_model, op_counts
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_random_pooling(seed, device):
+    rng = random.Random(seed)
+    rank = rng.choice([1, 2])
+
+    def per_axis(low, high):
+        return tuple(rng.randint(low, high) for _ in range(rank))
+
+    kernel, ceil_mode = per_axis(1, 4), rng.random() < 0.5
+    window = (
+        kernel,
+        rng.choice([None, per_axis(1, 3)]),
+        tuple(rng.randint(0, k // 2) for k in kernel),
+    )
+    kind, arguments = rng.choice([
+        ("MaxPool", (*window, 1, False, ceil_mode)),
+        ("AvgPool", (*window, ceil_mode, True)),
+        ("AvgPool", (*window, ceil_mode, False)),
+        ("AdaptiveAvgPool", (per_axis(1, 12),)),
+        ("AdaptiveMaxPool", (per_axis(1, 12),)),
+    ])  # fmt: skip
+    model = nn.Sequential(getattr(nn, f"{kind}{rank}d")(*arguments), *[nn.ReLU()] * (seed % 2))
+    x = torch.rand(*rng.choice([(), (2,)]), 3, *per_axis(4, 11), device=device) * 3 - 1
+    assert "RELU" not in op_counts(check_model(model, x))
+
+
+@pytest.mark.parametrize(
+    ("pool", "expected"),
+    [
+        (nn.MaxPool2d(3, 1, 1), {"MAX_POOL_2D": 1}),
+        (nn.MaxPool2d(3, 2, 1), {"PADV2": 1, "MAX_POOL_2D": 1}),
+        (nn.AvgPool2d(3, 1, 1, count_include_pad=False), {"AVERAGE_POOL_2D": 1}),
+        (nn.AdaptiveAvgPool2d((2, None)), {"AVERAGE_POOL_2D": 1}),
+        (nn.AdaptiveAvgPool2d(1), {"MEAN": 1}),
+    ],
+)
+def test_usual_pooling_is_one_op(pool, expected):
+    counts = op_counts(check_model(pool, torch.rand(2, 1, 8, 8)))
+    counts.pop("RESHAPE", None)
+    assert counts == expected

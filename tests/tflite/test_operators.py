@@ -1,0 +1,236 @@
+"""Each operator against the real interpreter, on seeded random shapes and scales.
+
+Every other seed draws scales that are powers of two, which makes rounding ties common.
+"""
+
+import math
+import random
+
+import pytest
+import torch
+
+from qat.errors import QatError
+from qat.numerics.scales import Quantization
+from qat.tflite import ops
+from qat.tflite.builder import Builder
+from qat.tflite.executor import execute
+from qat.tflite.ops.activations import PROBABILITY, SIGNED_UNIT
+from qat.tflite.ops.common import Padding
+from qat.tflite.reader import parse
+from qat.tflite.runtime import Runtime
+from qat.tflite.writer import serialize
+
+
+class Case(Builder):
+    def __init__(self, seed):
+        super().__init__()
+        self.scope, self.ties = "op", seed % 2 == 0
+        self.random = random.Random(seed)
+        self.int = self.random.randint
+        torch.manual_seed(seed)
+
+    def scale(self, around=0.05, octaves=3):
+        exponent = math.log2(around) + self.random.uniform(-octaves, octaves)
+        return 2.0 ** (round(exponent) if self.ties else exponent)
+
+    def q(self, around=0.05, octaves=3):
+        return Quantization((self.scale(around, octaves),), self.int(-128, 127))
+
+    def shape(self, rank=None, most=7):
+        return tuple(self.int(1, most) for _ in range(rank or self.int(1, 4)))
+
+    def x(self, shape, quantization=None):
+        return self.input(f"x{len(self.graph.inputs)}", shape, quantization or self.q())
+
+    def weights(self, x, shape, axis, per_channel=True):
+        """Weights, bias, and an output quantization that does not saturate throughout."""
+        count, peak = shape[axis], self.random.choice([2, 127])
+        scales = [self.scale(0.01, 1) for _ in range(count if per_channel else 1)]
+        data = torch.randint(-peak, peak + 1, shape, dtype=torch.int8)
+        bias = torch.randint(-50 * peak, 50 * peak, (count,), dtype=torch.int32)
+        return (
+            self.constant("w", data, Quantization(tuple(scales), axis=axis)),
+            self.constant("b", bias, Quantization(tuple(s * x.q.scale for s in scales))),
+            self.q(x.q.scale * 0.01 * peak * math.sqrt(math.prod(shape) / count), 1),
+        )
+
+    def window(self, extents):
+        """Options, and the sizes in and out."""
+        strides, same = (self.int(1, 3), self.int(1, 3)), self.int(0, 1)
+        sizes = [self.int(1 if same else extent, extent + 7) for extent in extents]
+        counts = [
+            math.ceil((size if same else size - extent + 1) / stride)
+            for size, extent, stride in zip(sizes, extents, strides, strict=True)
+        ]
+        options = {
+            "padding": int(Padding.SAME if same else Padding.VALID),
+            "stride_h": strides[0],
+            "stride_w": strides[1],
+            "fused_activation_function": self.int(0, 3),
+        }
+        return options, sizes, counts
+
+
+def convolution(case, kind):
+    kernel, dilation, batch = case.shape(2, 4), case.shape(2, 2), case.int(1, 2)
+    options, sizes, counts = case.window(
+        [(k - 1) * d + 1 for k, d in zip(kernel, dilation, strict=True)]
+    )
+    options.update(dilation_h_factor=dilation[0], dilation_w_factor=dilation[1])
+    groups, outputs = case.int(1, 3), case.int(1, 4)
+    if kind is ops.DepthwiseConv2d:
+        depth, shape, axis = 1, (1, *kernel, groups * outputs), 3
+        options.update(depth_multiplier=outputs)
+    else:
+        depth = case.int(1, 5)
+        shape, axis = (groups * outputs, *kernel, depth), 0
+    x = case.x((batch, *sizes, groups * depth))
+    *constants, output = case.weights(x, shape, axis)
+    return case.emit(kind(**options), [x, *constants], (batch, *counts, groups * outputs), output)
+
+
+def dense(case, kind):
+    x, width = case.x((*case.shape(case.int(1, 3)), case.int(1, 70))), case.int(1, 20)
+    *constants, output = case.weights(x, (width, x.shape[-1]), 0, per_channel=case.int(0, 1))
+    operator = kind(keep_num_dims=len(x.shape) > 2, fused_activation_function=case.int(0, 3))
+    return case.emit(operator, [x, *constants], (*x.shape[:-1], width), output)
+
+
+def pool(case, kind):
+    kernel = case.shape(2, 4)
+    options, sizes, counts = case.window(kernel)
+    x = case.x((2, *sizes, 3))
+    operator = kind(filter_height=kernel[0], filter_width=kernel[1], **options)
+    return case.emit(operator, [x], (2, *counts, 3), x.q)
+
+
+def binary(case, kind):
+    shape = case.shape(case.int(1, 5))
+    shapes = [tuple(size if case.int(0, 3) else 1 for size in shape) for _ in range(2)]
+    if kind in (ops.Maximum, ops.Minimum):
+        operator, quantizations = kind(), [case.q()] * 3
+    else:
+        operator, quantizations = (
+            kind(fused_activation_function=case.int(0, 3)),
+            [case.q(), case.q()],
+        )
+        first, second = (q.scale for q in quantizations)
+        quantizations.append(
+            case.q(32 * first * second if kind is ops.Mul else max(first, second), 2)
+        )
+    inputs = list(map(case.x, shapes, quantizations))
+    return case.emit(operator, inputs, torch.broadcast_shapes(*shapes), quantizations[2])
+
+
+def mean(case, kind):
+    x, keep = case.x(case.shape(case.int(1, 5))), bool(case.int(0, 1))
+    axes = case.random.sample(range(len(x.shape)), case.int(1, len(x.shape)))
+    if len(x.shape) == 4 and case.int(0, 1):
+        axes = [1, 2]
+    shape = torch.empty(x.shape).mean(axes, keep).shape
+    return case.emit(kind(keep), [x, case.indices("axes", axes)], shape, case.q(x.q.scale, 2))
+
+
+def unary(case, kind):
+    x = case.x((case.int(1, 4), 256), case.q(octaves=5))
+    output = {ops.Logistic: PROBABILITY, ops.Tanh: SIGNED_UNIT, ops.Dequantize: None}
+    return case.emit(kind(), [x], x.shape, output.get(kind, case.q(x.q.scale)))
+
+
+def quantize(case, kind):
+    if case.int(0, 1):
+        return unary(case, kind)
+    return case.emit(kind(), [case.input("x", (500,), None)], (500,), case.q(0.25, 2))
+
+
+def softmax(case, kind):
+    x = case.x((*case.shape(case.int(1, 3)), case.int(1, 300)), case.q(octaves=9))
+    return case.emit(kind(case.random.choice([1.0, 0.5])), [x], x.shape, PROBABILITY)
+
+
+def reshape(case, _):
+    x = case.x(case.shape())
+    return case.copy(x, (1, *x.shape[::-1]))
+
+
+def transpose(case, kind):
+    x = case.x(case.shape(case.int(2, 5)))
+    order = case.random.sample(range(len(x.shape)), len(x.shape))
+    return case.emit(kind(), [x, case.indices("order", order)], [x.shape[a] for a in order], x.q)
+
+
+def sliced(case, kind):
+    x = case.x(case.shape())
+    starts = [case.int(0, size - 1) for size in x.shape]
+    sizes = [case.int(1, size - start) for size, start in zip(x.shape, starts, strict=True)]
+    return case.emit(kind(), [x, case.indices("s", starts), case.indices("n", sizes)], sizes, x.q)
+
+
+def pad(case, kind):
+    x = case.x(case.shape(case.int(1, 5)))
+    amounts = [(case.int(0, 2), case.int(1, 2)) for _ in x.shape]
+    return case.pad(x, amounts, case.random.uniform(-3, 3) if kind is ops.PadV2 else 0)
+
+
+def concatenation(case, _):
+    shape, quantization = case.shape(), case.q()
+    axis = case.int(0, len(shape) - 1)
+    shapes = [(*shape[:axis], case.int(1, 4), *shape[axis + 1 :]) for _ in range(case.int(2, 13))]
+    return case.concatenate([case.x(part, quantization) for part in shapes], axis)
+
+
+MAKERS = {
+    **dict.fromkeys(["CONV_2D", "DEPTHWISE_CONV_2D"], convolution),
+    **dict.fromkeys(["MAX_POOL_2D", "AVERAGE_POOL_2D"], pool),
+    **dict.fromkeys(["ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM"], binary),
+    **dict.fromkeys(["RELU", "LOGISTIC", "TANH", "DEQUANTIZE"], unary),
+    **dict.fromkeys(["PAD", "PADV2"], pad),
+    "FULLY_CONNECTED": dense,
+    "MEAN": mean,
+    "QUANTIZE": quantize,
+    "SOFTMAX": softmax,
+    "RESHAPE": reshape,
+    "TRANSPOSE": transpose,
+    "SLICE": sliced,
+    "CONCATENATION": concatenation,
+}
+
+
+def random_input(tensor):
+    if tensor.quantization:
+        return torch.randint(-128, 128, tensor.shape, dtype=torch.int8)
+    return torch.randint(-2000, 2000, tensor.shape) / 32
+
+
+@pytest.mark.parametrize("code", ops.OPERATORS)
+def test_operator_equals_litert(code, device):
+    for seed in range(120):
+        case = Case(seed)
+        case.graph.outputs["y"] = MAKERS[code](case, ops.OPERATORS[code])
+        assert case.graph.nodes[-1].operator.code == code
+        content = serialize(case.graph)
+        inputs = list(map(random_input, case.graph.inputs.values()))
+        (expected,) = Runtime(content)(inputs)
+        for graph in case.graph, parse(content).graph():
+            (actual,) = execute(graph, [x.to(device) for x in inputs])
+            assert actual.cpu().equal(expected), f"seed {seed}"
+
+
+ONE, TINY = Quantization((1.0,)), Quantization((2.0**-27,))
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "output", "rule"),
+    [
+        (ops.Add(), [ONE, ONE], TINY, "output scale"),
+        (ops.Softmax(), [TINY], PROBABILITY, "input scale"),
+        (ops.Tanh(), [ONE], PROBABILITY, "the output"),
+        (ops.MaxPool2d(), [ONE], TINY, "same scale"),
+        (ops.Concatenation(), [ONE, TINY], ONE, "same scale"),
+    ],
+)
+def test_the_writer_refuses_what_the_runtime_would_get_wrong(operator, inputs, output, rule):
+    case, shape = Case(0), (1, 2, 2, 1)
+    case.graph.outputs["y"] = case.emit(operator, [case.x(shape, q) for q in inputs], shape, output)
+    with pytest.raises(QatError, match=rule):
+        serialize(case.graph)

@@ -1,0 +1,56 @@
+"""Compiles every kernel for one GPU, which need not be present, and prints the assembly as JSON."""
+
+import json
+import sys
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from qat_triton_kernels.fake_quant import MAX_BLOCK, fake_quantize_kernel
+from qat_triton_kernels.mask_gradient import BLOCK_SIZE, mask_gradient_kernel
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def variants():
+    for real in "fp32", "fp16", "bf16":
+        for one_run in True, False:
+            types = [
+                f"*{real}",
+                f"*{real}",
+                "*i8",
+                "*fp32",
+                "*fp32",
+                "i32",
+                "i64",
+                "i64",
+                "fp32",
+                "fp32",
+            ]
+            constants = {"ONE_RUN": one_run, "BLOCK": MAX_BLOCK}
+            yield f"fake_quantize {real} {one_run}", fake_quantize_kernel, types, constants
+    for bits in "i32", "i16":
+        types = [f"*{bits}", "*i8", f"*{bits}", "i64"]
+        yield f"mask_gradient {bits}", mask_gradient_kernel, types, {"BLOCK": BLOCK_SIZE}
+
+
+def assembly(kernel, types, constants, target):
+    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    # What the launcher tells the compiler for aligned tensors whose sizes divide by 16.
+    aligned = {
+        (i,): [["tt.divisibility", 16]] for i, t in enumerate(types) if t[0] == "*" or t == "i64"
+    }
+    compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), target=target)
+    binary, text = ("cubin", "ptx") if target.backend == "cuda" else ("hsaco", "amdgcn")
+    assert compiled.asm[binary]
+    return compiled.asm[text]
+
+
+if __name__ == "__main__":
+    target = TARGETS[sys.argv[1]]
+    print(json.dumps({name: assembly(*rest, target) for name, *rest in variants()}))

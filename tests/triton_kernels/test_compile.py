@@ -1,0 +1,43 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from qat.kernels.fake_quant import fake_quantize
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+def test_kernels_compile_to_wide_loads_and_exact_division(target):
+    # In a process of its own, since a kernel defined for the interpreter cannot be compiled.
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_all.py"), target]
+    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    kernels = json.loads(output)
+    assert len(kernels) == 8
+    wide_load, division = (
+        ("_load_dwordx4", "v_div_fixup_f32")
+        if target == "gfx942"
+        else ("ld.global.v4", "div.rn.f32")
+    )
+    for name, assembly in kernels.items():
+        assert target in assembly
+        assert wide_load in assembly or name.endswith("False")
+        assert division in assembly or name.startswith("mask_gradient")
+
+
+@pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 32 * 2**30,
+    reason="needs a GPU with 32 GiB free",
+)
+def test_more_than_2_to_the_32_elements_on_cuda():
+    x = torch.zeros(2**32 + 4096, dtype=torch.float16, device="cuda")
+    x[-1] = 1.3
+    y, seen = fake_quantize(x, torch.tensor([0.5, -2, 3], device="cuda"))
+    assert (float(y[-1]), float(y[4095])) == (1.5, 0)
+    assert seen.tolist() == [[0, float(x[-1])]]
