@@ -12,15 +12,14 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from qat.kernels.memory import flat
-
 _CARRIERS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 _I16, _I32, _HALF, _FLOAT = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
 
 
 def as_array(x: Tensor) -> np.ndarray:
     """A dense tensor's memory as a flat array that `widen` and `narrow` understand."""
-    return flat(x).view(_CARRIERS.get(x.dtype, x.dtype)).numpy()
+    x = x.detach().view(_CARRIERS[x.dtype]) if x.dtype in _CARRIERS else x
+    return x.numpy(force=True).ravel("K")
 
 
 @intrinsic

@@ -26,8 +26,39 @@ def fake_quantize(
     Values that are not finite, and all values where the scale is zero, are clamped only.
     The gradient passes where neither `bounds` nor the ends of the grid were hit.
     """
-    result, _, seen = torch.ops.qat.fake_quantize(x, grids.view(-1, 3), axis, *bounds)
+    grids = grids if grids.dim() == 2 else grids[None]
+    if not is_eager(x):
+        result, _, seen = torch.ops.qat.fake_quantize(x, grids, axis, *bounds)
+    elif x.requires_grad and torch.is_grad_enabled():
+        result, seen = _Eager.apply(x, grids, axis, bounds)
+    else:
+        result, _, seen = _forward(x, grids, axis, *bounds)
     return result, seen
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether nothing is tracing, so a kernel can be called without the dispatcher's overhead."""
+    return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, grids: Tensor, axis: int | None, bounds: tuple[float, float]
+    ) -> tuple[Tensor, Tensor]:
+        result, passes, seen = _forward(x, grids, axis, *bounds)
+        ctx.save_for_backward(passes)
+        ctx.mark_non_differentiable(seen)
+        ctx.set_materialize_grads(False)
+        return result, seen
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if gradient is not None:
+            direct = is_eager(gradient) and not torch.is_grad_enabled()
+            mask = _mask_gradient if direct else torch.ops.qat.mask_gradient
+            gradient = mask(gradient, *ctx.saved_tensors)
+        return gradient, None, None, None
 
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def weight_grids(layer: Layer, parameters: Sequence[Tensor | None], input_scale:
         gain = gain.abs()
         steps = weight_scales(peak * gain, mass * gain, bias, input_scale, layer.per_channel) / gain
         # A gain near zero rounds a whole channel away. It could then never learn a larger gain.
-        steps = steps.where(steps < peak, peak / INT8_MAX)
+        steps = steps.where(steps <= 2 * peak, peak / INT8_MAX)
     limit = torch.full_like(steps, INT8_MAX)
     return torch.stack([steps, -limit, limit], dim=1)
 

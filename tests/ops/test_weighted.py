@@ -79,7 +79,10 @@ def test_training_rounds_weights_as_the_folded_ones_are(per_channel):
     x = torch.randn(64, 40)
     calibrated(model, x, config=qat.Config(per_channel_dense=per_channel))
     qat.freeze(model)
-    assert (model.train()(x) != model.eval()(x)).float().mean() < 0.001
+    # A channel that the file rounds away is kept alive in training, so that its gain can grow.
+    alive = constants(exported(model))["0.weight"].data.any(dim=1)
+    assert alive.sum() >= 29
+    assert (model.train()(x) != model.eval()(x))[:, alive].float().mean() < 0.001
 
 
 @pytest.mark.parametrize(("per_channel", "dense_scales"), [(True, 3), (False, 1)])
