@@ -22,7 +22,10 @@ def as_arguments(example: Any) -> Arguments:
 
 
 def _from_numpy(value: Any) -> Any:
-    return torch.tensor(value) if isinstance(value, np.ndarray) else value
+    if not isinstance(value, np.ndarray):
+        return value
+    # float64 is NumPy's default, not a choice. The copy also removes negative strides.
+    return torch.from_numpy(value.astype(np.float32 if value.dtype == float else value.dtype, "C"))
 
 
 def fit_arguments(prepared: Prepared, batch: Any) -> Arguments:

@@ -1,6 +1,8 @@
 """The `qat` command."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,8 +23,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.overrides += rest
     elif rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit its encoding
     try:
         options.command(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `qat inspect FILE | head`; Python flushes again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except QatError as error:
         print(f"qat: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 1

@@ -28,7 +28,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 class _Checked:
     """Refuses unknown keys, naming the nearest, and values that are not supported."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
         for key in kwargs:
             if key not in known:
@@ -113,7 +113,11 @@ def config_from_mapping(fields: Mapping[Any, Any]) -> Config:
         raise QatError("rules must be a list of mappings, each with a 'match' key")
     # A child of nn.Sequential is named by a number, which YAML does not read as text.
     rules = [{**r, "match": str(r["match"])} if type(r["match"]) is int else r for r in rules]
-    return Config(**{**_text_keys(fields), "rules": [Rule(**_text_keys(rule)) for rule in rules]})
+    for rule in rules:
+        if not isinstance(rule["match"], str):
+            raise QatError(f"match was read as {rule['match']!r}, not as text. Put it in quotes.")
+    settings = {**_text_keys(fields), "rules": [Rule(**_text_keys(rule)) for rule in rules]}
+    return Config(**settings)
 
 
 def _text_keys(fields: Mapping[Any, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
     try:
         return YAML(typ="safe", pure=True).load(text)
-    except YAMLError as error:
+    except (YAMLError, ValueError) as error:  # ValueError: a date that does not exist
         raise QatError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
 
 

@@ -1,5 +1,6 @@
 """Recipe files: what `qat run` trains, on which data, and for how long."""
 
+import contextlib
 import dataclasses
 import importlib
 import importlib.resources
@@ -47,9 +48,12 @@ class Recipe:
     quantization: Config = field(default_factory=Config)
 
 
+def _built_in_folder() -> Path:
+    return Path(str(importlib.resources.files("qat_recipes")))
+
+
 def built_in_recipes() -> dict[str, Path]:
-    folder = Path(str(importlib.resources.files("qat_recipes")))
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(_built_in_folder().glob("*.yaml"))}
 
 
 def find_recipe(name: str) -> Path:
@@ -67,7 +71,7 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
     fields = read_yaml(path)
     for override in overrides:
         _apply(fields, override)
-    if (version := fields.get("version", VERSION)) != VERSION:
+    if (version := _convert(int, fields.get("version", VERSION), "version")) != VERSION:
         raise QatError(f"{path} has version {version!r}, and this release reads {VERSION}")
     recipe = _build(Recipe, fields, "")
     for key in "model", "data":
@@ -75,6 +79,8 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
             raise QatError(f"{path} names no {key}. Add a line such as '{key}: my_module:name'.")
     if recipe.batch_size < 1:
         raise QatError("batch_size must be at least 1")
+    if recipe.seed >= 2**64:
+        raise QatError("seed must be less than 2**64")
     return recipe
 
 
@@ -84,11 +90,10 @@ def _apply(fields: dict[str, Any], override: str) -> None:
         raise QatError(f"{override!r} is not of the form key=value")
     *parents, last = key.split(".")
     for parent in parents:
-        if fields.get(parent) is None:
-            fields[parent] = {}
-        fields = fields[parent]
-        if not isinstance(fields, dict):
+        if not isinstance(fields.get(parent), (dict, type(None))):
             raise QatError(f"cannot set {key}: {parent} has no keys of its own")
+        fields[parent] = dict(fields.get(parent) or {})  # a copy, since YAML aliases share it
+        fields = fields[parent]
     fields[last] = parse_yaml(text, f"the value of {key}")
 
 
@@ -111,10 +116,13 @@ def _every_key(kind: Any, prefix: str = "") -> list[str]:
 
 def _convert(kind: Any, value: Any, key: str) -> Any:
     if kind is str:
-        if not isinstance(value, str):
+        if not isinstance(value, (str, type(None))):
             raise QatError(f"{key} must be text, not {value!r}")
-        return value
+        return value or ""
     if kind in (int, float):
+        if isinstance(value, str):  # a number in quotes
+            with contextlib.suppress(ValueError):
+                value = kind(value)
         if type(value) not in (int, kind) or not 0 <= value < math.inf:
             expected = "a whole number" if kind is int else "a number"
             raise QatError(f"{key} must be {expected}, zero or more, not {value!r}")
@@ -127,11 +135,17 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
 
 
 def import_callable(path: str, folder: Path) -> Callable[..., Any]:
-    """The object at `package.module:name`, also looking beside the recipe and in the cwd."""
+    """The object at `package.module:name`, looking beside the recipe first, as for a script.
+
+    The working directory comes last. The built-in recipes' modules are found by package only.
+    """
     module_name, _, name = path.rpartition(":" if ":" in path else ".")
-    if not module_name or module_name.startswith("."):
+    if not module_name or module_name.startswith(".") or {"/", "\\"} & set(module_name):
         raise QatError(f"{path!r} is not an import path. Write it as my_module:name.")
-    sys.path += [p for p in (str(folder.resolve()), str(Path.cwd())) if p not in sys.path]
+    if folder != _built_in_folder() and str(folder.resolve()) not in sys.path:
+        sys.path.insert(0, str(folder.resolve()))
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:

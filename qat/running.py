@@ -4,14 +4,14 @@ import copy
 import inspect
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -32,12 +32,19 @@ def run_recipe(
 ) -> tuple[ExportReport, dict[str, float]]:
     """Leaves model.tflite, checkpoint.pt, results.json and TensorBoard logs in `out`."""
     if data_folder and not data_folder.is_dir():
-        raise QatError(f"the data folder {data_folder} does not exist")
+        problem = (
+            "is a file. Unpack it, or name its folder."
+            if data_folder.exists()
+            else "does not exist"
+        )
+        raise QatError(f"the data folder {data_folder} {problem}")
     device = _device(recipe.device)
     torch.manual_seed(recipe.seed)
     model = _call(recipe.model, recipe_folder, "model_args", **recipe.model_args)
     if not isinstance(model, nn.Module):
         raise QatError(f"{recipe.model} must return a torch.nn.Module")
+    if next(model.parameters(), None) is None:
+        raise QatError(f"the model from {recipe.model} has no parameters to train")
     splits = _call(recipe.data, recipe_folder, "data_args", data_folder, **recipe.data_args)
     train, validation, test = _loaders(splits, recipe)
     example = next(iter(test))[0][:1].to(device)
@@ -89,18 +96,30 @@ def _call(path: str, folder: Path, key: str, /, *args: Any, **kwargs: Any) -> An
 
 
 def _loaders(splits: Any, recipe: Recipe) -> tuple[Loader, Loader | None, Loader]:
-    if not isinstance(splits, Mapping) or not all(
-        len(splits.get(s, ())) for s in ("train", "test")
+    if not (
+        isinstance(splits, Mapping) and all(_has_items(splits.get(s)) for s in ("train", "test"))
     ):
-        raise QatError(f"{recipe.data} must return a dict with 'train' and 'test' datasets")
+        raise QatError(
+            f"{recipe.data} must return a dict with 'train' and 'test' datasets, "
+            "which can be indexed and are not empty"
+        )
+    item = splits["test"][0]
+    if not isinstance(item, (tuple, list)) or len(item) != 2:
+        raise QatError(f"each item of the datasets from {recipe.data} must be (input, label)")
     size, count = recipe.batch_size, len(splits["train"])
     return (
         # Batch norm cannot train on a last batch of one.
         DataLoader(
             splits["train"], size, shuffle=True, drop_last=count > size and count % size == 1
         ),
-        DataLoader(splits["validation"], size) if len(splits.get("validation", ())) else None,
+        DataLoader(splits["validation"], size) if _has_items(splits.get("validation")) else None,
         DataLoader(splits["test"], size),
+    )
+
+
+def _has_items(dataset: Any) -> bool:
+    return (
+        isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) > 0
     )
 
 

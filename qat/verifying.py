@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qat.batches import each_batch
 from qat.errors import QatError, QatWarning
 from qat.exporting import lower, require_data
+from qat.feeding import run_calls, split_calls
 from qat.plan.install import prepared_state
 from qat.plan.lowering import Lowered, file_order
 from qat.plan.prepared import Prepared
@@ -99,14 +100,14 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
             results = _named_results(prepared, arguments)
         expected = [_in_file_order(results[name], moved_ranks) for name in lowered.results.values()]
 
-        calls = _calls(file, inputs)
-        actual = _run(target, file, calls, expected)
+        calls = split_calls(file, inputs)
+        actual = run_calls(target, file, calls, expected)
         before = ours.mismatches
         for step, want, got in zip(_output_steps(file), expected, actual, strict=True):
             ours.add(want, got, step)
         if default:
             for step, got, other in zip(
-                _output_steps(file), actual, _run(default, file, calls, expected), strict=True
+                _output_steps(file), actual, run_calls(default, file, calls, expected), strict=True
             ):
                 theirs.add(got, other, step)
         if ours.mismatches > before and first_layer is None:
@@ -163,44 +164,6 @@ def _lower_like(
     return lowered
 
 
-def _calls(ends: graph.Graph, inputs: list[Tensor]) -> list[list[Tensor]]:
-    """The inputs in pieces of the graph's batch size, the last filled up with zeros."""
-    columns = []
-    for tensor, x in zip(ends.inputs.values(), inputs, strict=True):
-        if x.shape[1:] != tensor.shape[1:] or x.dim() != len(tensor.shape):
-            raise QatError(
-                f"the file takes {tensor.name} as {list(tensor.shape)}, and a batch has "
-                f"{list(x.shape)}. Export the model at the shapes to be verified."
-            )
-        if x.shape != tensor.shape:
-            x = torch.cat([x, x.new_zeros(-len(x) % tensor.shape[0], *x.shape[1:])])
-        x = tensor.q.quantize(x) if tensor.quantization else x
-        columns.append(x.reshape(-1, *tensor.shape))
-    count = max(map(len, columns))
-    return [[column[index % len(column)] for column in columns] for index in range(count)]
-
-
-def _run(
-    runtime: Callable[[list[Tensor]], list[Tensor]],
-    file: graph.Graph,
-    calls: list[list[Tensor]],
-    expected: list[Tensor],
-) -> list[Tensor]:
-    """The file's real outputs for a whole batch, shaped as `expected`."""
-    results = []
-    pieces = zip(*map(runtime, calls), strict=True)
-    for tensor, parts, like in zip(file.outputs.values(), pieces, expected, strict=True):
-        values = torch.stack(parts).flatten()
-        if not len(values) - tensor.size < like.numel() <= len(values):
-            raise QatError(
-                f"the output {tensor.name} does not follow the batch axis. Verify with batches of "
-                "the size that the file was exported at."
-            )
-        values = values[: like.numel()].reshape(like.shape)
-        results.append(tensor.q.dequantize(values) if tensor.quantization else values)
-    return results
-
-
 def _output_steps(file: graph.Graph) -> list[float | None]:
     """The size of one LSB of each output. An output that was never an integer has none."""
     sources = {
@@ -224,7 +187,9 @@ def _first_differing_layer(
     count = [*is_integer, False].index(False)
     runnable = graph.Graph(ours.nodes[:count], ours.inputs)
     earliest = count + len(ours.inputs)
-    for our_call, their_call in zip(_calls(ours, inputs), _calls(file, inputs), strict=True):
+    for our_call, their_call in zip(
+        split_calls(ours, inputs), split_calls(file, inputs), strict=True
+    ):
         runtime(their_call)
         actual = runtime.tensors()
         for position, (tensor, value) in enumerate(trace(runnable, our_call).items()):

@@ -79,6 +79,8 @@ def _one_second(path: Path) -> Tensor:
     if not len(samples):
         raise QatError(f"{path} holds no samples")
     clip = torch.from_numpy(samples).mean(1)
+    if not clip.isfinite().all():
+        raise QatError(f"{path} holds NaN or infinity")
     clip = clip / clip.abs().max().clamp(min=1e-6)
     spare = SAMPLE_RATE - len(clip)  # negative padding crops
     return F.pad(clip, (spare // 2, spare - spare // 2))
