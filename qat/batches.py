@@ -61,8 +61,10 @@ def each_batch(prepared: Prepared, batches: Iterable[Any] | Tensor) -> Iterator[
     is_single = isinstance(batches, (Tensor, np.ndarray, Mapping))
     count = 0
     for batch in [batches] if is_single else batches:
-        count += 1
-        yield fit_arguments(prepared, batch)
+        arguments = fit_arguments(prepared, batch)
+        if any(x.numel() for x in tensors_in(arguments)):
+            count += 1
+            yield arguments
     if not count:
         raise QatError("batches is empty. If it is a generator, it may have been used up already.")
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import each_batch
+from qat.divergence import first_differing_layer
 from qat.errors import QatError, QatWarning
 from qat.exporting import lower, require_data
 from qat.feeding import run_calls, split_calls
@@ -19,7 +20,6 @@ from qat.plan.prepared import Prepared
 from qat.plan.scope import Arguments, evaluating
 from qat.plan.structure import leaves
 from qat.tflite import graph
-from qat.tflite.executor import trace
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,20 @@ class VerifyReport:
     def __str__(self) -> str:
         text = f"{self.mismatches:,} of {self.elements:,} elements differ on target {self.target!r}"
         if self.mismatches:
-            text += f", by up to {self.max_lsb} LSB"
+            text += _extent(self.max_lsb)
         if self.first_differing_layer:
             text += f", first at {self.first_differing_layer}"
         if self.default_mismatches is None:
             return f"{text}. LiteRT's default interpreter cannot run the file."
         return (
             f"{text}. LiteRT's default interpreter differs from the target in "
-            f"{self.default_mismatches:,}, by up to {self.default_max_lsb} LSB."
+            f"{self.default_mismatches:,}"
+            f"{_extent(self.default_max_lsb) if self.default_mismatches else ''}."
         )
+
+
+def _extent(max_lsb: int | None) -> str:
+    return f", by up to {max_lsb} LSB" if max_lsb else ", all in float outputs"
 
 
 @dataclass
@@ -111,9 +116,8 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
             ):
                 theirs.add(got, other, step)
         if ours.mismatches > before and first_layer is None:
-            first_layer = _first_differing_layer(
-                lowered.graph, file, Runtime(stored.content, keep_all=True), inputs
-            )
+            traces = _traces(Runtime(stored.content, keep_all=True), calls)
+            first_layer = first_differing_layer(lowered.graph, file, traces)
 
     return VerifyReport(
         elements=ours.elements,
@@ -124,6 +128,12 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
         default_mismatches=theirs.mismatches if default else None,
         default_max_lsb=theirs.max_lsb if default else None,
     )
+
+
+def _traces(runtime: Any, calls: list[list[Tensor]]) -> Iterator[dict[str, Tensor]]:
+    for call in calls:
+        runtime(call)
+        yield runtime.tensors()
 
 
 def _named_results(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
@@ -175,31 +185,3 @@ def _output_steps(file: graph.Graph) -> list[float | None]:
             tensor = sources[tensor]
         steps.append(tensor.q.scale if tensor.quantization else None)
     return steps
-
-
-def _first_differing_layer(
-    ours: graph.Graph, file: graph.Graph, runtime: Any, inputs: list[Tensor]
-) -> str | None:
-    """The earliest tensor whose quantization or integers are not the same in the file."""
-    stored = {tensor.name: tensor for tensor in file.tensors()}
-    # The executor runs integers only, so it stops at the first float layer.
-    is_integer = [any(t.quantization for t in (*n.inputs, n.output)) for n in ours.nodes]
-    count = [*is_integer, False].index(False)
-    runnable = graph.Graph(ours.nodes[:count], ours.inputs)
-    earliest = count + len(ours.inputs)
-    for our_call, their_call in zip(
-        split_calls(ours, inputs), split_calls(file, inputs), strict=True
-    ):
-        runtime(their_call)
-        actual = runtime.tensors()
-        for position, (tensor, value) in enumerate(trace(runnable, our_call).items()):
-            twin = stored.get(tensor.name)
-            if not (
-                twin
-                and twin.quantization == tensor.quantization
-                and value.equal(actual[tensor.name])
-            ):
-                earliest = min(earliest, position)
-                break
-    order = [*ours.inputs.values(), *(node.output for node in ours.nodes)]
-    return order[earliest].name if earliest < len(order) else None

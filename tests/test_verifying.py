@@ -57,6 +57,22 @@ def test_a_file_with_other_ranges_differs_at_the_input(model, path):
     assert qat.verify(model, path, [images()]).first_differing_layer == "input"
 
 
+@pytest.mark.parametrize("layer", [0, 5])
+def test_a_float_layer_does_not_hide_the_wrong_one(layer, tmp_path):
+    config = qat.Config(rules=[qat.Rule("[012]", quantize=False)])
+    model = calibrated(small_cnn(), images(), config=config)
+    path = qat.export(model, tmp_path / "model.tflite").path
+    model[layer].weight.data *= -1
+    assert qat.verify(model, path, [images()]).first_differing_layer == str(layer)
+
+
+def test_rounding_in_a_float_output_is_put_down_to_its_layer(tmp_path):
+    config = qat.Config(rules=[qat.Rule("5", quantize=False)])
+    model = calibrated(small_cnn(), images(), config=config)
+    report = qat.verify(model, qat.export(model, tmp_path / "model.tflite").path, [images(64)])
+    assert "all in float outputs, first at 5." in str(report)
+
+
 def test_the_default_interpreters_distance_is_reported(model, tmp_path):
     x, path = images(256), tmp_path / "model.tflite"
     step = qat.export(model, path, x).outputs[0].scale
@@ -73,6 +89,7 @@ def test_the_default_interpreters_distance_is_reported(model, tmp_path):
     ("batches", "message"),
     [
         ([], "batches is empty"),
+        ([torch.ones(0, 3, 8, 8)], "batches is empty"),
         ([torch.full((1, 3, 8, 8), math.nan)], "NaN or infinity"),
         ([torch.ones(1, 3, 9, 9)], "Export the model at the shapes"),
         ([torch.ones(1, 3, 8, 8), torch.ones(1, 3, 9, 9)], "Export the model at the shapes"),

@@ -1,0 +1,55 @@
+"""Finding the layer at which a file stops computing what the model does."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from qat.tflite import graph
+
+
+def first_differing_layer(
+    ours: graph.Graph, file: graph.Graph, traces: Iterable[Mapping[str, Tensor]]
+) -> str | None:
+    """The name of the earliest tensor that the file quantizes or computes in another way.
+
+    A trace holds the runtime's tensors after one call. Each layer gets its operands from there,
+    so rounding in a float layer does not hide a real difference further on. With no such
+    difference, the first float layer is the cause.
+    """
+    stored = {tensor.name: tensor for tensor in file.tensors()}
+    for tensor in ours.inputs.values():
+        if not _is_stored(tensor, stored):
+            return tensor.name
+    earliest = len(ours.nodes)
+    for values in traces:
+        differing = (i for i in range(earliest) if not _agrees(ours.nodes[i], stored, values))
+        earliest = next(differing, earliest)
+    suspects = ours.nodes[earliest:] or [
+        node
+        for node in ours.nodes
+        if _is_float(node) and node.operator.code not in ("RESHAPE", "TRANSPOSE")
+    ]
+    return suspects[0].output.name if suspects else None
+
+
+def _is_float(node: graph.Node) -> bool:
+    return not any(tensor.quantization for tensor in (*node.inputs, node.output))
+
+
+def _is_stored(tensor: graph.Tensor, stored: Mapping[str, graph.Tensor]) -> bool:
+    twin = stored.get(tensor.name)
+    if twin is None or (twin.shape, twin.quantization) != (tensor.shape, tensor.quantization):
+        return False
+    return tensor.data is None or (twin.data is not None and twin.data.equal(tensor.data.cpu()))
+
+
+def _agrees(
+    node: graph.Node, stored: Mapping[str, graph.Tensor], values: Mapping[str, Tensor]
+) -> bool:
+    if not _is_stored(node.output, stored):
+        return False
+    if _is_float(node):  # the executor runs integers only
+        return all(_is_stored(tensor, stored) for tensor in node.inputs)
+    operands = [values[t.name] if t.data is None else t.data.cpu() for t in node.inputs]
+    result = node.operator.run(node, *operands).reshape(node.output.shape)
+    return result.equal(values[node.output.name])
