@@ -38,6 +38,7 @@ setup(
             "hypothesis",
             "mypy",
             "pytest",
+            "pytest-xdist",
             "ruff",
             "triton; sys_platform == 'linux'",
             "types-tabulate",

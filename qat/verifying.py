@@ -82,6 +82,8 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
 
     prepared = prepared_state(model)
     require_data(prepared)
+    if any(p.dtype in (torch.float16, torch.bfloat16) for p in prepared.model.parameters()):
+        raise QatError("a 16-bit model rounds what eval() returns. Verify model.float().")
     stored = read(path)
     file, moved_ranks = stored.graph(), stored.metadata.get("channels_last_ranks", ())
     target = Runtime(stored.content)

@@ -111,3 +111,10 @@ def test_a_truncated_file_is_refused(model, tmp_path):
     path.write_bytes(path.read_bytes()[: size // 2])
     with pytest.raises(qat.QatError, match=r"cut\.tflite is truncated"):
         qat.verify(model, path, [images()])
+
+
+def test_a_model_of_16_bit_floats_is_refused(tmp_path):
+    model = calibrated(small_cnn(), images())
+    qat.export(model, tmp_path / "m.tflite")
+    with pytest.raises(qat.QatError, match=r"model\.float\(\)"):
+        qat.verify(model.bfloat16(), tmp_path / "m.tflite", [images().bfloat16()])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qat.kernels.cpu_scalars import as_array, from_rank, narrow, to_rank, widen
 from qat.kernels.cpu_threads import launch
-from qat.kernels.memory import elementwise_buffers
+from qat.kernels.memory import elementwise_buffers, prefer_huge_pages
 
 # Python's error model would test every divisor for zero, which stops vectorization.
 _serial = numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -19,6 +19,7 @@ def fake_quantize(
     x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, result, passes, run = elementwise_buffers(x, axis)
+    prefer_huge_pages(result)
     arrays = as_array(x), as_array(result), as_array(passes), grids.detach().numpy()
     seen = launch(_quantize_all, _quantize_in_parallel, x.numel(), *arrays, run, low, high)
     return result, passes, torch.from_numpy(seen)
@@ -26,6 +27,7 @@ def fake_quantize(
 
 def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     result = torch.empty_like(gradient)
+    prefer_huge_pages(result)
     arrays = as_array(gradient), as_array(passes), as_array(result)
     launch(_mask, _mask_in_parallel, gradient.numel(), *arrays)
     return result

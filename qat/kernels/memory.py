@@ -1,7 +1,22 @@
 """Kernels walk memory in order, so contiguous and channels-last tensors need no copy."""
 
+import ctypes
+import mmap
+import sys
+
 import torch
 from torch import Tensor
+
+# From this size glibc maps fresh memory for every allocation, and faults cost more than a kernel.
+_ALWAYS_FRESH_BYTES = 32 << 20
+
+
+def prefer_huge_pages(empty: Tensor) -> None:
+    """Ask for fewer, larger page faults in a CPU tensor that has not been written yet."""
+    if sys.platform == "linux" and empty.nbytes >= _ALWAYS_FRESH_BYTES:
+        start = empty.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        span = ctypes.c_void_p(start), ctypes.c_size_t(empty.nbytes)
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
 def flat(x: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class Pool(Op):
             filter_height=rows.extent,
             filter_width=columns.extent,
         )
-        shape = (x.shape[0], rows.count, columns.count, x.shape[3])
+        shape = (x.shape[0], rows.windows, columns.windows, x.shape[3])
         return builder.emit_clamped(operator, [x], shape, x.quantization, bounds)
 
     def emit_tiles(
@@ -75,9 +75,9 @@ def _even_runs(windows: list[Window]) -> list[tuple[int, Slide]]:
     for start, stop in windows:
         if runs:
             origin, run = runs[-1]
-            stride = start - origin if run.count == 1 else run.stride
-            if stop - start == run.extent and start - origin == stride * run.count > 0:
-                runs[-1] = origin, Slide(stop - origin, run.extent, stride, 0, run.count + 1)
+            stride = start - origin if run.windows == 1 else run.stride
+            if stop - start == run.extent and start - origin == stride * run.windows > 0:
+                runs[-1] = origin, Slide(stop - origin, run.extent, stride, 0, run.windows + 1)
                 continue
         runs.append((start, Slide(stop - start, stop - start, 1, 0, 1)))
     return runs
@@ -146,7 +146,7 @@ def _slide(size: int, extent: int, stride: int, before: int, ceil_mode: bool) ->
 
 
 def _clipped_windows(slide: Slide) -> list[Window]:
-    starts = [index * slide.stride - slide.before for index in range(slide.count)]
+    starts = [index * slide.stride - slide.before for index in range(slide.windows)]
     return [(max(start, 0), min(start + slide.extent, slide.size)) for start in starts]
 
 

@@ -32,24 +32,24 @@ def two_axes(setting: Sequence[int], neutral: int) -> tuple[int, ...]:
 
 
 class Slide(NamedTuple):
-    """`count` windows along an axis of `size` elements, the first starting at `-before`."""
+    """Windows along an axis of `size` elements, the first starting at `-before`."""
 
     size: int
     extent: int
     stride: int
     before: int
-    count: int
+    windows: int
 
     @property
     def amounts(self) -> tuple[int, int]:
         """The padding that the windows really touch."""
-        end = (self.count - 1) * self.stride + self.extent - self.before
+        end = (self.windows - 1) * self.stride + self.extent - self.before
         return self.before, max(end - self.size, 0)
 
     @property
     def is_same(self) -> bool:
         before, _ = same_padding(self.size, self.extent, self.stride)
-        return self.before == before and self.count == math.ceil(self.size / self.stride)
+        return self.before == before and self.windows == math.ceil(self.size / self.stride)
 
 
 def builtin_padding(slides: Sequence[Slide]) -> Padding | None:

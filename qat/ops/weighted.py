@@ -158,7 +158,7 @@ class Convolution(Weighted):
             if depthwise
             else Conv2d(**options)
         )
-        shape = (x.shape[0], slides[0].count, slides[1].count, bias.size)
+        shape = (x.shape[0], slides[0].windows, slides[1].windows, bias.size)
         result = builder.emit_clamped(operator, [x, weights, bias], shape, output, job.layer.bounds)
         return from_nhwc(result, job.operands[0], self.rank)
 

@@ -54,7 +54,7 @@ class Ranges:
 
     def grids(self, plan: Plan) -> list[Tensor | None]:
         """Each step's grid."""
-        position = {(name,): row for name, row in self.rows.items()}
+        position: dict[tuple[str, ...], int] = {(name,): row for name, row in self.rows.items()}
         table = [self.table]
         for step in plan.steps:
             if step.ranges and step.ranges not in position:

@@ -1,0 +1,1 @@
+"""Speed against peers. Run `python -m benchmarks` in a clone."""

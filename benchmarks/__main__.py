@@ -1,0 +1,30 @@
+import argparse
+import importlib
+import warnings
+
+import torch
+from tabulate import tabulate
+
+NAMES = ("fake_quant", "ds_cnn")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="on the CPU")
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", message=r"torch\.ao|Please use quant_min")
+
+    print(f"torch {torch.__version__} on {options.device}. Ratios of times: median (quartiles).")
+    for name in options.only:
+        benchmark = importlib.import_module(f"benchmarks.{name}")
+        rows = []
+        for threads in options.threads if options.device.type == "cpu" else options.threads[:1]:
+            torch.set_num_threads(threads)
+            torch.manual_seed(0)
+            rows += [{"threads": threads, **row} for row in benchmark.run(options.device)]
+        print(f"\n{benchmark.__doc__}\n\n{tabulate(rows, 'keys', 'github')}", flush=True)
+
+
+main()

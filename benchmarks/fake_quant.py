@@ -1,0 +1,35 @@
+"""Observe and fake-quantize, forward and backward, against torch.ao's fused module."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
+
+from benchmarks.harness import Work, race
+from qat.kernels.fake_quant import fake_quantize
+from qat.numerics.scales import activation_grid
+
+
+def run(device: torch.device) -> Iterator[dict[str, object]]:
+    for power in 12, 18, 20, 22, 24:
+        x = torch.randn(2**power, device=device, requires_grad=True)
+        # A model turns all its observations into grids at once; a step's time includes that.
+        grid = activation_grid(*x.detach().aminmax())
+        functions = {
+            "ours": lambda x, grid=grid: fake_quantize(x, grid)[0],
+            "torch.ao": FusedMovingAvgObsFakeQuantize().to(device),
+            "relu": torch.relu,
+        }
+        times = race({name: _both_ways(f, x) for name, f in functions.items()}, device)
+        yield {
+            "elements": len(x),
+            "ours, ms": times.milliseconds("ours"),
+            "torch.ao / ours": times.ratio("torch.ao", "ours"),
+            "ours / ReLU": times.ratio("ours", "relu"),
+        }
+
+
+def _both_ways(function: Callable[[Tensor], Tensor], x: Tensor) -> Work:
+    gradient = torch.randn_like(x)
+    return lambda: torch.autograd.grad(function(x), x, gradient)
