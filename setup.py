@@ -40,6 +40,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "ruff",
+            "tflite-micro; sys_platform == 'linux' and platform_machine == 'x86_64'",
             "triton; sys_platform == 'linux'",
             "types-tabulate",
             "types-tqdm",

@@ -5,7 +5,7 @@ import warnings
 import torch
 from tabulate import tabulate
 
-NAMES = ("fake_quant", "ds_cnn")
+NAMES = ("fake_quant", "ds_cnn", "recurrent")
 
 
 def main() -> None:

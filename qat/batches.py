@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from qat.errors import QatError
+from qat.ops.recurrent.layer import Recurrent
+from qat.plan.axes import recurrent_batch
 from qat.plan.prepared import Prepared
+from qat.plan.recording import record
 from qat.plan.scope import Arguments
 from qat.plan.structure import tensors_in
 
@@ -17,7 +21,8 @@ def as_arguments(example: Any) -> Arguments:
     """A tensor is the one argument; a tuple or list, the positional ones; a dict, keywords."""
     if isinstance(example, Mapping):
         return Arguments((), {key: _from_numpy(value) for key, value in example.items()})
-    values = example if isinstance(example, (tuple, list)) else (example,)
+    is_several = isinstance(example, (tuple, list)) and not isinstance(example, PackedSequence)
+    values = example if is_several else (example,)
     return Arguments(tuple(map(_from_numpy, values)), {})
 
 
@@ -58,7 +63,7 @@ def _is_argument(prepared: Prepared, index: int, value: Any) -> bool:
 
 
 def each_batch(prepared: Prepared, batches: Iterable[Any] | Tensor) -> Iterator[Arguments]:
-    is_single = isinstance(batches, (Tensor, np.ndarray, Mapping))
+    is_single = isinstance(batches, (Tensor, np.ndarray, Mapping, PackedSequence))
     count = 0
     for batch in [batches] if is_single else batches:
         arguments = fit_arguments(prepared, batch)
@@ -75,14 +80,36 @@ def last_seen(prepared: Prepared) -> Arguments:
         raise QatError(
             "the model has not been called, so its shapes are unknown. Pass example_inputs."
         )
-    first = next((x for x in tensors_in(prepared.last_arguments) if x.dim() > 1), None)
+    arguments = resized(prepared, prepared.last_arguments, {}, 0)
+    return resized(prepared, arguments, batch_axes(prepared, arguments), 1)
 
-    def zeros(_: str, x: Tensor) -> Tensor:
-        is_batched = first is not None and x.shape[:1] == first.shape[:1]
-        shape = (1, *x.shape[1:]) if is_batched else x.shape
-        return torch.zeros(shape, dtype=float_type(prepared, x), device=prepared.device())
 
-    return prepared.root.map(zeros, prepared.last_arguments)
+def resized(
+    prepared: Prepared, arguments: Arguments, axes: Mapping[str, int], size: int
+) -> Arguments:
+    """Zeros in the same shapes, but for one axis of each tensor that `axes` names."""
+    device = prepared.device()
+
+    def zeros(name: str, x: Tensor) -> Tensor:
+        shape = [size if axis == axes.get(name) else n for axis, n in enumerate(x.shape)]
+        return torch.zeros(shape, dtype=float_type(prepared, x), device=device)
+
+    real = prepared.root.map(lambda _, x: torch.zeros_like(x, device=device), arguments)
+    return prepared.root.map(zeros, real, unpack=True)
+
+
+def batch_axes(prepared: Prepared, arguments: Arguments) -> dict[str, int]:
+    """The batch axis of each tensor that has one: the first, unless a recurrent layer says not."""
+    root, training_inputs = prepared.root, tuple(prepared.config.training_inputs)
+    given = root.plain_tensors(arguments)
+    size, axes = next((len(x) for x in given.values() if x.dim() > 1), None), dict[str, int]()
+    if prepared.plan_for(arguments).steps_of(Recurrent):
+        recording = record(root, root.without(training_inputs, arguments), training_inputs)
+        recurrent_size, axes = recurrent_batch(recording)
+        packed = [n for n, x in root.leaves(arguments) if n in given and x.dim() < given[n].dim()]
+        axes.update(dict.fromkeys(packed, 1))
+        size = recurrent_size if axes or recurrent_size == 1 else size
+    return {**{name: 0 for name, x in given.items() if x.shape[:1] == (size,)}, **axes}
 
 
 def float_type(prepared: Prepared, x: Tensor) -> torch.dtype:

@@ -15,9 +15,9 @@ from qat.files import read_yaml
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "activations": ("int8",),
     "weights": ("int8",),
-    "target": ("reference",),
+    "target": ("reference", "micro"),
     "range_estimator": ("ema",),
-    "recurrent_lowering": ("auto",),
+    "recurrent_lowering": ("auto", "fused", "unrolled", "loop"),
     "fixed_output_ranges": (True,),
     "allow_float": (False,),
     "per_channel_dense": (True, False),
@@ -76,7 +76,9 @@ class Config(_Checked):
     """The settings of `prepare`.
 
     `target` names the arithmetic that `eval()` reproduces: "reference" is LiteRT's reference
-    kernels. `per_channel_dense=False` gives each Linear one weight scale. Whatever depends on an
+    kernels, and "micro" is TensorFlow Lite Micro. `recurrent_lowering` chooses the form of LSTMs
+    and GRUs in the file, which is also the arithmetic that is trained.
+    `per_channel_dense=False` gives each Linear one weight scale. Whatever depends on an
     argument of `forward` named in `training_inputs` stays float and is not exported.
     """
 

@@ -33,7 +33,7 @@ def first_differing_layer(
 
 
 def _is_float(node: graph.Node) -> bool:
-    return not any(tensor.quantization for tensor in (*node.inputs, node.output))
+    return not any(tensor.quantization for tensor in (*node.inputs, *node.outputs))
 
 
 def _is_stored(tensor: graph.Tensor, stored: Mapping[str, graph.Tensor]) -> bool:
@@ -46,10 +46,15 @@ def _is_stored(tensor: graph.Tensor, stored: Mapping[str, graph.Tensor]) -> bool
 def _agrees(
     node: graph.Node, stored: Mapping[str, graph.Tensor], values: Mapping[str, Tensor]
 ) -> bool:
-    if not _is_stored(node.output, stored):
+    if not all(_is_stored(tensor, stored) for tensor in node.outputs):
         return False
+    if any(tensor.is_variable for tensor in (*node.inputs, node.output)):
+        # The runtime has overwritten the state that the node saw.
+        return all(_is_stored(tensor, stored) for tensor in node.inputs)
     if _is_float(node):  # the executor runs integers only
         return all(_is_stored(tensor, stored) for tensor in node.inputs)
     operands = [values[t.name] if t.data is None else t.data.cpu() for t in node.inputs]
-    result = node.operator.run(node, *operands).reshape(node.output.shape)
-    return result.equal(values[node.output.name])
+    results = zip(node.outputs, node.operator.run_all(node, *operands), strict=True)
+    return all(
+        value.reshape(t.shape).equal(values[t.name]) for t, value in results if t.name in values
+    )

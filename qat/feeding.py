@@ -1,6 +1,7 @@
-"""Batches of any size through a file whose shapes are fixed."""
+"""Batches of any size, and sequences of any length, through a file whose shapes are fixed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,40 +9,79 @@ from torch import Tensor
 from qat.errors import QatError
 from qat.tflite import graph
 
-
-def split_calls(ends: graph.Graph, inputs: list[Tensor]) -> list[list[Tensor]]:
-    """The inputs in pieces of the graph's batch size, the last filled up with zeros."""
-    columns = []
-    for tensor, x in zip(ends.inputs.values(), inputs, strict=True):
-        if x.shape[1:] != tensor.shape[1:] or x.dim() != len(tensor.shape):
-            raise QatError(
-                f"the file takes {tensor.name} as {list(tensor.shape)}, and a batch has "
-                f"{list(x.shape)}. Export the model at the shapes to be verified."
-            )
-        if x.shape != tensor.shape:
-            x = torch.cat([x, x.new_zeros(-len(x) % tensor.shape[0], *x.shape[1:])])
-        x = tensor.q.quantize(x) if tensor.quantization else x
-        columns.append(x.reshape(-1, *tensor.shape))
-    count = max(map(len, columns))
-    return [[column[index % len(column)] for column in columns] for index in range(count)]
+Call = Callable[[Sequence[Tensor]], list[Tensor]]
+Axes = Sequence[int | None]
 
 
-def run_calls(
-    runtime: Callable[[list[Tensor]], list[Tensor]],
-    file: graph.Graph,
-    calls: list[list[Tensor]],
-    expected: list[Tensor],
-) -> list[Tensor]:
-    """The file's real outputs for a whole batch, shaped as `expected`."""
-    results = []
-    pieces = zip(*map(runtime, calls), strict=True)
-    for tensor, parts, like in zip(file.outputs.values(), pieces, expected, strict=True):
-        values = torch.stack(parts).flatten()
-        if not len(values) - tensor.size < like.numel() <= len(values):
-            raise QatError(
-                f"the output {tensor.name} does not follow the batch axis. Verify with batches of "
-                "the size that the file was exported at."
-            )
-        values = values[: like.numel()].reshape(like.shape)
-        results.append(tensor.q.dequantize(values) if tensor.quantization else values)
-    return results
+class Stream(NamedTuple):
+    """Of a streaming file: time axes, and how many states follow the other inputs and outputs."""
+
+    inputs: Axes
+    outputs: Axes
+    states: int
+
+
+class Feeder:
+    def __init__(self, file: graph.Graph, metadata: Mapping[str, Any]) -> None:
+        self.stream = stream = Stream(**metadata["stream"]) if "stream" in metadata else None
+        inputs, outputs = list(file.inputs.values()), list(file.outputs.values())
+        count = stream.states if stream else 0
+        self.inputs, self.states = inputs[: len(inputs) - count], inputs[len(inputs) - count :]
+        self.outputs = outputs[: len(outputs) - count]
+
+    def split(self, inputs: list[Tensor], batch_axes: Axes) -> list[list[Tensor]]:
+        """The inputs in pieces of the file's batch size, the last filled up with zeros."""
+        columns, times = [], self.stream.inputs if self.stream else [None] * len(inputs)
+        for tensor, x, batch, time in zip(self.inputs, inputs, batch_axes, times, strict=True):
+            fixed = [axis for axis in range(x.dim()) if axis not in (batch, time)]
+            if x.dim() != len(tensor.shape) or any(x.shape[a] != tensor.shape[a] for a in fixed):
+                raise QatError(
+                    f"the file takes {tensor.name} as {list(tensor.shape)}, and a batch has "
+                    f"{list(x.shape)}. Export the model at the shapes to be verified."
+                )
+            pieces = [x]
+            if batch is not None and batch != time:
+                size, shape = tensor.shape[batch], list(x.shape)
+                shape[batch] = -shape[batch] % size
+                pieces = list(torch.cat([x, x.new_zeros(shape)], batch).split(size, batch))
+            columns.append([stored_as(tensor, piece) for piece in pieces])
+        count = max(map(len, columns))
+        return [[column[index % len(column)] for column in columns] for index in range(count)]
+
+    def call(self, runtime: Call, piece: list[Tensor]) -> list[Tensor]:
+        """The file's outputs. A streaming file takes frame after frame, from zero states."""
+        if self.stream is None:
+            return runtime(piece)
+        states = [stored_as(tensor, torch.zeros(tensor.shape)) for tensor in self.states]
+        timed, frames = list(zip(piece, self.stream.inputs, strict=True)), []
+        for time in range(max(x.shape[axis] for x, axis in timed if axis is not None)):
+            frame = [x if axis is None else x.narrow(axis, time, 1) for x, axis in timed]
+            results = runtime([*frame, *states])
+            frames.append(results[: len(self.outputs)])
+            states = results[len(self.outputs) :]
+        columns = zip(zip(*frames, strict=True), self.stream.outputs, strict=True)
+        return [parts[-1] if axis is None else torch.cat(parts, axis) for parts, axis in columns]
+
+    def run(self, runtime: Call, pieces: list[list[Tensor]], likes: list[Tensor]) -> list[Tensor]:
+        """The file's real outputs for a whole batch, shaped as `likes`."""
+        results = []
+        columns = zip(*(self.call(runtime, piece) for piece in pieces), strict=True)
+        for tensor, parts, like in zip(self.outputs, columns, likes, strict=True):
+            values, sizes = parts[0], zip(parts[0].shape, like.shape, strict=False)
+            for axis in [axis for axis, (own, wanted) in enumerate(sizes) if own != wanted][:1]:
+                values = torch.cat(parts, axis)[(*[slice(None)] * axis, slice(like.shape[axis]))]
+            if (
+                values.numel() != like.numel()
+                or like.numel() <= (len(parts) - 1) * parts[0].numel()
+            ):
+                raise QatError(
+                    f"the output {tensor.name} does not follow the batch axis. Verify with batches "
+                    "of the size that the file was exported at."
+                )
+            values = values.reshape(like.shape)
+            results.append(tensor.q.dequantize(values) if tensor.quantization else values)
+        return results
+
+
+def stored_as(tensor: graph.Tensor, x: Tensor) -> Tensor:
+    return tensor.q.quantize(x) if tensor.quantization else x.to(getattr(torch, tensor.dtype))

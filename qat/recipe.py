@@ -16,6 +16,7 @@ from qat.errors import QatError, unknown_name
 from qat.files import parse_yaml, read_yaml
 
 VERSION = 1
+_TASKS = "classification", "language_model"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class FloatPhase:
     epochs: int = 10
     lr: float = 3e-3
     weight_decay: float = 1e-2
+    clip_norm: float = 0  # of the gradient; zero for no clipping
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Recipe:
     data: str = ""
     model_args: dict[str, Any] = field(default_factory=dict)
     data_args: dict[str, Any] = field(default_factory=dict)
+    task: str = "classification"
+    streaming: bool = False
     description: str = ""
     version: int = VERSION
     seed: int = 0
@@ -77,6 +81,8 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
     for key in "model", "data":
         if not getattr(recipe, key):
             raise QatError(f"{path} names no {key}. Add a line such as '{key}: my_module:name'.")
+    if recipe.task not in _TASKS:
+        raise unknown_name("task", recipe.task, _TASKS)
     if recipe.batch_size < 1:
         raise QatError("batch_size must be at least 1")
     if recipe.seed >= 2**64:
@@ -119,6 +125,10 @@ def _convert(kind: Any, value: Any, key: str) -> Any:
         if not isinstance(value, (str, type(None))):
             raise QatError(f"{key} must be text, not {value!r}")
         return value or ""
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise QatError(f"{key} must be true or false, not {value!r}")
+        return value
     if kind in (int, float):
         if isinstance(value, str):  # a number in quotes
             with contextlib.suppress(ValueError):

@@ -4,27 +4,29 @@ import copy
 import inspect
 import io
 import json
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from qat.batches import as_arguments
 from qat.errors import QatError
-from qat.exporting import ExportReport, export
+from qat.export_report import ExportReport
+from qat.exporting import export
+from qat.feeding import Feeder
 from qat.files import write_atomically
+from qat.plan.install import prepared_state
 from qat.recipe import FloatPhase, QatPhase, Recipe, import_callable
+from qat.streaming import find_timeline
+from qat.tasks import TASKS, Classification, Loaders, make_loaders, predictions
 from qat.tflite.reader import read
-from qat.tflite.runtime import Runtime
+from qat.tflite.runtime import open_on
 from qat.training import calibrate, freeze, prepare
 from qat.verifying import verify
-
-Loader = DataLoader[Any]
 
 
 def run_recipe(
@@ -46,33 +48,40 @@ def run_recipe(
     if next(model.parameters(), None) is None:
         raise QatError(f"the model from {recipe.model} has no parameters to train")
     splits = _call(recipe.data, recipe_folder, "data_args", data_folder, **recipe.data_args)
-    train, validation, test = _loaders(splits, recipe)
-    example = next(iter(test))[0][:1].to(device)
+    task, loaders = TASKS[recipe.task], make_loaders(splits, recipe)
+    example, test = torch.as_tensor(splits["test"][0][0], device=device)[None], loaders.test
     # A refusal should come before the training, not after it.
-    prepare(copy.deepcopy(model.to(device)), example, recipe.quantization)
+    trial = prepare(copy.deepcopy(model.to(device)), example, recipe.quantization)
+    if recipe.streaming:
+        find_timeline(prepared_state(trial), as_arguments(example))
 
     try:
         log = SummaryWriter(str(out / "logs"))
     except OSError as error:
         raise QatError(f"cannot write to {out}: {error.strerror}") from error
     with log:
-        _fit(model, recipe.float, "float", train, validation, log)
-        float_accuracy = _accuracy(_predictor(model), test)
+        _fit(model, task, recipe.float, "float", loaders, log)
+        found = {"float": predictions(_predictor(model.eval(), task), test)}
         prepare(model, example, recipe.quantization)
-        calibrate(model, train)
-        _fit(model, recipe.qat, "qat", train, validation, log)
+        calibrate(model, (x for x, _ in loaders.train))
+        _fit(model, task, recipe.qat, "qat", loaders, log)
 
     checkpoint = io.BytesIO()
     torch.save(model.state_dict(), checkpoint)
     write_atomically(out / "checkpoint.pt", checkpoint.getvalue())
-    report = export(model, out / "model.tflite", example)
-    results = {
-        "float_accuracy": float_accuracy,
-        "qat_accuracy": _accuracy(_predictor(model), test),
-        "file_accuracy": _accuracy(_file_predictor(report.path), test),
-        "mismatches": verify(model, report.path, test).mismatches,
-        "bytes": report.bytes,
-    }
+    example = example if recipe.streaming else next(iter(test))[0][:1]
+    report = export(model, out / "model.tflite", example, streaming=recipe.streaming)
+    exact, _ = found["qat"] = predictions(_predictor(model.eval(), task), test)
+    found["file"] = predictions(_file_predictor(report), test)
+    scores = {name: task.scores(*pair) for name, pair in found.items()}
+    results = {f"{name}_{key}": scores[name][key] for key in scores["float"] for name in scores}
+    results.update(mismatches=verify(model, report.path, (x for x, _ in test)).mismatches)
+    results.update(bytes=report.bytes)
+
+    freeze(model)
+    model.eval().training = True  # the arithmetic of train(), with no dropout
+    simulated, _ = predictions(_predictor(model, task), test)
+    results.update(train_eval_gap=float((simulated - exact).norm() / exact.norm()))
     write_atomically(out / "results.json", json.dumps(results, indent=2).encode() + b"\n")
     return report, results
 
@@ -95,42 +104,15 @@ def _call(path: str, folder: Path, key: str, /, *args: Any, **kwargs: Any) -> An
     return function(*args, **kwargs)
 
 
-def _loaders(splits: Any, recipe: Recipe) -> tuple[Loader, Loader | None, Loader]:
-    if not (
-        isinstance(splits, Mapping) and all(_has_items(splits.get(s)) for s in ("train", "test"))
-    ):
-        raise QatError(
-            f"{recipe.data} must return a dict with 'train' and 'test' datasets, "
-            "which can be indexed and are not empty"
-        )
-    item = splits["test"][0]
-    if not isinstance(item, (tuple, list)) or len(item) != 2:
-        raise QatError(f"each item of the datasets from {recipe.data} must be (input, label)")
-    size, count = recipe.batch_size, len(splits["train"])
-    return (
-        # Batch norm cannot train on a last batch of one.
-        DataLoader(
-            splits["train"], size, shuffle=True, drop_last=count > size and count % size == 1
-        ),
-        DataLoader(splits["validation"], size) if _has_items(splits.get("validation")) else None,
-        DataLoader(splits["test"], size),
-    )
-
-
-def _has_items(dataset: Any) -> bool:
-    return (
-        isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) > 0
-    )
-
-
 def _fit(
     model: nn.Module,
+    task: Classification,
     phase: FloatPhase,
     name: str,
-    train: Loader,
-    validation: Loader | None,
+    loaders: Loaders,
     log: SummaryWriter,
 ) -> None:
+    train, validation, _ = loaders
     steps, device = phase.epochs * len(train), next(model.parameters()).device
     optimizer = torch.optim.AdamW(model.parameters(), phase.lr, weight_decay=phase.weight_decay)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, max(steps, 1))
@@ -139,11 +121,14 @@ def _fit(
             if isinstance(phase, QatPhase) and epoch >= phase.epochs - phase.freeze_epochs:
                 freeze(model)
             model.train()
-            total = torch.zeros((), device=device)
+            total, state = torch.zeros((), device=device), None
             for x, labels in train:
-                loss = F.cross_entropy(model(x.to(device)), labels.to(device))
+                logits, state = task.forward(model, x.to(device), state)
+                loss = task.loss(logits, labels.to(device))
                 optimizer.zero_grad()
                 loss.backward()
+                if phase.clip_norm:
+                    nn.utils.clip_grad_norm_(model.parameters(), phase.clip_norm)
                 optimizer.step()
                 schedule.step()
                 total += loss.detach()
@@ -152,29 +137,28 @@ def _fit(
                 raise QatError(f"the loss is not finite in epoch {epoch + 1}. Lower {name}.lr.")
             figures = {"loss": float(total) / len(train)}
             if validation:
-                figures["validation_accuracy"] = _accuracy(_predictor(model), validation)
+                scores = task.scores(*predictions(_predictor(model.eval(), task), validation))
+                figures.update({f"validation_{key}": value for key, value in scores.items()})
             progress.set_postfix(figures, refresh=False)
             for key, value in figures.items():
                 log.add_scalar(f"{name}/{key}", value, epoch + 1)
 
 
-def _predictor(model: nn.Module) -> Callable[[Tensor], Tensor]:
-    device = next(model.eval().parameters()).device
-    return lambda x: model(x.to(device)).cpu()
+def _predictor(model: nn.Module, task: Classification) -> Callable[[Tensor], Tensor]:
+    device = next(model.parameters()).device
+    return lambda x: task.forward(model, x.to(device))[0].cpu()
 
 
-def _file_predictor(path: str) -> Callable[[Tensor], Tensor]:
-    stored = read(path)
-    runtime, (source,) = Runtime(stored.content), stored.subgraphs[0].inputs
+def _file_predictor(report: ExportReport) -> Callable[[Tensor], Tensor]:
+    stored = read(report.path)
+    runtime, feeder = (
+        open_on(report.target, stored.content),
+        Feeder(stored.graph(), stored.metadata),
+    )
+    output = feeder.outputs[0]
 
     def predict(x: Tensor) -> Tensor:
-        x = source.q.quantize(x) if source.quantization else x
-        return torch.cat([runtime([row[None]])[0] for row in x])
+        y = torch.cat([feeder.call(runtime, piece)[0] for piece in feeder.split([x], [0])])
+        return output.q.dequantize(y) if output.quantization else y
 
     return predict
-
-
-@torch.no_grad()
-def _accuracy(predict: Callable[[Tensor], Tensor], loader: Loader) -> float:
-    hits = torch.cat([(predict(x).argmax(1) == labels).flatten() for x, labels in loader])
-    return int(hits.sum()) / len(hits)

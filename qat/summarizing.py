@@ -1,6 +1,7 @@
 """`summary`: what each layer has become."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -85,7 +86,11 @@ def summary(model: nn.Module, batches: Iterable[Any] | None = None) -> Summary:
         _measure(prepared, lowered, arguments, totals)
     lowered = lowered or lower(prepared, last_seen(prepared))
     return Summary(
-        tuple(_row(lowered, step, totals.get(step.index)) for step in lowered.plan.steps)
+        tuple(
+            _row(lowered, step, totals.get(step.index))
+            for step in lowered.plan.steps
+            if step.index in lowered.values
+        )
     )
 
 
@@ -116,22 +121,21 @@ def _measure(
 
 def _row(lowered: Lowered, step: Step, total: Tensor | None) -> LayerSummary:
     tensor, nodes = lowered.values[step.index].tensor, lowered.nodes.get(step.index, [])
-    constants = [
-        t
-        for node in nodes
-        for t in node.inputs
-        if t.data is not None and (t.quantization or t.dtype == "float32")
-    ]
+    read = dict.fromkeys(t for node in nodes for inner in node.walk() for t in inner.inputs)
+    constants = [t for t in read if t.data is not None and (t.quantization or t.dtype == "float32")]
+    weights = max(constants, key=lambda constant: constant.size, default=None)
     clipped = snr_db = None
     if total is not None:
         elements, outside, signal, noise = total.tolist()
         clipped = outside / elements
         snr_db = math.inf if not noise else 10 * math.log10(signal / noise) if signal else -math.inf
     return LayerSummary(
-        name=tensor.name,
+        name=tensor.name
+        if re.fullmatch(rf"{re.escape(step.name)}_\d+", tensor.name)
+        else step.name,
         op=_describe(step),
         dtype=tensor.dtype,
-        weight_dtype=constants[0].dtype if constants else None,
+        weight_dtype=weights.dtype if weights else None,
         scale=tensor.q.scale if tensor.quantization else None,
         zero_point=tensor.q.zero_point if tensor.quantization else None,
         clipped=clipped,

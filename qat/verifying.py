@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import each_batch
+from qat.batches import batch_axes, each_batch, resized
 from qat.divergence import first_differing_layer
 from qat.errors import QatError, QatWarning
 from qat.exporting import lower, require_data
-from qat.feeding import run_calls, split_calls
+from qat.feeding import Feeder
 from qat.plan.install import prepared_state
 from qat.plan.lowering import Lowered, file_order
 from qat.plan.prepared import Prepared
-from qat.plan.scope import Arguments, evaluating
-from qat.plan.structure import leaves
+from qat.plan.scope import Arguments
+from qat.plan.structure import plain_tensors
 from qat.tflite import graph
+from qat.tflite.executor import trace
+from qat.tflite.ops import Softmax
 
 
 @dataclass(frozen=True)
@@ -73,53 +75,67 @@ class _Difference:
 
 
 def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any]) -> VerifyReport:
-    """Run the file on LiteRT, call after call with no reset, and compare it with `model.eval()`.
+    """Run the file on its target, call after call with no reset, and compare it with `eval()`.
 
     Batches may have any size: they are fed to the file in pieces of its own batch size.
+    A streaming file takes each sequence frame by frame. Packed sequences count as full length.
     """
     from qat.tflite.reader import read  # here, because training needs no LiteRT
-    from qat.tflite.runtime import Runtime
+    from qat.tflite.runtime import Runtime, open_on
 
     prepared = prepared_state(model)
     require_data(prepared)
     if any(p.dtype in (torch.float16, torch.bfloat16) for p in prepared.model.parameters()):
         raise QatError("a 16-bit model rounds what eval() returns. Verify model.float().")
-    stored = read(path)
-    file, moved_ranks = stored.graph(), stored.metadata.get("channels_last_ranks", ())
-    target = Runtime(stored.content)
+    stored, root = read(path), prepared.root
+    file, moved_ranks = (
+        stored.graph(prepared.config.target),
+        stored.metadata.get("channels_last_ranks", ()),
+    )
+    feeder, target = Feeder(file, stored.metadata), open_on(prepared.config.target, stored.content)
     try:
         default: Runtime | None = Runtime(stored.content, reference=False)
     except QatError:
         default = None
 
     ours, theirs, first_layer = _Difference(), _Difference(), None
-    lowered = None
-    for arguments in each_batch(prepared, batches):
-        if lowered is None:
-            float_io = all(tensor.quantization is None for tensor in file.inputs.values())
-            lowered = _lower_like(file, prepared, arguments, float_io, moved_ranks)
-        given = dict(prepared.root.leaves(arguments))
-        inputs = [_in_file_order(given[name], moved_ranks) for name in lowered.graph.inputs]
+    lowered, steps = None, _output_steps(file)
+    for batch in each_batch(prepared, batches):
+        arguments = root.map(lambda _, x: x, batch, unpack=True)
+        axes, given = batch_axes(prepared, arguments), root.plain_tensors(arguments)
+        lowered = lowered or _lower_like(feeder, prepared, arguments, axes, moved_ranks)
+        names = [name for name in lowered.graph.inputs if name not in lowered.states]
+        inputs = [_in_file_order(given[name], moved_ranks) for name in names]
         if not all(x.isfinite().all() for x in inputs):
             raise QatError("a batch holds NaN or infinity, which an integer file cannot take")
-        with torch.no_grad(), evaluating(prepared.model), warnings.catch_warnings():
+        if feeder.stream and any(
+            s.state == "given" and s.name in given and given[s.name].any()
+            for s in lowered.plan.steps
+        ):
+            raise QatError(
+                "a streaming file is verified from zero states. Leave them out of the batch."
+            )
+        with prepared.as_in_a_file(), warnings.catch_warnings():
             warnings.simplefilter("ignore", QatWarning)
             results = _named_results(prepared, arguments)
         expected = [_in_file_order(results[name], moved_ranks) for name in lowered.results.values()]
 
-        calls = split_calls(file, inputs)
-        actual = run_calls(target, file, calls, expected)
-        before = ours.mismatches
-        for step, want, got in zip(_output_steps(file), expected, actual, strict=True):
+        orders = {name: file_order(given[name].dim(), moved_ranks) for name in names}
+        pieces = feeder.split(
+            inputs, [orders[n].index(axes[n]) if n in axes else None for n in names]
+        )
+        _refuse_aborts(file, feeder, pieces)
+        actual, before = feeder.run(target, pieces, expected), ours.mismatches
+        for want, got, step in zip(expected, actual, steps, strict=False):
             ours.add(want, got, step)
-        if default:
-            for step, got, other in zip(
-                _output_steps(file), actual, run_calls(default, file, calls, expected), strict=True
-            ):
-                theirs.add(got, other, step)
+        others = feeder.run(default, pieces, expected) if default else []
+        for got, other, step in zip(actual, others, steps, strict=False):
+            theirs.add(got, other, step)
         if ours.mismatches > before and first_layer is None:
-            traces = _traces(Runtime(stored.content, keep_all=True), calls)
-            first_layer = first_differing_layer(lowered.graph, file, traces)
+            runtime = open_on(prepared.config.target, stored.content, keep_all=True)
+            first_layer = first_differing_layer(
+                lowered.graph, file, _traces(runtime, feeder, pieces)
+            )
 
     return VerifyReport(
         elements=ours.elements,
@@ -132,42 +148,71 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
     )
 
 
-def _traces(runtime: Any, calls: list[list[Tensor]]) -> Iterator[dict[str, Tensor]]:
-    for call in calls:
-        runtime(call)
+def _refuse_aborts(file: graph.Graph, feeder: Feeder, pieces: list[list[Tensor]]) -> None:
+    """Look with the executor for a softmax at which the runtime would end the process."""
+    risky = [
+        (n.operator, n)
+        for n in file.nodes
+        if isinstance(n.operator, Softmax) and n.operator.may_abort(n)
+    ]
+
+    def rehearse(inputs: Sequence[Tensor]) -> list[Tensor]:
+        values = trace(file, inputs)
+        for softmax, node in risky:
+            if softmax.aborts(node, values[node.inputs[0]]):
+                raise QatError(
+                    f"{node.output.name}: on these batches the softmax is so wide and flat that "
+                    "the runtime would abort the process. Export the logits instead."
+                )
+        return [values[tensor] for tensor in file.outputs.values()]
+
+    if risky and all(any(t.dtype != "float32" for t in (*n.inputs, n.output)) for n in file.nodes):
+        for piece in pieces:
+            feeder.call(rehearse, piece)
+
+
+def _traces(
+    runtime: Any, feeder: Feeder, pieces: list[list[Tensor]]
+) -> Iterator[dict[str, Tensor]]:
+    for piece in pieces:
+        feeder.call(runtime, piece)
         yield runtime.tensors()
 
 
 def _named_results(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
     args, kwargs = prepared.root.without(tuple(prepared.config.training_inputs), arguments)
-    return dict(leaves(prepared.model(*args, **kwargs)))
+    return plain_tensors(prepared.model(*args, **kwargs))
 
 
 def _in_file_order(x: Tensor, moved_ranks: Sequence[int]) -> Tensor:
-    return x.float().cpu().permute(file_order(x.dim(), moved_ranks))
+    x = x.float() if x.is_floating_point() else x
+    return x.cpu().permute(file_order(x.dim(), moved_ranks))
 
 
 def _lower_like(
-    file: graph.Graph,
+    feeder: Feeder,
     prepared: Prepared,
     arguments: Arguments,
-    float_io: bool,
+    axes: dict[str, int],
     moved_ranks: Sequence[int],
 ) -> Lowered:
-    """The model's graph at the file's batch size."""
-    sizes = {name: tensor.shape[0] for name, tensor in file.inputs.items() if tensor.shape}
-    first = next((x for n, x in prepared.root.leaves(arguments) if n in sizes), None)
-
-    def resize(name: str, x: Tensor) -> Tensor:
-        is_label = first is not None and x.shape[:1] == first.shape[:1]
-        size = sizes.get(name, next(iter(sizes.values())) if is_label else None)
-        return x if size is None or not x.dim() else x.new_zeros(size, *x.shape[1:])
-
-    lowered = lower(prepared, prepared.root.map(resize, arguments), float_io, bool(moved_ranks))
+    """The model's graph at the file's batch size and, if it streams, on one frame."""
+    ends = {tensor.name: tensor for tensor in feeder.inputs}
+    sizes = (
+        t.shape[file_order(len(t.shape), moved_ranks).index(axes[n])]
+        for n, t in ends.items()
+        if axes.get(n, len(t.shape)) < len(t.shape)
+    )
+    arguments = resized(prepared, arguments, axes, next(sizes, 1))
+    if feeder.stream:
+        times = zip(feeder.inputs, feeder.stream.inputs, strict=True)
+        own = {t.name: file_order(len(t.shape), moved_ranks)[a] for t, a in times if a is not None}
+        arguments = resized(prepared, arguments, own, 1)
+    float_io = all(tensor.quantization is None for tensor in (*feeder.inputs, *feeder.outputs))
+    lowered = lower(prepared, arguments, float_io, bool(moved_ranks), bool(feeder.stream))
     for kind in "inputs", "outputs":
-        wanted, found = (
-            [t.shape for t in getattr(g, kind).values()] for g in (file, lowered.graph)
-        )
+        wanted = [tensor.shape for tensor in (*getattr(feeder, kind), *feeder.states)]
+        found = [tensor.shape for tensor in getattr(lowered.graph, kind).values()]
         if wanted != found:
             raise QatError(
                 f"the file's {kind} have shapes {wanted}, and the model's on these batches have "

@@ -2,7 +2,9 @@
 
 from collections import OrderedDict
 
-from torch import nn
+from torch import Tensor, nn
+
+State = tuple[Tensor, Tensor]
 
 
 def _conv_block(convolution: nn.Conv2d) -> nn.Sequential:
@@ -41,3 +43,33 @@ def ds_cnn(classes: int = 10, width: int = 64, blocks: int = 4) -> nn.Module:
         classifier=nn.Linear(width, classes),
     )
     return nn.Sequential(layers)
+
+
+class RecurrentSpotter(nn.Module):
+    """Takes [batch, 1, frames, coefficients], and returns logits after the last frame."""
+
+    def __init__(self, kind: str = "LSTM", width: int = 128, classes: int = 10) -> None:
+        super().__init__()
+        self.rnn = getattr(nn, kind)(10, width, batch_first=True)
+        self.dropout = nn.Dropout(0.2)
+        self.classifier = nn.Linear(width, classes)
+        # An open forget or update gate carries the word through the silence after it.
+        nn.init.constant_(self.rnn.bias_hh_l0[width : 2 * width], 2)
+
+    def forward(self, features: Tensor) -> Tensor:
+        outputs, _ = self.rnn(features.squeeze(1))
+        return self.classifier(self.dropout(outputs[:, -1]))
+
+
+class CharacterModel(nn.Module):
+    """Takes [batch, time] ASCII codes, and returns logits for each next one and the state."""
+
+    def __init__(self, width: int = 128, layers: int = 2) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(128, 32)
+        self.rnn = nn.LSTM(32, width, layers, batch_first=True)
+        self.classifier = nn.Linear(width, 128)
+
+    def forward(self, tokens: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        outputs, final = self.rnn(self.embedding(tokens), state)
+        return self.classifier(outputs), final

@@ -22,6 +22,13 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(params=["reference", "micro"])
+def target(request):
+    if request.param == "micro":
+        pytest.importorskip("tflite_micro", reason="there is no wheel for this platform")
+    return request.param
+
+
 @pytest.fixture
 def real_data():
     """Finds a file under $QAT_TEST_DATA, or skips."""

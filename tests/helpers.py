@@ -9,8 +9,9 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from torch import nn
 
 import qat
-from qat.plan.structure import tensors_in
+from qat.plan.structure import map_tensors, tensors_in
 from qat.tflite.reader import parse
+from qat.tflite.runtime import open_on
 
 
 class Net(nn.Module):
@@ -81,7 +82,10 @@ def exported(model, *args, **options):
 
 
 def op_counts(content):
-    return Counter(operator.code for operator in parse(content).subgraphs[0].operators)
+    return Counter(
+        operator.code
+        for operator in (o for part in parse(content).subgraphs for o in part.operators)
+    )
 
 
 def interpreter(content):
@@ -92,36 +96,40 @@ def interpreter(content):
     return result
 
 
-def litert_outputs(content, inputs):
-    """Real values in and out, using nothing of ours."""
-    runtime = interpreter(content)
-    for detail, x in zip(runtime.get_input_details(), inputs, strict=True):
-        value = x.cpu().numpy()
-        if detail["dtype"] == np.int8:
-            scale, zero = detail["quantization"]
+def litert_outputs(content, inputs, target="reference"):
+    """Real values in and out of the target, from the second of two calls with no reset."""
+    described, values = interpreter(content), []
+    for detail, x in zip(described.get_input_details(), inputs, strict=True):
+        value, (scale, zero) = x.cpu().numpy(), detail["quantization"]
+        if scale:
             steps = (value / np.float32(scale)).astype(np.float64)
             rounded = np.sign(steps) * np.floor(np.abs(steps) + 0.5)
-            value = np.clip(rounded + zero, -128, 127).astype(np.int8)
-        runtime.set_tensor(detail["index"], value)
-    runtime.invoke()
-    outputs = []
-    for detail in runtime.get_output_details():
-        value = runtime.get_tensor(detail["index"])
-        if detail["dtype"] == np.int8:
-            scale, zero = detail["quantization"]
+            limits = np.iinfo(detail["dtype"])
+            value = np.clip(rounded + zero, limits.min, limits.max)
+        values.append(torch.as_tensor(value.astype(detail["dtype"])))
+    runtime, outputs = open_on(target, content), []
+    runtime(values)
+    for detail, value in zip(described.get_output_details(), runtime(values), strict=True):
+        value, (scale, zero) = value.numpy(), detail["quantization"]
+        if scale:
             value = (value.astype(np.float32) - np.float32(zero)) * np.float32(scale)
         outputs.append(torch.as_tensor(value))
     return outputs
 
 
 def assert_exact(model, *inputs, **options):
-    """`eval()` equals LiteRT on these inputs. Returns the file."""
+    """`eval()` equals its target on these inputs. Returns the file."""
     content = exported(model, inputs, **options)
     with torch.no_grad():
-        ours = tensors_in(model.eval()(*(x.clone() for x in inputs)))
-    for expected, actual in zip(litert_outputs(content, inputs), ours, strict=True):
+        ours = tensors_in(model.eval()(*copy.deepcopy(inputs)))
+    theirs = litert_outputs(content, tensors_in(inputs), parse(content).metadata["target"])
+    for expected, actual in zip(theirs, ours, strict=True):
         torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0)
     return content
+
+
+def _louder(_, x):
+    return 3 * torch.randn_like(x) if x.is_floating_point() else x
 
 
 def check_model(model, *inputs, config=None, error=0.04):
@@ -131,9 +139,9 @@ def check_model(model, *inputs, config=None, error=0.04):
     lowering computes the right function. Returns the file.
     """
     with torch.no_grad():
-        expected = tensors_in(copy.deepcopy(model).eval()(*(x.clone() for x in inputs)))
+        expected = tensors_in(copy.deepcopy(model).eval()(*copy.deepcopy(inputs)))
         calibrated(model, *inputs, config=config)
         for real, actual in zip(expected, tensors_in(model(*inputs)), strict=True):
             torch.testing.assert_close(actual, real, rtol=0, atol=error * float(real.abs().max()))
-    assert_exact(model, *(3 * torch.randn_like(x) for x in inputs))
+    assert_exact(model, *map_tensors(_louder, inputs))
     return assert_exact(model, *inputs)

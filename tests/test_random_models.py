@@ -86,7 +86,7 @@ class RandomModel(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:.*aborts the process")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QAT_RANDOM_MODELS", 100))))
-def test_random_model(seed, device):
+def test_random_model(seed, target, device):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shape = [rng.randint(1, 4), *(rng.randint(3, 7) for _ in range(rng.choice([0, 1, 2, 2])))]
@@ -94,7 +94,7 @@ def test_random_model(seed, device):
     model, x = randomize_norms(RandomModel(rng, x)).to(device).eval(), x.to(device)
     expected = copy.deepcopy(model)(x)
 
-    qat.prepare(model, config=qat.Config(per_channel_dense=seed % 3 > 0))
+    qat.prepare(model, config=qat.Config(target=target, per_channel_dense=seed % 3 > 0))
     qat.calibrate(model, [x])
     for real, actual in zip(expected, model(x), strict=True):
         assert (actual - real).abs().mean() <= 0.05 * real.abs().max() + 0.01

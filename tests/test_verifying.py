@@ -118,3 +118,12 @@ def test_a_model_of_16_bit_floats_is_refused(tmp_path):
     qat.export(model, tmp_path / "m.tflite")
     with pytest.raises(qat.QatError, match=r"model\.float\(\)"):
         qat.verify(model.bfloat16(), tmp_path / "m.tflite", [images().bfloat16()])
+
+
+def test_a_softmax_that_would_abort_the_runtime_is_an_error(tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.Softmax(1)), torch.zeros(1, 600)
+    with pytest.warns(qat.QatWarning):
+        qat.export(calibrated(model, 4 * torch.randn(1, 600)), tmp_path / "m.tflite")
+    assert qat.verify(model, tmp_path / "m.tflite", [4 * torch.randn(2, 600)]).mismatches == 0
+    with pytest.raises(qat.QatError, match="would abort"):
+        qat.verify(model, tmp_path / "m.tflite", [x])

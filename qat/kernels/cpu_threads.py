@@ -9,7 +9,7 @@ import numba
 import torch
 
 # Below this many elements a thread, waking it costs more than it saves.
-_GRAIN = 32768
+GRAIN = 32768
 
 # Numba's fallback thread pool aborts the process if two threads enter it at once. So does its
 # OpenMP pool in a forked child, where this lock is therefore taken for good.
@@ -23,7 +23,7 @@ def launch(
 ) -> Any:
     """Call `parallel(threads, *arguments)` where that pays and is safe, else `serial`."""
     torch_threads = torch.get_num_threads()
-    threads = min(torch_threads, elements // _GRAIN, numba.config.NUMBA_NUM_THREADS)
+    threads = min(torch_threads, elements // GRAIN, numba.config.NUMBA_NUM_THREADS)
     if threads < 2 or not _pool.acquire(blocking=False):
         return serial(*arguments)
     try:

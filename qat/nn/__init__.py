@@ -6,5 +6,18 @@ its input, weights and output, and can be calibrated and exported. Inside a mode
 """
 
 from qat.nn.modules import Conv1d, Conv2d, FakeQuantize, Linear, Sigmoid, Softmax, Tanh
+from qat.nn.recurrent import GRU, LSTM, GRUCell, LSTMCell
 
-__all__ = ["Conv1d", "Conv2d", "FakeQuantize", "Linear", "Sigmoid", "Softmax", "Tanh"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "Conv1d",
+    "Conv2d",
+    "FakeQuantize",
+    "GRUCell",
+    "LSTMCell",
+    "Linear",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+]

@@ -8,13 +8,13 @@ from qat.config import Config
 from qat.plan.install import install
 
 
-class _SelfPrepared(nn.Module):
+class SelfPrepared(nn.Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         install(self, Config(), by_hand=True)
 
 
-class FakeQuantize(_SelfPrepared):
+class FakeQuantize(SelfPrepared):
     """Rounds a tensor to int8 over its observed range.
 
     Inside a prepared model it adds nothing, since every tensor there is already rounded.
@@ -24,25 +24,25 @@ class FakeQuantize(_SelfPrepared):
         return input
 
 
-class Linear(_SelfPrepared, nn.Linear):
+class Linear(SelfPrepared, nn.Linear):
     """`torch.nn.Linear` with int8 input, weights and output."""
 
 
-class Conv1d(_SelfPrepared, nn.Conv1d):
+class Conv1d(SelfPrepared, nn.Conv1d):
     """`torch.nn.Conv1d` with int8 input, weights and output."""
 
 
-class Conv2d(_SelfPrepared, nn.Conv2d):
+class Conv2d(SelfPrepared, nn.Conv2d):
     """`torch.nn.Conv2d` with int8 input, weights and output."""
 
 
-class Sigmoid(_SelfPrepared, nn.Sigmoid):
+class Sigmoid(SelfPrepared, nn.Sigmoid):
     """`torch.nn.Sigmoid` with int8 input, and output in steps of 1/256."""
 
 
-class Tanh(_SelfPrepared, nn.Tanh):
+class Tanh(SelfPrepared, nn.Tanh):
     """`torch.nn.Tanh` with int8 input, and output in steps of 1/128."""
 
 
-class Softmax(_SelfPrepared, nn.Softmax):
+class Softmax(SelfPrepared, nn.Softmax):
     """`torch.nn.Softmax` with int8 input, and output in steps of 1/256."""

@@ -6,7 +6,8 @@ that no range is known yet.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,9 @@ from qat.numerics.fixed_point import round_away
 INT8_MIN = -128
 INT8_MAX = 127
 INT8_STEPS = 255
+INT16_MIN = -32768
+INT16_MAX = 32767
+CELL_FRACTION_BITS = range(9, 16)  # the fused LSTM's limits
 
 # SOFTMAX aborts the process on an input scale of 2**-26 or less.
 ACTIVATION_SCALE_FLOOR = 2.0**-24
@@ -34,6 +38,7 @@ class Quantization:
     scales: tuple[float, ...]
     zero_point: int = 0
     axis: int = 0
+    bits: int = 8  # of an activation
 
     def __post_init__(self) -> None:
         # Files hold float32, and all arithmetic must start from what the file holds.
@@ -41,8 +46,18 @@ class Quantization:
 
     @classmethod
     def from_grid(cls, grid: Sequence[float]) -> Self:
-        scale, lowest, _ = grid
+        scale, lowest, highest = grid
+        if highest - lowest > INT8_STEPS:
+            return cls((scale,), bits=16)
         return cls((scale,), INT8_MIN - int(lowest))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.int8 if self.bits == 8 else torch.int16
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
 
     @property
     def scale(self) -> float:
@@ -51,20 +66,21 @@ class Quantization:
 
     @property
     def grid(self) -> tuple[float, float, float]:
-        return self.scale, float(INT8_MIN - self.zero_point), float(INT8_MAX - self.zero_point)
+        least, greatest = self.limits
+        return self.scale, float(least - self.zero_point), float(greatest - self.zero_point)
 
     def widened_to(self, scale: float) -> Self:
-        return self if self.scale >= scale else type(self)((scale,), self.zero_point)
+        return self if self.scale >= scale else replace(self, scales=(scale,))
 
     def level(self, real: float) -> int:
-        """The int8 value nearest to `real`."""
+        """The integer nearest to `real`."""
         return int(self.quantize(torch.tensor(real, dtype=torch.float32, device="cpu")))
 
     def quantize(self, real: Tensor) -> Tensor:
         # Dividing by a Python number would multiply by its reciprocal on a GPU.
         scale = torch.tensor(self.scale, dtype=torch.float32, device=real.device)
         steps = (real.float() / scale).clamp_(*self.grid[1:])
-        return (round_away(steps) + self.zero_point).to(torch.int8)
+        return (round_away(steps) + self.zero_point).to(self.dtype)
 
     def dequantize(self, integers: Tensor) -> Tensor:
         return (integers.float() - self.zero_point) * self.scale
@@ -73,9 +89,42 @@ class Quantization:
 def activation_grid(low: Tensor, high: Tensor) -> Tensor:
     """The int8 grids, shaped [..., 3], that cover [low, high] and hold zero exactly."""
     low, high = low.clamp(max=0), high.clamp(min=0)
-    scale = (high * (1 / INT8_STEPS) - low * (1 / INT8_STEPS)).clamp(min=ACTIVATION_SCALE_FLOOR)
-    lowest = (low / scale).round().clamp(min=-INT8_STEPS)
-    return torch.stack([scale, lowest, lowest + INT8_STEPS], dim=-1)
+    # Halves cannot overflow, and put a symmetric range's zero exactly between two levels.
+    half = (high * 0.5 - low * 0.5).clamp(min=ACTIVATION_SCALE_FLOOR * INT8_STEPS / 2)
+    zero_point = round_away(INT8_MIN - low * 0.5 / half * INT8_STEPS)
+    scale = (half * (2 / INT8_STEPS)).clamp(min=ACTIVATION_SCALE_FLOOR)
+    return torch.stack([scale, INT8_MIN - zero_point, INT8_MAX - zero_point], dim=-1)
+
+
+class Format(Enum):
+    """How an observed range becomes a grid."""
+
+    INT8 = "int8"
+    # The same, but never shared with a tensor that is no recurrent state.
+    INT8_STATE = "int8 state"
+    INT8_BALANCED = "int8 over a range as wide below zero as above"
+    INT8_SYMMETRIC = "int8 with a zero point of 0"
+    INT16 = "int16"
+    INT16_POWER = "int16 at a power of two"
+
+    @property
+    def bits(self) -> int:
+        return 16 if self in (Format.INT16, Format.INT16_POWER) else 8
+
+    def grid(self, low: Tensor, high: Tensor) -> Tensor:
+        if self in (Format.INT8, Format.INT8_STATE):
+            return activation_grid(low, high)
+        peak = torch.maximum(low.abs(), high.abs())
+        if self is Format.INT8_BALANCED:
+            return activation_grid(-peak, peak)
+        greatest = 2 ** (self.bits - 1) - 1
+        scale = (peak * (1 / greatest)).clamp(min=ACTIVATION_SCALE_FLOOR)
+        if self is Format.INT16_POWER:
+            scale = torch.full_like(peak, 2.0 ** -CELL_FRACTION_BITS[0])
+            for bits in CELL_FRACTION_BITS[1:]:
+                scale = scale.masked_fill(peak <= 2.0 ** (15 - bits), 2.0**-bits)
+        highest = torch.full_like(scale, greatest)
+        return torch.stack([scale, -highest - 1, highest], dim=-1)
 
 
 def constant_grid(constant: Tensor) -> Tensor:

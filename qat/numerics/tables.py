@@ -1,16 +1,22 @@
-"""The 256-entry tables behind LiteRT's int8 LOGISTIC and TANH."""
+"""LOGISTIC and TANH as tables, with an entry for every input from the least up."""
 
 import ctypes
 import ctypes.util
 import functools
+import math
 import sys
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from qat.numerics.fixed_point import round_away
-from qat.numerics.scales import INT8_MAX, INT8_MIN, Quantization
+from qat.numerics import functions
+from qat.numerics.fixed_point import rescale, round_away, shift_right, split_number
+from qat.numerics.scales import INT8_MAX, INT8_MIN, INT16_MAX, INT16_MIN, Quantization
+
+
+def look_up(table: Tensor, x: Tensor) -> Tensor:
+    return table.to(x.device).take(x.long() + len(table) // 2)
 
 
 @functools.cache
@@ -37,7 +43,62 @@ def tanh(x: Tensor) -> Tensor:
 def int8_table(
     function: Callable[[Tensor], Tensor], source: Quantization, result: Quantization
 ) -> Tensor:
-    """`function` of every int8 value from -128 up."""
+    """LiteRT's, which it computes in float32."""
     inputs = source.dequantize(torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu"))
     levels = round_away(function(inputs) * (1 / result.scale)) + result.zero_point
     return levels.clamp(INT8_MIN, INT8_MAX).to(torch.int8)
+
+
+@functools.lru_cache(maxsize=256)
+def micro_int8_table(is_tanh: bool, source: Quantization) -> Tensor:
+    """TensorFlow Lite Micro's, which it computes in fixed point with four integer bits."""
+    a = torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu") - source.zero_point
+    multiplier = source.scale * 2**27
+    radius = math.floor(15 * 2.0 ** (27 - split_number(multiplier)[1]))
+    x = rescale(a * (a.abs() < radius), multiplier)
+    if is_tanh:
+        levels = shift_right(functions.tanh(x, 4), 24)
+    else:
+        levels = shift_right(functions.logistic(x, 4), 23) + INT8_MIN
+    levels = levels.masked_fill(a >= radius, INT8_MAX).masked_fill(a <= -radius, INT8_MIN)
+    return levels.clamp(INT8_MIN, INT8_MAX).to(torch.int8)
+
+
+def _every_int16() -> Tensor:
+    return torch.arange(INT16_MIN, INT16_MAX + 1, device="cpu")
+
+
+@functools.cache
+def series_table(function: Callable[[Tensor, int, int], Tensor], integer_bits: int) -> Tensor:
+    """One of `functions` in 16-bit words, as LiteRT's fused LSTM has them."""
+    return function(_every_int16(), integer_bits, 16)
+
+
+@functools.lru_cache(maxsize=32)
+def int16_logistic(scale: float) -> Tensor:
+    upper, is_negative = _interpolated_logistic(scale, 9)
+    upper = ((upper + 512) >> 10).clamp(max=INT16_MAX)
+    return upper.where(~is_negative, 32768 - upper)
+
+
+@functools.lru_cache(maxsize=32)
+def int16_tanh(scale: float) -> Tensor:
+    upper, is_negative = _interpolated_logistic(scale, 8)
+    upper = (((upper + 128) >> 8) - 32768).clamp(max=INT16_MAX)
+    return upper.where(~is_negative, -upper)
+
+
+def _interpolated_logistic(scale: float, bits: int) -> tuple[Tensor, Tensor]:
+    """The logistic of each input's magnitude, with `16 + bits` fraction bits, and its sign."""
+    shift = 0
+    while 12288 * scale * 2**shift <= 16383.5:
+        shift += 1
+    x = (_every_int16() * math.floor(12288 * scale * 2**shift) + (1 << shift >> 1)) >> shift
+
+    # The second factor offsets half the sag of linear interpolation.
+    exact = (torch.arange(256, dtype=torch.float64, device="cpu") / 24).sigmoid()
+    knots = (65536 * exact * (1 + (1 - exact) * (2 * exact - 1) / 9216)).round().long()
+    knots[255] = 65535
+    index, fraction = (x.abs() >> bits).clamp(max=254), x.abs() & (2**bits - 1)
+    value = (knots[index] << bits) + fraction * (knots[index + 1] - knots[index])
+    return value.masked_fill(x.abs() >> bits >= 255, 65536 << bits), x < 0

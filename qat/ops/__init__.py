@@ -1,4 +1,16 @@
 """A file per family of PyTorch ops: spellings, scale rule, float forward and lowering."""
 
 # Importing a family registers it.
-from qat.ops import activations, arithmetic, clamp, norm, pooling, shape, weighted  # noqa: F401
+# ruff: noqa: F401
+from qat.ops import (
+    activations,
+    arithmetic,
+    clamp,
+    embedding,
+    indexing,
+    norm,
+    pooling,
+    recurrent,
+    shape,
+    weighted,
+)

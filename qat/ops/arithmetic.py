@@ -26,7 +26,7 @@ class Binary(Op):
 
     def least_scale(self, first: float, second: float) -> float:
         """The least output scale that the kernel can reach from these input scales."""
-        return max(first, second) * 2.0 ** (2 - runtime.ADD_HEADROOM_BITS)
+        return max(first, second) * 2.0 ** (2 - runtime.ADD_HEADROOM_BITS[8])
 
     def compute(self, call: Call) -> Tensor:
         terms: list[Any] = list(call.operands)

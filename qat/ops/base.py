@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
+from torch.overrides import _pop_mode_temporarily
 
 from qat.numerics.scales import Quantization
 from qat.tflite.builder import Builder
@@ -33,6 +35,8 @@ class Op:
     absorbs_clamp = True
     # Whether the backward pass reads the operands, which an in-place spelling overwrites.
     saves_operands = False
+    has_weights = False
+    takes_integers = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -42,13 +46,25 @@ class Op:
         """The settings that tell this call from others, the same in training and evaluation."""
         return call.settings
 
-    def compute(self, call: Call) -> Tensor:
-        """The result in float, never in place."""
+    def source_axis(self, settings: tuple[Any, ...], axis: int) -> int:
+        """The axis of the operands that a leading axis of the result comes from."""
+        return axis
+
+    def compute(self, call: Call) -> Any:
+        """The result in float, never in place. Of several, the first is the site's own."""
         raise NotImplementedError
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
         """Append the runtime's operators."""
         raise NotImplementedError
+
+
+class Movement(Op):
+    """It picks or reorders the values of one operand, of any type, so float computes it exactly."""
+
+    rule = ScaleRule.SAME
+    rounds = absorbs_clamp = False
+    takes_integers = True
 
 
 class Call(NamedTuple):
@@ -59,6 +75,7 @@ class Call(NamedTuple):
     settings: tuple[Any, ...] = ()  # plain data
     parameters: tuple[Tensor | None, ...] = ()
     inplace: bool = False
+    extra: Any = None  # what the op needs that is no part of the model, such as lengths
 
 
 class Layer(NamedTuple):
@@ -70,6 +87,8 @@ class Layer(NamedTuple):
     norm_eps: float | None
     per_channel: bool
     quantized: bool
+    target: str = "reference"
+    form: str = ""  # of a recurrent layer
 
 
 class Lowering(NamedTuple):
@@ -77,14 +96,18 @@ class Lowering(NamedTuple):
     operands: list[Value]
     parameters: Sequence[Tensor | None]  # weight and bias, then the batch norm's four
     output: Quantization | None  # None for a float layer
+    extra: Any = None
 
 
 OPS: dict[str, Op] = {}
 # A parser takes the spelling's own arguments. The flag says that the spelling works in place.
 SPELLINGS: dict[Callable[..., Any], tuple[Callable[..., Call], bool]] = {}
+# Functions that are run as these, which call covered ones.
+COMPOSITES: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 Parser = TypeVar("Parser", bound=Callable[..., Call])
+Body = TypeVar("Body", bound=Callable[..., Any])
 
 
 def spelled(*functions: Any, inplace: Sequence[Any] = ()) -> Callable[[Parser], Parser]:
@@ -96,14 +119,40 @@ def spelled(*functions: Any, inplace: Sequence[Any] = ()) -> Callable[[Parser], 
     return register
 
 
+def composite(*functions: Any) -> Callable[[Body], Body]:
+    def register(body: Body) -> Body:
+        COMPOSITES.update(dict.fromkeys(functions, body))
+        return body
+
+    return register
+
+
+def primitive(parser: Callable[..., Call]) -> Callable[..., Any]:
+    """A function of our own, for composites to call. It is intercepted as PyTorch's are."""
+
+    def function(*args: Any) -> Any:
+        # What `handle_torch_function` does, in a way that `torch.compile` can follow.
+        if torch._C._len_torch_function_stack():
+            with _pop_mode_temporarily() as mode:
+                return mode.__torch_function__(function, (), args, {})
+        call = parser(*args)
+        return call.op.compute(call)
+
+    spelled(function)(parser)
+    return function
+
+
+def torch_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {_NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kwargs if key != "out"}
+
+
 def parse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
     """The call of a function in `SPELLINGS`. Raises `Uncovered` for a use that is not covered."""
     parser, inplace = SPELLINGS[function]
     if kwargs.get("out") is not None:
         raise Uncovered("with out=")
-    keywords = {_NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kwargs if key != "out"}
     try:
-        call = parser(*args, **keywords)
+        call = parser(*args, **torch_keywords(kwargs))
     except TypeError:
         raise Uncovered("with these arguments") from None
     return Call(call.op, call.operands, call.settings, call.parameters, True) if inplace else call

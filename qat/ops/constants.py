@@ -13,6 +13,11 @@ class NonFiniteConstant(QatError):
     """A weight or constant that has no integer form."""
 
 
+def require_finite(builder: Builder, constant: Tensor | None) -> None:
+    if constant is not None and not constant.isfinite().all():
+        raise NonFiniteConstant(f"{builder.scope}: the weights or constants hold NaN or infinity")
+
+
 def fake_quantize_constant(constant: Tensor) -> Tensor:
     if not constant.is_floating_point() or constant.numel() <= 1:
         return constant  # a single value is one end of its own grid
@@ -23,8 +28,7 @@ def lower_constant(builder: Builder, constant: Tensor, quantized: bool) -> Value
     data = constant.detach().float().reshape(constant.shape or (1,))
     quantization = None
     if quantized:
-        if not data.isfinite().all():
-            raise NonFiniteConstant(f"{builder.scope}: a constant operand holds NaN or infinity")
+        require_finite(builder, data)
         quantization = Quantization.from_grid(constant_grid(data).tolist())
         data = quantization.quantize(data)
     tensor = builder.constant(f"{builder.scope}/constant", data, quantization)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,26 +21,32 @@ def lower_layer(
     operands: Sequence[Value | Tensor],
     parameters: Sequence[Tensor | None],
     output: Quantization | None,
+    extra: Any = None,
 ) -> Value:
     """Append a layer. Operands that are PyTorch tensors become constants."""
     values = [
         x if isinstance(x, Value) else lower_constant(builder, x, layer.quantized) for x in operands
     ]
-    parameters = [None if p is None else _with_float64(p) for p in parameters]
+    parameters = [None if p is None else with_float64(p) for p in parameters]
     if layer.quantized:
-        return OPS[layer.op].lower(builder, Lowering(layer, values, parameters, output))
+        return OPS[layer.op].lower(builder, Lowering(layer, values, parameters, output, extra))
     values = [builder.convert(value, None) for value in values]
-    result = OPS[layer.op].lower(builder, Lowering(layer, values, parameters, None))
+    result = OPS[layer.op].lower(builder, Lowering(layer, values, parameters, None, extra))
     return builder.convert(result, output)
 
 
-def _with_float64(x: Tensor) -> Tensor:
+def with_float64(x: Tensor) -> Tensor:
     """`x` on a device that has float64 and int64 arithmetic."""
     return x if x.device.type in ("cpu", "cuda") else x.cpu()
 
 
 def encode(layer: Layer) -> str:
     return json.dumps(layer)
+
+
+def decode(encoded: str) -> Layer:
+    op, settings, bounds, *rest = json.loads(encoded)
+    return Layer(op, tuple(settings), (bounds[0], bounds[1]), *rest)
 
 
 def _run_layer(
@@ -55,18 +62,21 @@ def _run_layer(
     An operand with no grid is a constant. The others lie on their grids, so their integers can be
     recovered exactly.
     """
-    op, settings, bounds, *rest = json.loads(encoded)
-    layer = Layer(op, tuple(settings), (bounds[0], bounds[1]), *rest)
-    builder = Builder()
-    builder.scope = op
+    layer = decode(encoded)
+    builder = Builder(layer.target)
+    builder.scope = layer.op
     values: list[Value | Tensor] = []
     inputs = []
     for operand, grid in zip(operands, grids, strict=True):
+        if OPS[layer.op].takes_integers:
+            inputs.append(with_float64(operand))
+            values.append(Value.stored(builder.input("rows", tuple(operand.shape), None, "int32")))
+            continue
         if grid is None:
-            values.append(_with_float64(operand))
+            values.append(with_float64(operand))
             continue
         quantization = Quantization.from_grid(grid.tolist())
-        inputs.append(quantization.quantize(_with_float64(operand)))
+        inputs.append(quantization.quantize(with_float64(operand)))
         tensor = builder.input(str(len(inputs)), tuple(operand.shape), quantization)
         values.append(Value.stored(tensor))
 

@@ -15,7 +15,6 @@ from qat.tflite import graph
 from qat.tflite.builder import Bounds, Builder
 from qat.tflite.layout import Value
 from qat.tflite.ops.common import Padding
-from qat.tflite.ops.movement import Slice
 from qat.tflite.ops.pooling import AveragePool2d, MaxPool2d
 
 Window = tuple[int, int]  # start and stop
@@ -59,11 +58,8 @@ class Pool(Op):
         for top, rows in _even_runs(windows[0]):
             tiles = []
             for left, columns in _even_runs(windows[1]):
-                block, shape = x, (x.shape[0], rows.size, columns.size, x.shape[3])
-                if shape != x.shape:
-                    start = builder.indices("start", (0, top, left, 0))
-                    inputs = [x, start, builder.indices("size", shape)]
-                    block = builder.emit(Slice(), inputs, shape, x.quantization, helper=True)
+                window = range(top, top + rows.size), range(left, left + columns.size)
+                block = builder.slice(x, [range(x.shape[0]), *window, range(x.shape[3])])
                 tiles.append(self.emit(builder, block, (rows, columns), Padding.VALID, bounds))
             bands.append(builder.concatenate(tiles, 2))
         return builder.concatenate(bands, 1)

@@ -14,6 +14,7 @@ from qat.tflite.layout import Value, cheapest_order
 # These keep the elements and their order, so they are no call sites: the user's own function
 # runs, and its result stands for its operand. The setting says whether it is dropping values.
 TRANSPARENT = Op("reshape")
+INDEX_TYPES = torch.int32, torch.int64  # both are int32 in a file
 
 
 class Concatenate(Op):
@@ -50,7 +51,17 @@ class ZeroPad(Op):
         return Value.stored(builder.pad(builder.arrange(x, order), stored), order)
 
 
-CONCATENATE, ZERO_PAD = Concatenate("cat"), ZeroPad("pad")
+class Requantize(Op):
+    """A change of type between two layers. It has no spelling."""
+
+    def compute(self, call: Call) -> Tensor:
+        return call.operands[0]
+
+    def lower(self, builder: Builder, job: Lowering) -> Value:
+        return builder.convert(job.operands[0], job.output)
+
+
+CONCATENATE, ZERO_PAD, REQUANTIZE = Concatenate("cat"), ZeroPad("pad"), Requantize("requantize")
 
 
 @spelled(
@@ -75,9 +86,15 @@ def _view(input: Tensor, *args: Any, **kwargs: Any) -> Call:
 def _cast(input: Tensor, *args: Any, **kwargs: Any) -> Call:
     for argument in (*args, *kwargs.values()):
         dtype = argument.dtype if isinstance(argument, Tensor) else argument
-        if isinstance(dtype, torch.dtype) and not dtype.is_floating_point:
+        keeps_indices = input.dtype in INDEX_TYPES and dtype in INDEX_TYPES
+        if isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or keeps_indices):
             raise Uncovered(f"as {dtype}")
     return _transparent(input)
+
+
+@spelled(Tensor.long, Tensor.int)
+def _to_indices(input: Tensor, **kwargs: Any) -> Call:
+    return _cast(input, torch.int64)
 
 
 @spelled(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)

@@ -17,7 +17,7 @@ from qat.numerics.scales import (
     weight_scales,
 )
 from qat.ops.base import Call, Layer, Lowering, Op, Uncovered, per_axis, spelled
-from qat.ops.constants import NonFiniteConstant
+from qat.ops.constants import require_finite
 from qat.ops.norm import fold_terms
 from qat.ops.spatial import Slide, from_nhwc, padded, to_nhwc, two_axes
 from qat.tflite import graph
@@ -57,8 +57,7 @@ def _constants(
     rows = original.detach().double().flatten(1)
     gain, bias = fold_terms(rows, rest, job.layer.norm_eps)
     rows = rows if gain is None else rows * gain[:, None]
-    if not (rows.sum() + bias.sum()).isfinite():
-        raise NonFiniteConstant(f"{builder.scope}: the weights hold NaN or infinity")
+    require_finite(builder, rows.sum() + bias.sum())
 
     output, weight_quantization, bias_quantization = job.output, None, None
     if output:
@@ -87,6 +86,8 @@ def _constants(
 
 class Weighted(Op):
     """Parameters are the weight and the bias."""
+
+    has_weights = True
 
     def channel_axis(self, rank: int) -> int:
         """The axis of an output of `rank` axes that holds the channels."""

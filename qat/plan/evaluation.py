@@ -1,11 +1,15 @@
 """The pass behind `eval()`: every layer's output is what the runtime's integer ops give."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from qat.kernels.fake_quant import straight_through
-from qat.ops.base import Call
+from qat.ops.base import Call, Movement
 from qat.ops.exact import run_layer
+from qat.ops.recurrent.exact import run_recurrent
+from qat.ops.recurrent.layer import FINAL_STATE, Recurrent
 from qat.plan.passes import ModelState
 from qat.plan.scope import Scope
 from qat.plan.sites import Plan, Site, Step
@@ -23,18 +27,32 @@ class ExactPass(FakeQuantPass):
         super().__init__(state, plan, scope, strict=True)
         self._exact: dict[int, Tensor] = {}
 
-    def run_site(self, site: Site, call: Call) -> Tensor:
+    def run_site(self, site: Site, call: Call) -> Any:
         step = site.step
+        moves = isinstance(call.op, Movement) and call.op is not FINAL_STATE
+        if moves and step.layer is not None and step.layer.quantized and step.inputs[0] is not None:
+            self.grids[step.index] = self.grids[step.inputs[0]]
         approximate = super().run_site(site, call)
+        if isinstance(call.op, Recurrent):
+            return approximate
         if site.first and step.encoded_layer:
             self._exact[step.index] = self._run_integers(step, call, approximate)
         if not site.last or step.index not in self._exact:
             return approximate
         exact = self._exact[step.index] if self.checkpointed else self._exact.pop(step.index)
-        exact = exact.view(approximate.shape).masked_fill(approximate.isnan(), torch.nan)
-        if not torch.is_autocast_enabled(approximate.device.type):
-            exact = exact.to(approximate.dtype)
-        return straight_through(exact, approximate)
+        return _in_place_of(approximate, exact)
+
+    def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:
+        approximate = super().run_recurrent(step, call)
+        exact = run_recurrent(
+            step.encoded_layer,
+            [operand.detach() for operand in call.operands],
+            [None if source is None else self.grids[source] for source in step.inputs],
+            [None if p is None else p.detach() for p in call.parameters],
+            [self.grid_of(part.index) for part in self.parts_of(step).values()],
+            call.extra,
+        )
+        return tuple(map(_in_place_of, approximate, exact))
 
     def _run_integers(self, step: Step, call: Call, like: Tensor) -> Tensor:
         # Lowering may widen the output's scale, and later steps must read it at that scale.
@@ -47,3 +65,10 @@ class ExactPass(FakeQuantPass):
             self.grid_of(step.index),
         )
         return exact
+
+
+def _in_place_of(approximate: Tensor, exact: Tensor) -> Tensor:
+    exact = exact.view(approximate.shape).masked_fill(approximate.isnan(), torch.nan)
+    if not torch.is_autocast_enabled(approximate.device.type):
+        exact = exact.to(approximate.dtype)
+    return straight_through(exact, approximate)

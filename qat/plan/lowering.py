@@ -1,7 +1,9 @@
 """The pass behind `export()`: the layers that `eval()` runs one by one, as one graph."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -10,14 +12,16 @@ from qat.numerics.scales import Quantization
 from qat.ops.base import OPS, Call
 from qat.ops.exact import lower_layer
 from qat.ops.pooling import Pool
+from qat.ops.recurrent.cell import scale_kinds
+from qat.ops.recurrent.layer import FINAL_STATE, Recurrent, lower_recurrent
 from qat.ops.weighted import Convolution
 from qat.plan.passes import ModelState, Pass, compute
 from qat.plan.scope import Arguments, Scope
 from qat.plan.sites import Plan, Site, Step
-from qat.plan.structure import leaves
+from qat.plan.structure import plain_tensors
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Graph, Node
-from qat.tflite.layout import Order, Value, channels_last_order, plain_order
+from qat.tflite.layout import Order, Value, channels_last_order, permuted, plain_order
 from qat.tflite.simplify import simplify
 
 
@@ -29,6 +33,8 @@ class Lowered:
     nodes: dict[int, list[Node]]  # by step, as they were before the layout pass
     results: dict[str, str]  # each output's name among the results of `forward`
     moved_ranks: tuple[int, ...]  # inputs and outputs with this many axes have channels last
+    # Of a streaming file: the names of each state's input and output, which come last.
+    states: dict[str, str] = field(default_factory=dict)
 
 
 def file_order(rank: int, moved_ranks: Sequence[int]) -> Order:
@@ -38,10 +44,19 @@ def file_order(rank: int, moved_ranks: Sequence[int]) -> Order:
 
 class LoweringPass(Pass):
     def __init__(
-        self, state: ModelState, plan: Plan, scope: Scope, float_io: bool, channels_last: bool
+        self,
+        state: ModelState,
+        plan: Plan,
+        scope: Scope,
+        float_io: bool,
+        channels_last: bool,
+        streaming: bool,
     ) -> None:
         super().__init__(state, plan, scope, strict=True)
-        self.float_io = float_io
+        self.float_io, self.streaming = float_io, streaming
+        self._finals: dict[int | None, list[Value]] = {}  # each recurrent step's final states
+        self._carried: dict[str, Value] = {}  # by the input that takes it at the next call
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self.quantizations = [
             None if grid is None else Quantization.from_grid(grid.tolist())
             for grid in state.ranges.grids(plan)
@@ -50,36 +65,46 @@ class LoweringPass(Pass):
         ops = [OPS[step.layer.op] for step in plan.steps if step.layer]
         is_1d = any(isinstance(op, (Convolution, Pool)) and op.rank == 1 for op in ops)
         moved_ranks = ((3, 4) if is_1d else (4,)) if channels_last else ()
-        self.builder = Builder()
+        self.builder = Builder(state.config.target)
         self.lowered = Lowered(self.builder.graph, plan, {}, {}, {}, moved_ranks)
 
     def lower(self, arguments: Arguments) -> Lowered:
+        self._shapes = {n: tuple(x.shape) for n, x in self.scope.plain_tensors(arguments).items()}
         result = self.run(arguments)
         if not self.matcher.kept_to(self.plan.entries[""].sites, result):
             raise QatError("forward took two different paths on the same input, in eval mode")
-        graph = self.builder.graph
-        names = [name for name, _ in self.scope.leaves(arguments)]
-        graph.inputs = {name: graph.inputs[name] for name in names if name in graph.inputs}
-        results = dict(leaves(result))
-        for position, (name, index) in enumerate(self.plan.outputs.items()):
+        graph, results, outputs = self.builder.graph, plain_tensors(result), self.plan.outputs
+        if self.streaming:  # the file's own states replace those that forward returns
+            outputs = {n: i for n, i in outputs.items() if not self.plan.steps[i].state} or outputs
+        for position, (name, index) in enumerate(outputs.items()):
             public = name if name and not name[0].isdigit() else f"output_{position}"
             self._add_output(public, self.lowered.values[index].reshaped(results[name].shape))
             self.lowered.results[public] = name
+        for name, value in self._carried.items():
+            self.lowered.states[name] = f"next_{name}"
+            self._add_output(f"next_{name}", value, is_state=True)
         simplify(graph)
+        names, readers = [name for name, _ in self.scope.leaves(arguments)], graph.readers()
+        used = [name for name in (*names, *self._carried) if readers.get(graph.inputs.get(name))]  # type: ignore[arg-type]
+        graph.inputs = {name: graph.inputs[name] for name in used}
         return self.lowered
 
     def run_input(self, step: Step, x: Tensor) -> Tensor:
         self.builder.scope = step.name
-        quantization = self.quantizations[step.index]
-        order = file_order(x.dim(), self.lowered.moved_ranks)
-        shape = tuple(x.shape[axis] for axis in order)
-        tensor = self.builder.input(step.name, shape, None if self.float_io else quantization)
+        quantization, shape = self.quantizations[step.index], self._shapes[step.name]
+        order = file_order(len(shape), self.lowered.moved_ranks)
+        tensor = self.builder.input(
+            step.name,
+            permuted(shape, order),
+            None if self.float_io else quantization,
+            "int32" if step.is_integer else "float32",
+        )
         self.lowered.values[step.index] = self.builder.convert(
             Value.stored(tensor, order), quantization
         )
         return x.clone()
 
-    def run_site(self, site: Site, call: Call) -> Tensor:
+    def run_site(self, site: Site, call: Call) -> Any:
         step, nodes = site.step, self.builder.graph.nodes
         if site.first and step.layer:
             operands = [
@@ -88,16 +113,56 @@ class LoweringPass(Pass):
             ]
             self.builder.scope, start = step.name, len(nodes)
             parameters, output = self.parameters_of(step, call), self.quantizations[step.index]
-            value = lower_layer(self.builder, step.layer, operands, parameters, output)
-            self.lowered.values[step.index], self.lowered.nodes[step.index] = value, nodes[start:]
+            if isinstance(call.op, Recurrent):
+                value = self.builder.convert(
+                    self._lower_recurrent(step, operands, parameters), output
+                )
+            elif call.op is FINAL_STATE:
+                value = self.builder.convert(self._finals[step.inputs[0]][call.settings[0]], output)
+            else:
+                value = lower_layer(
+                    self.builder, step.layer, operands, parameters, output, call.extra
+                )
+            self.lowered.values[step.index] = value
+            self.lowered.nodes.setdefault(step.index, nodes[start:])
         return compute(call)
 
-    def _add_output(self, name: str, value: Value) -> None:
+    def _lower_recurrent(
+        self, step: Step, operands: list[Any], parameters: list[Tensor | None]
+    ) -> Value:
+        layer, (x, *states) = step.layer, operands
+        assert layer is not None
+        parts = zip(scale_kinds(layer), (step.index, *step.inner), strict=False)
+        scales = {
+            n: q for n, index in parts if layer.quantized and (q := self.quantizations[index])
+        }
+        names = []
+        for number, kind in enumerate(("hidden", "cell")[: len(states) * self.streaming]):
+            source, state = step.inputs[1 + number], states[number]
+            if state.any() if source is None else self.plan.steps[source].state != "given":
+                raise QatError(
+                    f"{step.name} cannot stream from zero states, since the model sets its initial "
+                    "state. Let forward take and return the states, and export without streaming."
+                )
+            tensor = self.builder.tensor(
+                re.sub(r"\W", "_", f"{step.name}_{kind}"), tuple(state.shape), scales.get(kind)
+            )
+            self.builder.graph.inputs[tensor.name], states[number] = tensor, Value.stored(tensor)
+            names.append(tensor.name)
+        y, *self._finals[step.index] = lower_recurrent(
+            self.builder, layer, x, states, parameters, scales
+        )
+        self._carried.update(zip(names, self._finals[step.index], strict=False))
+        return y
+
+    def _add_output(self, name: str, value: Value, is_state: bool = False) -> None:
         builder, graph = self.builder, self.builder.graph
         builder.scope = name
         order = file_order(len(value.shape), self.lowered.moved_ranks)
         value = Value.stored(builder.arrange(value, order))
-        tensor = builder.convert(value, None).tensor if self.float_io else value.tensor
+        tensor = (
+            builder.convert(value, None).tensor if self.float_io and not is_state else value.tensor
+        )
         if tensor in (*graph.inputs.values(), *graph.outputs.values()):
             tensor = builder.copy(tensor, tensor.shape)  # each end needs memory of its own
         graph.outputs[name] = tensor

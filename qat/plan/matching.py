@@ -51,6 +51,7 @@ class Matcher:
         self.strict = strict
         self.tags: Labels[Tag] = Labels()
         self.claims: dict[int, list[Claim]] = {}
+        self._strays: set[tuple[str, str]] = set()
         self._calls: dict[tuple[Any, ...], int] = {}
 
     def mark(self, tensor: Tensor, site: int | None) -> None:
@@ -99,7 +100,14 @@ class Matcher:
             claim = None if self.strict else self._nearest(key, found, bool(call.parameters))
         if claim is not None:
             self.claims.setdefault(claim.site.index, []).append(claim)
+        if key not in self.plan.by_key:
+            self._strays.add(key[:2])
         return claim
+
+    def departures(self) -> set[Any]:
+        """The sites that the call has not met, and the places of its ops that the plan lacks."""
+        missed = [site for site in self.plan.entries[""].sites if site not in self.claims]
+        return {*missed, *self._strays}
 
     def _exact(self, key: SiteKey, way: Tag) -> Claim | None:
         twins = self.plan.by_key[key]
@@ -116,12 +124,17 @@ class Matcher:
             distance = _distance(site.key, key, found)
             # Without weights, nothing but its operands says that an op is the planned one.
             if distance is not None and (has_weights or distance < _NO_OPERANDS):
-                ranked.append((distance, site.index in self.claims, site.index))
+                # After a skipped block, the operand that was made last tells the site.
+                pairs = zip(site.key[3], found, strict=True)
+                latest = max(
+                    [-1, *(int(made) for made, tag in pairs if tag and made in tag.origins)]
+                )
+                ranked.append((distance, -latest, site.index in self.claims, site.index))
         if not ranked:
             return None
         ranked.sort()
-        distance, _, index = ranked[0]
-        is_guess = len(ranked) > 1 and ranked[1][:2] == ranked[0][:2]
+        distance, *_, index = ranked[0]
+        is_guess = len(ranked) > 1 and ranked[1][:3] == ranked[0][:3]
         tags = [tag for tag in found if tag is not None]
         if distance == _DETOUR:
             way = _furthest(tags)

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from qat.config import Config
 from qat.ops.base import SPELLINGS, Call, Uncovered, parse
 from qat.ops.norm import BATCH_NORM
-from qat.ops.shape import TRANSPARENT
+from qat.ops.recurrent.packing import PACK
+from qat.ops.shape import REQUANTIZE, TRANSPARENT
 from qat.plan.matching import Claim, Matcher
 from qat.plan.ranges import Ranges
 from qat.plan.recompute import open_regions
 from qat.plan.recording import is_training_input
-from qat.plan.scope import Arguments, Interceptor, Owner, Scope
+from qat.plan.scope import Arguments, Interceptor, Owner, Scope, is_composite
 from qat.plan.sites import Plan, Site, Step
 from qat.plan.structure import tensors_in
 
@@ -28,6 +29,7 @@ class ModelState(Owner, Protocol):
     ranges: Ranges
     norm_frozen: bool
     rounds_every_output: bool
+    ignores_lengths: bool
 
     @property
     def modules(self) -> Mapping[str, nn.Module]: ...
@@ -52,7 +54,7 @@ class Pass(Interceptor):
         """An argument, as the step whose output it stands for would have left it."""
         raise NotImplementedError
 
-    def run_site(self, site: Site, call: Call) -> Tensor:
+    def run_site(self, site: Site, call: Call) -> Any:
         """The site's result, never in place."""
         raise NotImplementedError
 
@@ -98,6 +100,8 @@ class Pass(Interceptor):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_composite(func, kwargs):
+            return self.expand(func, args, kwargs)
         call = _covered(func, args, kwargs)
         if call is None or call.op is TRANSPARENT:
             result = func(*args, **kwargs)
@@ -111,22 +115,38 @@ class Pass(Interceptor):
 
         if call.op is BATCH_NORM and self.state.norm_frozen:
             call = BATCH_NORM.frozen(call)
+        if call.op is PACK and self.state.ignores_lengths:
+            call = PACK.at_full_length(call)
         site = self._find_site(call)
         if site is not None:
-            result = self._watched(site, self.run_site(site, call))
+            result = self._watched(site, self.run_site(site, self._converted(site, call)))
             result = call.operands[0].copy_(result) if call.inplace else result
         else:
             result = call.op.compute(call) if call.op is BATCH_NORM else func(*args, **kwargs)
+        own = result[0] if isinstance(result, tuple) else result
         if self.claim is not None:
-            self.matcher.tags.set(result, self.claim.tag)
+            self.matcher.tags.set(own, self.claim.tag)
         elif not self.is_repeat:
             read = tensors_in((call.operands, call.parameters))
-            self.matcher.depart(read, [result], self.path, call.op.name)
+            self.matcher.depart(read, [own], self.path, call.op.name)
         return result
 
-    def _watched(self, site: Site, result: Tensor) -> Tensor:
+    def _converted(self, site: Site, call: Call) -> Call:
+        """The call with its operands in the types that the step takes."""
+        steps = [None if index is None else self.plan.steps[index] for index in site.step.inputs]
+        if not (site.first and any(step is not None and step.is_implied for step in steps)):
+            return call
+        operands = list(call.operands)
+        for position, step in enumerate(steps):
+            if step is not None and step.is_implied:
+                implied = Site(-1, site.key, step, True, True)
+                result = self.run_site(implied, Call(REQUANTIZE, (operands[position],)))
+                operands[position] = self._watched(implied, result)
+        return call._replace(operands=tuple(operands))
+
+    def _watched(self, site: Site, result: Any) -> Any:
         if self.watch is not None and site.last:
-            self.watch(site.step, result)
+            self.watch(site.step, result[0] if isinstance(result, tuple) else result)
         return result
 
     def _find_site(self, call: Call) -> Site | None:
@@ -180,7 +200,7 @@ def _covered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ca
         return None
 
 
-def compute(call: Call) -> Tensor:
+def compute(call: Call) -> Any:
     """The call's float result, leaving its operand free to be overwritten."""
     if call.inplace and call.op.saves_operands and torch.is_grad_enabled():
         first = call.operands[0].clone()

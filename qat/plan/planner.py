@@ -1,22 +1,24 @@
-"""From a recording to a plan: what is live, what fuses, and which scales are shared."""
+"""From a recording to a plan: what is live, and what folds and fuses."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import nn
 
 from qat.config import Config, Rule, assign_rules
 from qat.errors import QatError
 from qat.kernels.fake_quant import UNBOUNDED
-from qat.ops.activations import FixedRange
-from qat.ops.base import OPS, Layer, ScaleRule
+from qat.ops.base import Layer, Uncovered
 from qat.ops.clamp import CLAMP, compose
-from qat.ops.exact import encode
 from qat.ops.norm import BATCH_NORM
+from qat.ops.recurrent.cell import Cell, choose_form
+from qat.ops.recurrent.layer import Recurrent
+from qat.ops.recurrent.packing import PACK
 from qat.ops.weighted import LINEAR, Weighted
-from qat.plan.naming import name_events
+from qat.plan.naming import name_events, with_fusions
 from qat.plan.recording import Event, Recording
+from qat.plan.scales import assign_scales
 from qat.plan.scope import describe
 from qat.plan.sites import Entry, Plan, Site, SiteKey, Step
 
@@ -30,18 +32,21 @@ class _Chain:
 
     events: list[Event]
     step: Step
-    readers: list[Step] = field(default_factory=list)
 
 
 def make_plan(recording: Recording, modules: Mapping[str, nn.Module], config: Config) -> Plan:
     outputs = {name: e for name, e in recording.outputs.items() if e and not e.is_loss}
     ends = list(outputs.values()) or _feeding_losses(recording)
+    live = _ancestors(recording.events, ends)
+    for origins, error in recording.escapes:
+        # Integers may leave as lengths for packing, as long as the file does not read them too.
+        if origins & set(live) or not any(event.op is PACK for event in live):
+            raise error
     if not ends:
         raise QatError(
             "no result of forward can be traced to a tensor among its arguments, so there is "
             "nothing to quantize. Values that pass through NumPy or TorchScript cannot be followed."
         )
-    live = _ancestors(recording.events, ends)
     names = name_events(live, modules)
     chain_of = _fuse(live, ends, assign_rules(config, modules), config)
     _refuse_problems(live, config)
@@ -49,7 +54,9 @@ def make_plan(recording: Recording, modules: Mapping[str, nn.Module], config: Co
     chains = [chain_of[event] for event in live if chain_of[event].events[0] is event]
     for chain in chains:
         chain.step.name = names[chain.events[0]].tensor
-    _share_scales(chains, [names[chain.events[0]].range for chain in chains], ends)
+    steps = [chain.step for chain in chains]
+    range_names = [with_fusions(names[c.events[0]].range, c.step.layer) for c in chains]
+    assign_scales(steps, range_names, [chain_of[event].step.index for event in ends])
 
     index = {event: position for position, event in enumerate(live)}
     sites: dict[Event, Site] = {}
@@ -68,7 +75,7 @@ def make_plan(recording: Recording, modules: Mapping[str, nn.Module], config: Co
             by_place[key[:2]] += [sites[event]] if event in sites else []
 
     return Plan(
-        steps=[chain.step for chain in chains],
+        steps=steps,
         sites=list(sites.values()),
         outputs={name: chain_of[event].step.index for name, event in outputs.items()},
         left_out=[name for name in recording.outputs if name not in outputs],
@@ -82,6 +89,8 @@ def make_plan(recording: Recording, modules: Mapping[str, nn.Module], config: Co
         },
         by_key={key: found for key, found in by_key.items() if any(found)},
         by_place=dict(by_place),
+        may_loop=any(visit.calls > 1 for visit in recording.visits.values())
+        or any(isinstance(e.op, Recurrent) and not Cell(*e.settings).label for e in live),
     )
 
 
@@ -125,7 +134,7 @@ def _fuse(
                 "nothing else reads, over the same channels and under the same rule"
             )
 
-        step = Step(count, event.name)
+        step = Step(count, event.name, is_integer=event.is_integer)
         count += 1
         if event.op:
             dense = (
@@ -136,15 +145,27 @@ def _fuse(
             bounds = event.settings if event.op is CLAMP else UNBOUNDED
             per_channel = dense or event.op is not LINEAR
             step.layer = Layer(
-                event.op.name, event.settings, bounds, None, per_channel, rule.quantize
+                *(event.op.name, event.settings, bounds, None, per_channel),
+                *(rule.quantize or event.is_integer, config.target, _form(event, config, rule)),
             )
             step.inputs = tuple(
                 chain_of[x].step.index if isinstance(x, Event) else None for x in event.operands
             )
-        for source in event.sources:
-            chain_of[source].readers.append(step)
         chain_of[event] = _Chain([event], step)
     return chain_of
+
+
+def _form(event: Event, config: Config, rule: Rule) -> str:
+    if not isinstance(event.op, Recurrent):
+        return ""
+    cell = Cell(*event.settings)
+    try:
+        return choose_form(cell, config.target, config.recurrent_lowering, rule.quantize)[0]
+    except Uncovered as reason:
+        raise QatError(
+            f"cannot quantize {describe(event.path)}: {reason}. Change the layer, the target or "
+            "Config.recurrent_lowering."
+        ) from None
 
 
 def _absorb(chain: _Chain, event: Event, rule: Rule) -> bool:
@@ -160,7 +181,7 @@ def _absorb(chain: _Chain, event: Event, rule: Rule) -> bool:
         isinstance(head.op, Weighted)
         and len(chain.events) == 1
         and head.op.channel_axis(len(head.shape)) == 1
-        and event.operand_shape[:2] == head.shape[:2]
+        and event.operand_shapes[0][:2] == head.shape[:2]
         and ("", "") not in event.parameters
     )
     if folds:
@@ -185,48 +206,3 @@ def _refuse_problems(live: list[Event], config: Config) -> None:
         "out of the model. For a loss, list the argument that holds the labels in "
         f"Config.training_inputs, now {config.training_inputs}."
     )
-
-
-def _share_scales(chains: list[_Chain], range_names: list[str], ends: list[Event]) -> None:
-    """Give each step its scale rule, and join the ranges of steps that must have one scale."""
-    groups: list[list[Step]] = []  # by step; steps that share a scale share one list
-    for chain, range_name in zip(chains, range_names, strict=True):
-        step, layer = chain.step, chain.step.layer
-        groups.append([step])
-        if layer is None or not layer.quantized:
-            read_as_integers = any(r.layer and r.layer.quantized for r in chain.readers)
-            if read_as_integers or (layer is None and chain.events[0] in ends):
-                step.observes, step.rounds = range_name, True
-            continue
-
-        op = OPS[layer.op]
-        step.encoded_layer = encode(layer)
-        step.fixed, step.rounds = op.fixed, op.rounds or layer.bounds != UNBOUNDED
-        step.feeds_only_loss = (
-            isinstance(op, FixedRange) and op.is_probability and not chain.readers
-        )
-        if op.rule is ScaleRule.OBSERVED:
-            step.observes = range_name
-        elif op.rule is ScaleRule.SAME:
-            sources = [None if i is None else chains[i].step for i in step.inputs]
-            kinds = {source.fixed if source else "constant" for source in sources}
-            if len(kinds) == 1 and sources[0]:
-                step.fixed = sources[0].fixed
-            else:  # constants and fixed ranges are requantized to a range that covers them
-                step.observes, step.rounds = range_name, True
-            for source in sources:
-                if source and not source.fixed:
-                    _join(groups, step, source)
-
-    for group in {id(group): group for group in groups}.values():
-        ranges = tuple(sorted({member.observes for member in group if member.observes}))
-        for member in group:
-            member.ranges = ranges
-
-
-def _join(groups: list[list[Step]], first: Step, second: Step) -> None:
-    smaller, larger = sorted((groups[first.index], groups[second.index]), key=len)
-    if smaller is not larger:
-        larger += smaller
-        for member in smaller:
-            groups[member.index] = larger

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,16 +14,18 @@ from torch import Tensor, nn
 from qat.config import Config
 from qat.errors import QatError, QatWarning
 from qat.plan import checkpoint
+from qat.plan.compiling import eager_unless_inlined, run_eagerly
 from qat.plan.evaluation import ExactPass
 from qat.plan.planner import make_plan
 from qat.plan.ranges import Ranges
 from qat.plan.recording import record
-from qat.plan.scope import Arguments, Interceptor, Scope, describe
+from qat.plan.scope import Arguments, Interceptor, Scope, describe, evaluating
 from qat.plan.sites import Plan
 from qat.plan.structure import tensors_in
 from qat.plan.training import FakeQuantPass, FloatPass
 
 _MOST_REMEMBERED_SHAPES = 4096
+_UNSEEN = "the compiler hides some ops of the prepared model, such as `x.T` or `for row in x`"
 _PLAIN = (type(None), bool, int, str)
 _TRAINS_DIFFERENTLY = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
@@ -39,6 +42,7 @@ class Prepared:
         self.ranges_frozen = self.norm_frozen = False
         self.last_arguments: Arguments | None = None  # with meta tensors
         self.calibration: Ranges | None = None  # where calls put their ranges during `calibrate`
+        self.ignores_lengths = False  # whether sequences are packed at full length, as in a file
         self.modules: dict[str, nn.Module] = {}
         self.scopes: dict[str, Scope] = {}
         self._by_shapes: dict[Any, Plan] = {}
@@ -91,12 +95,12 @@ class Prepared:
         flags = tuple([(n, _flag(x)) for n, x in named if x is not root.defaults.get(n, root)])
         if compiling:
             if flags not in self._by_flags:
-                raise QatError(
-                    "before compiling a prepared model, call it once or give qat.prepare an example"
-                )
+                run_eagerly("call the prepared model once, or give qat.prepare an example")
             return self._by_flags[flags]
 
-        key = flags, tuple(x.shape[1:] for _, x in named if isinstance(x, Tensor))
+        # The first axis is the batch, and no reason to record again, unless Python loops over it.
+        start = 0 if flags in self._by_flags and self._by_flags[flags].may_loop else 1
+        key = flags, tuple(x.shape[start:] for _, x in named if isinstance(x, Tensor))
         if refresh or key not in self._by_shapes:
             plan = self.record(arguments)
             if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
@@ -110,12 +114,27 @@ class Prepared:
     def plans(self) -> list[Plan]:
         return list({id(plan): plan for plan in self._by_shapes.values()}.values())
 
+    @contextmanager
+    def as_in_a_file(self) -> Iterator[None]:
+        """Evaluation mode, with no gradients and no autocast, and every sequence at full length."""
+        before, self.ignores_lengths = self.ignores_lengths, True
+        try:
+            with (
+                torch.no_grad(),
+                evaluating(self.model),
+                torch.autocast(self.device().type, enabled=False),
+            ):
+                yield
+        finally:
+            self.ignores_lengths = before
+
     def device(self) -> torch.device:
         first = next(self.model.parameters(), None)
         return self.ranges.table.device if first is None else first.device
 
     # Calls
 
+    @eager_unless_inlined
     def call(self, scope: Scope, arguments: Arguments) -> Any:
         if self.scopes.get(scope.path) is not scope:
             self.attach()
@@ -123,14 +142,11 @@ class Prepared:
         if plan is None:
             return self._run_in_float(scope, arguments)
         inputs = [x for x in tensors_in(arguments) if x.is_floating_point()]
-        if inputs:
-            self.ranges.move_to(inputs[0].device)
+        self.ranges.move_to(inputs[0].device if inputs else self.device())
         if scope.module.training:
             return self._train(plan, scope, arguments)
         device_type = self.ranges.table.device.type
-        if not (
-            torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-        ):
+        if device_type == "meta" or not torch.is_autocast_enabled(device_type):
             return self._evaluate(plan, scope, arguments)
         dtype = next(self.model.parameters(), self.ranges.table).dtype
         with torch.autocast(device_type, enabled=False):
@@ -154,8 +170,8 @@ class Prepared:
             if entry is not None and entry.sites:
                 if entry.calls > 1:
                     _warn(
-                        f"the model calls {describe(scope.path)} {entry.calls} times, each with "
-                        "its own ranges. A direct call uses those of the first."
+                        f"the model calls {describe(scope.path)} {entry.calls} times. A "
+                        "direct call uses the ranges of the first."
                     )
                 return plan
         return None
@@ -169,6 +185,8 @@ class Prepared:
         undo = self._snapshot() if may_repeat else None
         run = FakeQuantPass(self, plan, scope)
         result = run.run(arguments)
+        if not scope.path and self._path_changed(run, arguments):
+            return result
         losers = run.matcher.losers()
         new_losers = [key for key in losers if key not in plan.declined]
         if new_losers:
@@ -180,9 +198,33 @@ class Prepared:
                 result = run.run(arguments)
                 losers = run.matcher.losers()
         self.ranges.update(run.observations(losers), self.ranges_frozen)
-        if not plan.trained and not scope.path:
-            plan.trained = True
+        if not scope.path and not (plan.trained and plan.unmet == run.unseeded):
+            plan.trained, plan.unmet = True, run.unseeded
         return result
+
+    def _path_changed(self, run: FakeQuantPass, arguments: Arguments) -> bool:
+        """Record again at each new departure from the plan, since an attribute may have changed.
+
+        If the plan stays the same, the departure is one that training alone makes.
+        """
+        plan, new = run.plan, run.matcher.departures() - run.plan.departures
+        if not new:
+            return False
+        if torch.compiler.is_compiling():
+            if any(isinstance(departure, int) for departure in new):
+                run_eagerly(_UNSEEN)
+            return False
+        if self.plan_for(arguments, refresh=True) is not plan:
+            return True
+        plan.departures |= new
+        met = {plan.sites[index].step.index for index in run.matcher.claims}
+        for site in plan.sites:
+            if site.index in new and site.last and site.step.index in met and site.step.rounds:
+                _warn(
+                    f"train() skips a {site.key[1]} that eval() fuses into {site.step.name}, so "
+                    "that layer's output is not quantized in training. Apply it in both modes."
+                )
+        return False
 
     def _snapshot(self) -> Callable[[], None]:
         """A function that puts the buffers and the random state back as they are now."""
@@ -226,7 +268,9 @@ class Prepared:
                 f"a direct call of {describe(scope.path)} took a new path, and ran partly in float"
             )
             return result
-        if compiling or not retry:
+        if compiling:
+            run_eagerly(_UNSEEN)
+        if not retry:
             raise QatError("forward does not take the path that was recorded for these arguments")
         # Something other than its arguments, such as an attribute or a hook, changed the path.
         return self._evaluate(self.plan_for(arguments, refresh=True), scope, arguments, retry=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import activation_grid
+from qat.numerics.scales import Format
 from qat.plan.sites import Plan
 
 # As batch norm's, so that ranges keep up with its statistics.
@@ -61,13 +61,15 @@ class Ranges:
                 position[step.ranges] = len(position)
                 members = torch.stack([self.table[self.rows[name]] for name in step.ranges])
                 table.append(torch.cat([members[:, :1].amin(0), members[:, 1:].amax(0)])[None])
-        observed = torch.ops.qat.range_grids(torch.cat(table)).unbind()
+        whole, formats = torch.cat(table), {step.format.name: None for step in plan.steps}
+        observed = {name: torch.ops.qat.range_grids(whole, name).unbind() for name in formats}
         grids: list[Tensor | None] = []
         for step in plan.steps:
             if step.fixed is not None:  # filled on the device, since a copy would wait for it
                 grids.append(torch.stack([self.table.new_full((), x) for x in step.fixed.grid]))
             else:
-                grids.append(observed[position[step.ranges]] if step.ranges else None)
+                rows = observed[step.format.name]
+                grids.append(rows[position[step.ranges]] if step.ranges else None)
         return grids
 
     def update(self, seen: Mapping[str, Tensor], frozen: bool) -> None:
@@ -102,13 +104,13 @@ def union(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([first[:, :1].minimum(second[:, :1]), first[:, 1:].maximum(second[:, 1:])], 1)
 
 
-def _range_grids(table: Tensor) -> Tensor:
+def _range_grids(table: Tensor, format: str) -> Tensor:
     low, high, count = table.unbind(1)
-    return activation_grid(low, high).where(count[:, None] > 0, 0)
+    return Format[format].grid(low, high).where(count[:, None] > 0, 0)
 
 
 # An op of its own, because `torch.compile` could otherwise change the last bit of a scale.
 _library = torch.library.Library("qat", "FRAGMENT")
-_library.define("range_grids(Tensor table) -> Tensor")
+_library.define("range_grids(Tensor table, str format) -> Tensor")
 _library.impl("range_grids", _range_grids, "CompositeExplicitAutograd")
-torch.library.register_fake("qat::range_grids", lambda table: table.new_empty(table.shape))
+torch.library.register_fake("qat::range_grids", lambda table, _: table.new_empty(table.shape))

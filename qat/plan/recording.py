@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import sys
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from torch import Tensor, nn
 from qat.errors import QatError
 from qat.ops.base import SPELLINGS, Call, Op, Uncovered, parse
 from qat.ops.norm import BATCH_NORM
-from qat.ops.shape import TRANSPARENT
+from qat.ops.recurrent.layer import Recurrent
+from qat.ops.recurrent.packing import PACK
+from qat.ops.shape import INDEX_TYPES, TRANSPARENT
 from qat.plan.dataflow import RANDOM, Labels, values_read
-from qat.plan.scope import Arguments, Interceptor, Scope, describe, evaluating
+from qat.plan.scope import Arguments, Interceptor, Scope, describe, evaluating, is_composite
 from qat.plan.structure import leaves, tensors_in
 
 _ESCAPES = {
@@ -45,11 +48,12 @@ class Event:
     # None for an absent one, and an empty address for one that is computed.
     parameters: list[Address | None] = field(default_factory=list)
     shape: tuple[int, ...] = ()
-    operand_shape: tuple[int, ...] = ()
+    operand_shapes: tuple[tuple[int, ...], ...] = ()
+    is_integer: bool = False
     is_loss: bool = False
     problem: str | None = None
     source_line: str = ""
-    stack: tuple[tuple[int, int], ...] = ()
+    stack: tuple[tuple[int, Any], ...] = ()
 
     @property
     def sources(self) -> list[Event]:
@@ -74,6 +78,8 @@ class Recording:
     events: list[Event]
     outputs: dict[str, Event | None]  # None for a tensor that depends on no input
     visits: dict[str, Visit]
+    # Reads of values that come from integer inputs alone: those inputs, and the refusal.
+    escapes: list[tuple[set[Event], QatError]]
 
 
 def record(root: Scope, arguments: Arguments, training_inputs: tuple[str, ...]) -> Recording:
@@ -96,7 +102,7 @@ def record(root: Scope, arguments: Arguments, training_inputs: tuple[str, ...]) 
                     f"forward returns a {type(leaf).__name__}. Return tensors, or tuples, lists, "
                     "dicts or dataclasses of them."
                 )
-    return Recording(recorder.events, outputs, recorder.visits)
+    return Recording(recorder.events, outputs, recorder.visits, recorder.escapes)
 
 
 def constant_kind(constant: Tensor) -> str:
@@ -109,6 +115,7 @@ class _Recorder(Interceptor):
         self.training_inputs = training_inputs
         self.events: list[Event] = []
         self.visits: dict[str, Visit] = {}
+        self.escapes: list[tuple[set[Event], QatError]] = []
         # Each tensor's event, and the last write to its memory that the event includes.
         self._labels: Labels[tuple[Event, Event | None]] = Labels()
         # By memory address. Holding the tensor keeps the address from being used again.
@@ -121,10 +128,10 @@ class _Recorder(Interceptor):
                 self._addresses.setdefault(tensor, []).append((path, name))
 
     def input(self, name: str, tensor: Tensor) -> Tensor:
-        event = Event(name, shape=tuple(tensor.shape))
+        event = Event(name, shape=tuple(tensor.shape), is_integer=not tensor.is_floating_point())
         event.is_loss = is_training_input(name, self.training_inputs)
-        if not tensor.is_floating_point():
-            event.problem = f"the input {name!r} is {tensor.dtype}; only float inputs are covered"
+        if event.is_integer and tensor.dtype not in INDEX_TYPES:
+            event.problem = f"the input {name!r} is {tensor.dtype}, and not float, int32 or int64"
         self.events.append(event)
         copy = tensor.clone()  # `forward` may write to its input
         self._label(copy, event)
@@ -159,6 +166,8 @@ class _Recorder(Interceptor):
         kwargs = kwargs or {}
         if self._paused:
             return func(*args, **kwargs)
+        if is_composite(func, kwargs):
+            return self.expand(func, args, kwargs)
         name, call, problem = _name_of(func), None, None
         if func in SPELLINGS:
             try:
@@ -177,20 +186,29 @@ class _Recorder(Interceptor):
             self._check_escape(name, known)
 
         versions = [(t, t._version) for t in tensors_in((args, kwargs)) if not t.is_inference()]
-        operand_shape = tuple(read[0].shape) if read else ()
-        result = func(*args, **kwargs)
+        shapes = tuple(tuple(x.shape) for x in call.operands) if call else ()
+        is_packing = call is not None and call.op is PACK
+        result = (
+            PACK.compute(PACK.at_full_length(call))
+            if call and is_packing
+            else func(*args, **kwargs)
+        )
         if call and call.op is TRANSPARENT and not call.settings[0]:
-            self._label(result, known[call.operands[0]])
-            return result
+            if known[call.operands[0]].is_integer != result.is_floating_point():
+                self._label(result, known[call.operands[0]])
+                return result
+            call, problem = None, f"{name} of integers to float is not covered yet"
         written = [tensor for tensor, version in versions if tensor._version != version]
-        results = tensors_in(result)
+        results = tensors_in(result)[: 1 if call else None]
         if not results and not written:
             return result
 
         if func in RANDOM or (call and call.op is TRANSPARENT):
             call, problem = None, f"{name} is random even in eval mode, which a file cannot be"
         event = self._add(name, [*known.values()], problem or f"{name} is not covered yet")
-        event.shape, event.operand_shape = tuple((results or written)[0].shape), operand_shape
+        first = (results or written)[0]
+        event.shape, event.operand_shapes = tuple(first.shape), shapes
+        event.is_integer = not first.is_floating_point()
         if call:
             self._describe_call(event, call, known)
         for tensor in written:
@@ -202,6 +220,14 @@ class _Recorder(Interceptor):
     def _describe_call(self, event: Event, call: Call, known: dict[Tensor, Event]) -> None:
         if any(parameter in known for parameter in call.parameters):
             event.problem = f"{event.name} with weights that depend on the input is not covered yet"
+        elif not call.op.takes_integers and any(source.is_integer for source in known.values()):
+            event.problem = f"{call.op.name} of integers is not covered yet"
+        elif isinstance(call.op, Recurrent) and call.operands[0] not in known:
+            event.problem = f"{call.op.name} of an input that is a constant is not covered yet"
+        elif not all(x in known or x.is_meta or x.isfinite().all() for x in call.operands):
+            event.problem = (
+                f"{call.op.name} with a constant that holds NaN or infinity has no range"
+            )
         elif call.op is BATCH_NORM and call.settings[1]:
             event.problem = "batch_norm uses the batch's statistics even in eval mode"
         else:
@@ -218,7 +244,11 @@ class _Recorder(Interceptor):
         frames = _frames()
         event = Event(name, self.path, operands=[*sources], problem=problem)
         event.is_loss = any(source.is_loss for source in sources)
-        event.stack = tuple((id(frame.f_code), frame.f_lasti) for frame in frames)
+        event.stack = tuple(
+            (id(f.f_code), _positions(f.f_code)[f.f_lasti // 2])
+            for f in frames
+            if f.f_code.co_filename != __file__
+        )
         event.source_line = _source_line(frames)
         self.events.append(event)
         return event
@@ -234,12 +264,18 @@ class _Recorder(Interceptor):
         frames = _frames()
         if any(event.is_loss for event in known.values()) or _in_hook(frames):
             return
-        raise QatError(
+        error = QatError(
             f"{describe(self.path)} reads a tensor's value with {name}{_source_line(frames)}. "
             "A file cannot follow control flow or Python code that depends on the data. Compute it "
             "with tensor ops, or, if it is only a check, move it to a hook or under "
             "`if self.training`."
         )
+        origins = set(known.values())
+        for event in reversed(self.events):
+            origins.update(event.sources if event in origins else ())
+        if not all(event.is_integer for event in origins):
+            raise error
+        self.escapes.append((origins, error))
 
 
 def is_training_input(name: str, training_inputs: tuple[str, ...]) -> bool:
@@ -263,6 +299,12 @@ def _frames() -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(code: CodeType) -> list[Any]:
+    """Each instruction's place in the source. Which one makes a call changes as Python warms up."""
+    return list(code.co_positions())
 
 
 def _source_line(frames: list[FrameType]) -> str:

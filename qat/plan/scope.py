@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qat.ops.base import COMPOSITES, torch_keywords
 from qat.plan.structure import leaves, map_tensors
 
 
@@ -85,12 +86,20 @@ class Scope:
         named.update(arguments.kwargs)
         return leaves(named)
 
-    def map(self, function: Callable[[str, Tensor], Tensor], arguments: Arguments) -> Arguments:
+    def plain_tensors(self, arguments: Arguments) -> dict[str, Tensor]:
+        """The tensors by name, with a packed sequence as [time, batch, ...]."""
+        found: dict[str, Tensor] = {}
+        self.map(found.setdefault, arguments, unpack=True)
+        return found
+
+    def map(
+        self, function: Callable[[str, Tensor], Tensor], arguments: Arguments, unpack: bool = False
+    ) -> Arguments:
         args = [
-            map_tensors(function, value, self._positional_name(index))
+            map_tensors(function, value, self._positional_name(index), unpack)
             for index, value in enumerate(arguments.args)
         ]
-        return Arguments(tuple(args), map_tensors(function, arguments.kwargs))
+        return Arguments(tuple(args), map_tensors(function, arguments.kwargs, "", unpack))
 
     def without(self, names: tuple[str, ...], arguments: Arguments) -> Arguments:
         """The arguments with those of `names` that are optional left at their defaults."""
@@ -129,10 +138,19 @@ class Interceptor(TorchFunctionMode):
         finally:
             _thread.interceptor = outer
 
+    def expand(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a composite, and see the ops that it is made of."""
+        with self:
+            return COMPOSITES[function](*args, **torch_keywords(kwargs))
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         return func(*args, **(kwargs or {}))
+
+
+def is_composite(function: Any, kwargs: dict[str, Any]) -> bool:
+    return function in COMPOSITES and kwargs.get("out") is None
 
 
 def describe(path: str) -> str:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from qat.numerics.scales import Quantization
-from qat.ops.base import Layer
+from qat.numerics.scales import Format, Quantization
+from qat.ops.base import OPS, Layer, Op
 from qat.plan.recording import Address
 
 # Module path, op, settings, and for each operand the site that made it or a word for a constant.
@@ -24,14 +24,29 @@ class Step:
 
     # The output's quantization: fixed, or over the union of some ranges, or neither if it is float.
     fixed: Quantization | None = None
+    format: Format = Format.INT8
     ranges: tuple[str, ...] = ()
     observes: str | None = None  # the range that the output feeds
     rounds: bool = False  # whether training must round the output
     feeds_only_loss: bool = False  # a probability that no other step reads
+    is_integer: bool = False  # such as token numbers
+
+    # A step with no site: a change of type, or one of a recurrent layer's `inner` tensors.
+    is_implied: bool = False
+    inner: tuple[int, ...] = ()
+    state: str = ""  # "given" or "final" for a recurrent state on its way in or out
 
     @property
-    def has_grid(self) -> bool:
-        return self.fixed is not None or len(self.ranges) > 0
+    def kind(self) -> Format | Quantization:
+        return self.fixed or self.format
+
+    @property
+    def bits(self) -> int:
+        return self.kind.bits
+
+    @property
+    def has_kind(self) -> bool:
+        return self.fixed is not None or self.observes is not None
 
 
 @dataclass
@@ -62,11 +77,17 @@ class Plan:
     # Sites with one key, in order of their calls. None stands for a call that reaches no output.
     by_key: dict[SiteKey, list[Site | None]]
     by_place: dict[tuple[str, str], list[Site]]
+    may_loop: bool  # in Python, and so perhaps over the first axis
 
     # Learned in training: the ways of reaching a site that are training-only reuses of it.
     declined: set[tuple[Any, ...]] = field(default_factory=set, compare=False)
+    departures: set[Any] = field(default_factory=set, compare=False)  # those of training alone
     trained: bool = field(default=False, compare=False)
+    unmet: set[int] = field(default_factory=set, compare=False)  # steps, once it is trained
 
     @property
     def range_names(self) -> list[str]:
         return [step.observes for step in self.steps if step.observes]
+
+    def steps_of(self, kind: type[Op] | tuple[type[Op], ...]) -> list[Step]:
+        return [step for step in self.steps if step.layer and isinstance(OPS[step.layer.op], kind)]

@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(tree, Tensor):
         return None
+    if isinstance(tree, PackedSequence):  # its lengths are no part of a file
+        return [("", tree.data)]
     if isinstance(tree, Mapping):
         return list(tree.items())
     if isinstance(tree, (list, tuple)):
@@ -21,7 +24,7 @@ def _children(tree: Any) -> list[tuple[Any, Any]] | None:
 
 
 def _join(name: str, key: Any) -> str:
-    return f"{name}.{key}" if name else f"{key}"
+    return f"{name}.{key}" if name and key != "" else f"{name}{key}"
 
 
 def leaves(tree: Any, name: str = "") -> list[tuple[str, Any]]:
@@ -37,13 +40,32 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [tensor for _, child in _children(tree) or () for tensor in tensors_in(child)]
 
 
-def map_tensors(function: Callable[[str, Tensor], Tensor], tree: Any, name: str = "") -> Any:
-    """`tree` with each tensor replaced. Containers that hold no tensor are kept as they are."""
+def plain_tensors(tree: Any) -> dict[str, Tensor]:
+    """The tensors by name, as `map_tensors` shows them with `unpack`."""
+    found: dict[str, Tensor] = {}
+    map_tensors(found.setdefault, tree, unpack=True)
+    return found
+
+
+def map_tensors(
+    function: Callable[[str, Tensor], Tensor], tree: Any, name: str = "", unpack: bool = False
+) -> Any:
+    """`tree` with each tensor replaced. Containers that hold no tensor are kept as they are.
+
+    With `unpack`, a packed sequence is shown as [time, batch, ...] and comes back at full length.
+    """
     if isinstance(tree, Tensor):
         return function(name, tree)
+    if isinstance(tree, PackedSequence):
+        if not unpack:
+            return tree._replace(data=function(name, tree.data))
+        if tree.data.is_meta:  # its order is on another device, and does not matter
+            tree = PackedSequence(tree.data, tree.batch_sizes)
+        x = function(name, pad_packed_sequence(tree)[0])
+        return PackedSequence(x.flatten(0, 1), tree.batch_sizes.new_full((len(x),), x.shape[1]))
     if not tensors_in(tree):
         return tree
-    mapped = {k: map_tensors(function, v, _join(name, k)) for k, v in _children(tree) or ()}
+    mapped = {k: map_tensors(function, v, _join(name, k), unpack) for k, v in _children(tree) or ()}
     if type(tree) is dict:
         return mapped
     if isinstance(tree, (list, tuple)):

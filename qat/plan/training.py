@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, straight_through
-from qat.numerics.scales import activation_grid
 from qat.ops.base import Call
 from qat.ops.clamp import CLAMP
 from qat.ops.constants import fake_quantize_constant
+from qat.ops.embedding import EMBEDDING
+from qat.ops.recurrent.cell import scale_kinds
+from qat.ops.recurrent.layer import Recurrent
+from qat.ops.recurrent.simulation import round_weights, simulate
 from qat.ops.weighted import Weighted, weight_grids
 from qat.plan.passes import ModelState, Pass, compute
 from qat.plan.ranges import union
@@ -20,14 +23,15 @@ from qat.plan.sites import Plan, Site, Step
 class FakeQuantPass(Pass):
     """Rounds to the grids as they stood when the call began, and notes each output's range.
 
-    So one pass over a tensor does both. Only a plan's first training call looks at a tensor
-    twice, to start the ranges that it has none for.
+    So one pass over a tensor does both. Only the first training call to reach a step looks at its
+    tensor twice, to start the range if there is none.
     """
 
     def __init__(self, state: ModelState, plan: Plan, scope: Scope, strict: bool = False) -> None:
         super().__init__(state, plan, scope, strict)
         self.grids = state.ranges.grids(plan)
-        self.unseeded = set() if strict or plan.trained else set(range(len(plan.steps)))
+        unmet = plan.unmet if plan.trained else range(len(plan.steps))
+        self.unseeded = set(() if strict else unmet)
         self.rounds_probabilities = strict or state.rounds_every_output
         self._weight_grids: dict[int, Tensor] = {}
         self._seen: list[tuple[str, tuple[Any, ...], Tensor]] = []
@@ -43,15 +47,22 @@ class FakeQuantPass(Pass):
         # A submodule's argument is another step's output, and that step has already observed it.
         return self.round(step, x, observe=step.layer is None) if step.rounds else x
 
-    def run_site(self, site: Site, call: Call) -> Tensor:
+    def run_site(self, site: Site, call: Call) -> Any:
         step = site.step
         if site.first and step.layer is not None and step.layer.quantized:
+            if isinstance(call.op, Recurrent):
+                return self.run_recurrent(step, call)
             call = self.round_constants(step, call)
         if not (site.last and step.rounds):
             return compute(call)
         if call.op is CLAMP:
             return self.round(step, call.operands[0], call.settings)
         result = compute(call)
+        if isinstance(result, tuple):
+            return self.round(step, result[0]), *result[1:]
+        if call.op is EMBEDDING and (table := call.parameters[0]) is not None:
+            self.round(step, table.detach())  # the range covers rows that this batch lacks, too
+            return self.round(step, result, observe=False)
         if call.op.fixed is None or step.fixed is None:
             return self.round(step, result)
         if step.feeds_only_loss and not self.rounds_probabilities:
@@ -59,6 +70,30 @@ class FakeQuantPass(Pass):
         # A fixed range clips nothing, so there is no mask: the function's own output is all that
         # its backward pass needs.
         return straight_through(self.round(step, result.detach()), result)
+
+    def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:
+        assert step.layer is not None
+        parts = self.parts_of(step)
+        if step.index in self.unseeded:
+            with torch.no_grad():
+                _, values = simulate(call)
+            for name, part in parts.items():
+                self._seed(part, _range_of(values[name]))
+        grids = {name: self.grid_of(part.index) for name, part in parts.items()}
+        call = round_weights(step.layer, call, self.grid_of(step.inputs[0]), grids["hidden"])
+        results, values = simulate(call, step.layer, grids)
+        self.note_parts(step, values)
+        return results
+
+    def parts_of(self, step: Step) -> dict[str, Step]:
+        assert step.layer is not None
+        parts = [step, *(self.plan.steps[index] for index in step.inner)]
+        return dict(zip(scale_kinds(step.layer), parts, strict=True))
+
+    def note_parts(self, step: Step, values: dict[str, list[Tensor]]) -> None:
+        for name, part in self.parts_of(step).items():
+            if part.observes is not None:
+                self._note(part, _range_of(values[name]))
 
     def round_constants(self, step: Step, call: Call) -> Call:
         if isinstance(call.op, Weighted):
@@ -68,7 +103,7 @@ class FakeQuantPass(Pass):
                 self._weight_grids[step.index] = self._weight_grid(step, call)
             weight, _ = fake_quantize(weight, self._weight_grids[step.index], axis=0)
             return Call(call.op, call.operands, call.settings, (weight, bias))
-        if None not in step.inputs:
+        if None not in step.inputs or step.is_integer:
             return call
         operands = [
             fake_quantize_constant(x) if source is None else x
@@ -89,16 +124,27 @@ class FakeQuantPass(Pass):
     def round(
         self, step: Step, x: Tensor, bounds: tuple[float, float] = UNBOUNDED, observe: bool = True
     ) -> Tensor:
-        grid = self.grid_of(step.index).to(x.device)
-        if step.index in self.unseeded and step.fixed is None:
-            self.unseeded.remove(step.index)
-            _, seen = fake_quantize(x.detach(), grid, None, bounds)
-            own = activation_grid(seen[0, 0], seen[0, 1]).nan_to_num(0)
-            grid = self.grids[step.index] = grid.where(grid[0] > 0, own)
-        result, seen = fake_quantize(x, grid, None, bounds)
-        if observe and step.observes is not None and not self.is_repeat:
-            self._seen.append((step.observes, () if self.claim is None else self.claim.key, seen))
+        if step.index in self.unseeded:
+            self._seed(step, fake_quantize(x.detach(), x.new_zeros(3).float(), None, bounds)[1])
+        result, seen = fake_quantize(x, self.grid_of(step.index).to(x.device), None, bounds)
+        if observe:
+            self._note(step, seen)
         return result
+
+    def _seed(self, step: Step, seen: Tensor) -> None:
+        self.unseeded.discard(step.index)
+        grid = self.grid_of(step.index).to(seen.device)
+        own = step.format.grid(seen[0, 0], seen[0, 1]).where(seen.isfinite().all(), 0)
+        self.grids[step.index] = grid.where(grid[0] > 0, own)
+
+    def _note(self, step: Step, seen: Tensor) -> None:
+        if step.observes is not None and not self.is_repeat:
+            self._seen.append((step.observes, () if self.claim is None else self.claim.key, seen))
+
+
+def _range_of(values: list[Tensor]) -> Tensor:
+    extremes = torch.stack([end for x in values if x.numel() for end in x.detach().aminmax()])
+    return torch.stack(extremes.aminmax())[None].float()
 
 
 class FloatPass(FakeQuantPass):
@@ -110,3 +156,8 @@ class FloatPass(FakeQuantPass):
 
     def round_constants(self, step: Step, call: Call) -> Call:
         return call
+
+    def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:
+        results, values = simulate(call)
+        self.note_parts(step, values)
+        return results

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 import torch
 
-from qat.numerics.scales import INT8_STEPS, Quantization, shift_safe_scale
+from qat.numerics.scales import Quantization, shift_safe_scale
 from qat.tflite.graph import Graph, Node, Operator, Tensor
 from qat.tflite.layout import (
     Order,
     Shape,
     Value,
-    channels_last_order,
     inverse,
     permuted,
     plain_order,
@@ -27,6 +26,10 @@ from qat.tflite.ops.movement import (
     Pad,
     PadV2,
     Reshape,
+    Reverse,
+    Slice,
+    Split,
+    StridedSlice,
     Transpose,
 )
 
@@ -36,19 +39,36 @@ Bounds = tuple[float, float]
 class Builder:
     """Appends to `graph`. A quantization of None means float32 throughout."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: str = "reference") -> None:
         self.graph = Graph()
+        self.target = target
         self.scope = ""  # names what is added next
         self._names: Counter[str] = Counter()
         self._made: dict[tuple[object, ...], Tensor] = {}
+        self._joined: dict[Tensor, tuple[int, Sequence[Tensor]]] = {}  # the axis and the parts
+
+    def subgraph(self, name: str) -> "Builder":
+        inner = Builder(self.target)
+        inner.scope, inner._names = self.scope, self._names
+        inner.graph.name = self.unique(f"{self.scope}/{name}")
+        return inner
 
     def unique(self, name: str) -> str:
         self._names[name] += 1
         count = self._names[name]
         return name if count == 1 else self.unique(f"{name}_{count - 1}")
 
-    def input(self, name: str, shape: Shape, quantization: Quantization | None) -> Tensor:
-        self.graph.inputs[name] = self._variable(name, shape, quantization)
+    def tensor(
+        self, name: str, shape: Shape, quantization: Quantization | None, plain: str = "float32"
+    ) -> Tensor:
+        """A tensor to be computed. `plain` is its type if it has no quantization."""
+        dtype = f"int{quantization.bits}" if quantization else plain
+        return Tensor(self.unique(name), shape, dtype, quantization)
+
+    def input(
+        self, name: str, shape: Shape, quantization: Quantization | None, plain: str = "float32"
+    ) -> Tensor:
+        self.graph.inputs[name] = self.tensor(name, shape, quantization, plain)
         return self.graph.inputs[name]
 
     def constant(
@@ -57,7 +77,7 @@ class Builder:
         dtype = str(data.dtype).removeprefix("torch.")
         return Tensor(self.unique(name), tuple(data.shape), dtype, quantization, data)
 
-    def indices(self, name: str, values: Sequence[object]) -> Tensor:
+    def indices(self, name: str, values: Sequence[object] | int) -> Tensor:
         data = torch.tensor(values, dtype=torch.int32, device="cpu")
         return self.constant(f"{self.scope}/{name}", data)
 
@@ -80,13 +100,18 @@ class Builder:
         The output takes the scope's name; that of a `helper` has the operator's name added.
         """
         name = f"{self.scope}/{operator.code.lower()}" if helper else self.scope
-        node = Node(operator, list(inputs), self._variable(name, tuple(shape), quantization))
+        plain = "int32" if inputs[0].dtype == "int32" else "float32"
+        output = self.tensor(name, tuple(shape), quantization, plain)
         data = [tensor.data for tensor in inputs if tensor.data is not None]
-        if len(data) == len(inputs):
-            node.output.data = operator.run(node, *data)
+        if len(data) == len(inputs) and (quantization or operator.only_moves):
+            output.data = operator.run(Node(operator, list(inputs), [output], self.target), *data)
         else:
-            self.graph.nodes.append(node)
-        return node.output
+            self.add(operator, inputs, [output])
+        return output
+
+    def add(self, operator: Operator, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Node:
+        self.graph.nodes.append(Node(operator, list(inputs), list(outputs), self.target))
+        return self.graph.nodes[-1]
 
     def emit_clamped(
         self,
@@ -104,7 +129,7 @@ class Builder:
         return self.clamp(self.emit(operator, inputs, shape, quantization), bounds)
 
     def clamp(self, tensor: Tensor, bounds: Bounds) -> Tensor:
-        """Clamp, except where int8 itself saturates at the level nearest to the bound."""
+        """Clamp, except where the type itself saturates at the level nearest to the bound."""
         least, greatest = -math.inf, math.inf
         if quantization := tensor.quantization:
             scale, lowest, highest = quantization.grid
@@ -128,7 +153,7 @@ class Builder:
         if key not in self._made:
             source, operator = value.tensor, Quantize() if quantization else Dequantize()
             if source.quantization and quantization:
-                safe = shift_safe_scale(INT8_STEPS, source.q.scale)
+                safe = shift_safe_scale(2**source.q.bits - 1, source.q.scale)
                 if quantization.scale < safe:  # too far for one 32-bit shift
                     source = self.convert(value, quantization.widened_to(2 * safe)).tensor
             self._made[key] = self.emit(operator, [source], source.shape, quantization, helper=True)
@@ -166,7 +191,44 @@ class Builder:
             return tensors[0]
         shape = list(tensors[0].shape)
         shape[axis] = sum(tensor.shape[axis] for tensor in tensors)
-        return self.emit(Concatenation(axis), tensors, shape, tensors[0].quantization)
+        whole = self.emit(Concatenation(axis), tensors, shape, tensors[0].quantization)
+        self._joined[whole] = axis, tensors
+        return whole
+
+    def split(self, tensor: Tensor, axis: int, count: int) -> list[Tensor]:
+        if count == 1:
+            return [tensor]
+        shape = (*tensor.shape[:axis], tensor.shape[axis] // count, *tensor.shape[axis + 1 :])
+        parts = [
+            self.tensor(f"{self.scope}/part", shape, tensor.quantization) for _ in range(count)
+        ]
+        self.add(Split(count), [self.indices("axis", axis), tensor], parts)
+        return parts
+
+    def slice(self, tensor: Tensor, spans: Sequence[range]) -> Tensor:
+        """A block, given by a rising range on each axis."""
+        shape = tuple(map(len, spans))
+        if shape == tensor.shape:
+            return tensor
+        axis, parts = self._joined.get(tensor, (0, ()))
+        span = spans[axis]
+        for part in parts:
+            if span[0] >= 0 and span[-1] < part.shape[axis]:  # no need to join the others
+                return self.slice(part, [*spans[:axis], span, *spans[axis + 1 :]])
+            span = range(span.start - part.shape[axis], span.stop - part.shape[axis], span.step)
+        inputs = [tensor, self.indices("start", [span[0] for span in spans])]
+        if all(span.step == 1 for span in spans):
+            inputs.append(self.indices("size", shape))
+            return self.emit(Slice(), inputs, shape, tensor.quantization, helper=True)
+        inputs.append(self.indices("stop", [span[-1] + 1 for span in spans]))
+        inputs.append(self.indices("step", [span.step for span in spans]))
+        return self.emit(StridedSlice(), inputs, shape, tensor.quantization, helper=True)
+
+    def reverse(self, tensor: Tensor, axis: int) -> Tensor:
+        if tensor.shape[axis] == 1:
+            return tensor
+        inputs = [tensor, self.indices("axis", [axis])]
+        return self.emit(Reverse(), inputs, tensor.shape, tensor.quantization, helper=True)
 
     def arrange(self, value: Value, order: Order | None = None) -> Tensor:
         """The tensor that holds `value` with its axes in `order`, by default PyTorch's."""
@@ -174,11 +236,8 @@ class Builder:
         order = order or plain_order(rank)
         if value.is_in(order):
             return self.reshape(value.tensor, permuted(value.shape, order))
-        for stored in plain_order(rank), channels_last_order(rank):
-            if value.is_in(stored):
-                return self._transpose(
-                    self.arrange(value, stored), permuted(inverse(stored), order)
-                )
+        if stored := value.order():
+            return self._transpose(self.arrange(value, stored), permuted(inverse(stored), order))
         # It was reshaped while out of order, so first put the stored axes in PyTorch's order.
         sizes, strides = zip(*value.layout, strict=True)
         sorting = tuple(sorted(range(len(sizes)), key=lambda axis: -strides[axis]))
@@ -193,6 +252,3 @@ class Builder:
                 Transpose(), inputs, shape, tensor.quantization, helper=True
             )
         return self._made[key]
-
-    def _variable(self, name: str, shape: Shape, quantization: Quantization | None) -> Tensor:
-        return Tensor(self.unique(name), shape, "int8" if quantization else "float32", quantization)

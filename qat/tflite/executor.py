@@ -8,12 +8,24 @@ from qat.tflite.graph import Graph, Tensor
 
 
 def trace(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Tensor, torch.Tensor]:
-    """The value of every input and computed tensor, on the device of the first input."""
+    """The last value of every input and computed tensor, on the device of the first input.
+
+    Variable tensors start at real zero, as after a reset.
+    """
     device = inputs[0].device
     values = dict(zip(graph.inputs.values(), inputs, strict=True))
+
+    def value_of(tensor: Tensor) -> torch.Tensor:
+        if tensor.data is not None:
+            return tensor.data.to(device)
+        if tensor.is_variable and tensor not in values:
+            return tensor.q.quantize(torch.zeros(tensor.shape, device=device))
+        return values[tensor]
+
     for node in graph.nodes:
-        operands = [values[t] if t.data is None else t.data.to(device) for t in node.inputs]
-        values[node.output] = node.operator.run(node, *operands).reshape(node.output.shape)
+        results = node.operator.run_all(node, *map(value_of, node.inputs))
+        for tensor, result in zip(node.operator.results(node), results, strict=True):
+            values[tensor] = result.reshape(tensor.shape)
     return values
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import torch
 
 from qat.errors import QatError
 from qat.numerics.scales import Quantization
+
+Item = TypeVar("Item")
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class Tensor:
     dtype: str
     quantization: Quantization | None = None
     data: torch.Tensor | None = None
+    is_variable: bool = False  # it keeps its value between calls
 
     @property
     def size(self) -> int:
@@ -35,36 +38,68 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Operator(ABC):
+class Operator:
     """A builtin operator. Its fields are its flatbuffer options, in snake case."""
 
     code: ClassVar[str]
     options_table: ClassVar[str | None] = None
     int8_version: ClassVar[int] = 2
+    int16_version: ClassVar[int] = 3
+    slot_count: ClassVar[int] = 0  # how many inputs to list, if some may be absent
     # Whether each output element depends only on the same element of each input.
     elementwise: ClassVar[bool] = False
+    only_moves: ClassVar[bool] = False  # and so runs on any type
 
     def version(self, node: Node) -> int:
         """The oldest version of the kernel that can run `node`."""
-        return self.int8_version if node.inputs[0].dtype == "int8" else 1
+        types = node.inputs[0].dtype, node.output.dtype
+        return (
+            self.int16_version if "int16" in types else self.int8_version if "int8" in types else 1
+        )
+
+    def results(self, node: Node) -> list[Tensor]:
+        """The tensors that the node writes."""
+        return node.outputs
 
     def operations(self, node: Node) -> int:
         """The arithmetic in one call, with a multiply-accumulate counted as one."""
         return node.output.size
 
-    def check(self, node: Node) -> None:  # noqa: B027
+    def check(self, node: Node) -> None:
         """Refuse what the runtime would compute wrongly, or abort on."""
 
-    @abstractmethod
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        """The output, as LiteRT's reference kernel computes it."""
+        """The one output, as the kernel of the node's target computes it."""
+        raise NotImplementedError
+
+    def run_all(self, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
+        """The values of `results`."""
+        return [self.run(node, *values)]
 
 
 @dataclass(eq=False)
 class Node:
     operator: Operator
     inputs: list[Tensor]
-    output: Tensor
+    outputs: list[Tensor]
+    target: str = "reference"
+    slots: Sequence[int] = ()  # each input's position, if some are absent
+    intermediates: Sequence[Tensor] = ()
+    subgraphs: Sequence[Graph] = ()
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def by_slot(self, items: Sequence[Item]) -> dict[int, Item]:
+        """One item for each input, by the input's position."""
+        return dict(zip(self.slots or range(len(items)), items, strict=True))
+
+    def walk(self) -> Iterator[Node]:
+        """This node and those of its subgraphs."""
+        yield self
+        for subgraph in self.subgraphs:
+            yield from subgraph.walk()
 
     def require(self, condition: bool, rule: str) -> None:
         if not condition:
@@ -78,9 +113,14 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
+    name: str = "main"
+
+    def walk(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield from node.walk()
 
     def tensors(self) -> list[Tensor]:
-        used = [tensor for node in self.nodes for tensor in (*node.inputs, node.output)]
+        used = [t for n in self.nodes for t in (*n.inputs, *n.outputs, *n.intermediates)]
         return list(dict.fromkeys([*self.inputs.values(), *used]))
 
     def readers(self) -> dict[Tensor, list[Node | None]]:
@@ -94,8 +134,9 @@ class Graph:
         return readers
 
     def drop_unused_nodes(self) -> None:
-        needed = set(self.outputs.values())
+        needed, kept = set(self.outputs.values()), []
         for node in reversed(self.nodes):
-            if node.output in needed:
+            if needed.intersection(node.operator.results(node)):
                 needed.update(node.inputs)
-        self.nodes = [node for node in self.nodes if node.output in needed]
+                kept.append(node)
+        self.nodes = kept[::-1]

@@ -66,6 +66,11 @@ class Value:
         shape = permuted(tensor.shape, inverse(order))
         return cls(tensor, shape, layout_of(shape, order))
 
+    @classmethod
+    def held(cls, tensor: Tensor, shape: Shape, order: Order) -> Self:
+        """The value of `shape` whose axes lie in `order` in the memory of `tensor`."""
+        return cls(tensor, shape, layout_of(shape, order))
+
     @property
     def quantization(self) -> Quantization | None:
         return self.tensor.quantization
@@ -79,6 +84,26 @@ class Value:
     def is_in(self, order: Order) -> bool:
         return self.layout == layout_of(self.shape, order)
 
+    def order(self) -> Order | None:
+        """An order that it is in, unless a reshape has cut across its stored axes."""
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+
+        def position(axis: int) -> int:
+            homes = (
+                i for i, (n, step) in enumerate(self.layout) if step <= strides[axis] < n * step
+            )
+            return next(homes, -1)
+
+        order = tuple(sorted(plain_order(len(self.shape)), key=position))
+        usual = plain_order(len(order)), channels_last_order(len(order))
+        return next((each for each in (*usual, order) if self.is_in(each)), None)
+
+    def transposed(self, axes: Order) -> Self:
+        """PyTorch's `permute`, which costs nothing either. The value must be in some order."""
+        order, shape = self.order(), permuted(self.shape, axes)
+        assert order is not None
+        return type(self)(self.tensor, shape, layout_of(shape, permuted(inverse(axes), order)))
+
 
 def cheapest_order(values: Sequence[Value]) -> Order:
     """The order for an op that works in any. Channels-last wins once any operand has it."""
@@ -88,6 +113,7 @@ def cheapest_order(values: Sequence[Value]) -> Order:
     if any(value.is_in(last) and not value.is_in(plain) for value in computed):
         return last
     if any(not value.is_in(last) for value in computed):
-        return plain
+        is_plain = any(value.is_in(plain) for value in computed)
+        return plain if is_plain else computed[0].order() or plain
     # Either order is free. Follow the stored shape, which saves a RESHAPE.
     return plain if all(value.tensor.shape == value.shape for value in computed) else last

@@ -15,7 +15,7 @@ from ai_edge_litert import schema_py_generated as schema
 from qat.errors import QatError
 from qat.numerics.scales import Quantization
 from qat.tflite.graph import Graph, Node, Tensor
-from qat.tflite.ops import OPERATORS
+from qat.tflite.ops import OPERATORS, While
 from qat.tflite.schema import (
     FILE_IDENTIFIER,
     METADATA_NAME,
@@ -24,7 +24,7 @@ from qat.tflite.schema import (
     option_name,
 )
 
-_RUNNABLE_TYPES = ("int8", "int32", "float32")
+_RUNNABLE_TYPES = ("bool", "int8", "int16", "int32", "int64", "float32")
 
 
 @dataclass
@@ -33,11 +33,14 @@ class StoredOperator:
     options: Any
     inputs: list[Tensor]
     outputs: list[Tensor]
+    slots: list[int]  # the positions of the inputs that are present
+    intermediates: list[Tensor]
 
 
 @dataclass
 class StoredSubgraph:
     name: str
+    tensors: list[Tensor]
     operators: list[StoredOperator]
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -50,14 +53,21 @@ class StoredModel:
     constants: dict[Tensor, bytes]
     metadata: dict[str, Any]
 
-    def graph(self) -> Graph:
-        """The main subgraph, ready for the executor."""
-        main = self.subgraphs[0]
+    def graph(self, target: str = "reference", number: int = 0) -> Graph:
+        """A subgraph, by default the main one, ready for the executor."""
+        stored = self.subgraphs[number]
         graph = Graph(
-            [_node(operator) for operator in main.operators],
-            {tensor.name: tensor for tensor in main.inputs},
-            {tensor.name: tensor for tensor in main.outputs},
+            [_node(operator, target) for operator in stored.operators],
+            {tensor.name: tensor for tensor in stored.inputs},
+            {tensor.name: tensor for tensor in stored.outputs},
+            stored.name,
         )
+        for node in graph.nodes:
+            if isinstance(node.operator, While):
+                called = dataclasses.astuple(node.operator)
+                if not all(number < inner < len(self.subgraphs) for inner in called):
+                    raise QatError("a WHILE must call subgraphs that come after its own")
+                node.subgraphs = [self.graph(target, inner) for inner in called]
         for tensor in graph.tensors():
             if tensor.dtype not in _RUNNABLE_TYPES:
                 raise QatError(f"tensor {tensor.name!r} is {tensor.dtype}, which cannot be run")
@@ -104,11 +114,13 @@ def _parse(content: bytes) -> StoredModel:
                 operator.builtinOptions,
                 _select(tensors, operator.inputs),
                 _select(tensors, operator.outputs),
+                [slot for slot, index in enumerate(_items(operator.inputs)) if index >= 0],
+                _select(tensors, operator.intermediates),
             )
             for operator in _items(subgraph.operators)
         ]
         ends = _select(tensors, subgraph.inputs), _select(tensors, subgraph.outputs)
-        subgraphs.append(StoredSubgraph(_text(subgraph.name), operators, *ends))
+        subgraphs.append(StoredSubgraph(_text(subgraph.name), tensors, operators, *ends))
     notes = [buffers[m.buffer] for m in _items(model.metadata) if _text(m.name) == METADATA_NAME]
     return StoredModel(content, subgraphs, constants, json.loads(notes[0]) if notes else {})
 
@@ -140,17 +152,20 @@ def _operator_name(code: schema.OperatorCodeT) -> str:
 def _tensor(stored: schema.TensorT) -> Tensor:
     dtype = TYPE_NAMES.get(stored.type, f"type_{stored.type}")
     tensor = Tensor(_text(stored.name), tuple(map(int, _items(stored.shape))), dtype)
+    tensor.is_variable = stored.isVariable
     if stored.quantization and (scales := _items(stored.quantization.scale)):
         zero_point, *_ = _items(stored.quantization.zeroPoint) or [0]
         axis = stored.quantization.quantizedDimension
-        tensor.quantization = Quantization(tuple(scales), int(zero_point), axis)
+        bits = 16 if dtype == "int16" else 8
+        tensor.quantization = Quantization(tuple(scales), int(zero_point), axis, bits)
     return tensor
 
 
-def _node(stored: StoredOperator) -> Node:
+def _node(stored: StoredOperator, target: str) -> Node:
     if stored.code not in OPERATORS:
         raise QatError(f"the executor has no {stored.code} operator")
     kind = OPERATORS[stored.code]
     fields = dataclasses.fields(kind) if stored.options else ()
     options = {field.name: getattr(stored.options, option_name(field.name)) for field in fields}
-    return Node(kind(**options), stored.inputs, stored.outputs[0])
+    ends = stored.inputs, stored.outputs
+    return Node(kind(**options), *ends, target, stored.slots, stored.intermediates)

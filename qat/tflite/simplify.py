@@ -1,8 +1,9 @@
-"""The layout pass: removes transposes next to dense layers by reordering their weights.
+"""Tidies a finished graph. Transposes next to dense layers go, by reordering their weights.
 
 Sums of integers do not depend on the order of their terms, so no value changes.
 """
 
+import functools
 from dataclasses import replace
 
 import torch
@@ -23,6 +24,7 @@ def simplify(graph: Graph) -> None:
             absorber.into_rows(node)
     _merge_reshapes(graph)
     graph.drop_unused_nodes()
+    _share_constants(graph)
 
 
 class _Absorber:
@@ -128,3 +130,19 @@ def _merge_reshapes(graph: Graph) -> None:
                 sources[t] if t in sources and sources[t].shape == t.shape else t
                 for t in node.inputs
             ]
+
+
+def _share_constants(graph: Graph) -> None:
+    """A layer that is called again repeats its weights, and its many scales with them."""
+    known: dict[tuple[object, ...], Tensor] = {}
+
+    @functools.cache
+    def shared(t: Tensor) -> Tensor:
+        if t.data is None:
+            return t
+        return known.setdefault(
+            (t.shape, t.dtype, t.quantization, t.data.cpu().numpy().tobytes()), t
+        )
+
+    for node in graph.walk():
+        node.inputs = list(map(shared, node.inputs))

@@ -18,17 +18,19 @@ _LAST_BYTE_CODE = 127
 
 
 def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
-    for node in graph.nodes:
+    nodes = list(graph.walk())
+    for node in nodes:
         node.operator.check(node)
 
-    tensors = graph.tensors()
-    index = {tensor: position for position, tensor in enumerate(tensors)}
+    graphs = [graph, *(subgraph for node in nodes for subgraph in node.subgraphs)]
+    numbers = {id(each): number for number, each in enumerate(graphs)}
+    indices = [{tensor: i for i, tensor in enumerate(each.tensors())} for each in graphs]
     # Buffer 0 is empty by convention. Equal constants share one buffer.
-    contents = {tensor: _content(tensor) for tensor in tensors}
+    contents = {tensor: _content(tensor) for index in indices for tensor in index}
     note = json.dumps(metadata or {}, sort_keys=True).encode()
     note += b" " * (-len(note) % BUFFER_ALIGNMENT)
     buffers = {data: i for i, data in enumerate(dict.fromkeys([b"", *contents.values(), note]))}
-    codes = list(dict.fromkeys(map(_code, graph.nodes)))
+    codes = list(dict.fromkeys(map(_code, nodes)))
 
     builder = flatbuffers.Builder(sum(map(len, buffers)) + 1024)
     # A flatbuffer is built back to front. With the note last, any truncation shows.
@@ -44,20 +46,21 @@ def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
         ],
         subgraphs=[
             schema.SubGraphT(
-                name="main",
-                tensors=[_tensor(tensor, buffers[contents[tensor]]) for tensor in tensors],
-                inputs=[index[tensor] for tensor in graph.inputs.values()],
-                outputs=[index[tensor] for tensor in graph.outputs.values()],
-                operators=[_operator(n, codes.index(_code(n)), index) for n in graph.nodes],
+                name=each.name,
+                tensors=[_tensor(tensor, buffers[contents[tensor]]) for tensor in index],
+                inputs=[index[tensor] for tensor in each.inputs.values()],
+                outputs=[index[tensor] for tensor in each.outputs.values()],
+                operators=[_operator(n, codes.index(_code(n)), index, numbers) for n in each.nodes],
             )
+            for each, index in zip(graphs, indices, strict=True)
         ],
         buffers=packed,
         metadata=[schema.MetadataT(name=METADATA_NAME, buffer=buffers[note])],
         signatureDefs=[
             schema.SignatureDefT(
                 signatureKey=SIGNATURE,
-                inputs=_signature(graph.inputs, index),
-                outputs=_signature(graph.outputs, index),
+                inputs=_signature(graph.inputs, indices[0]),
+                outputs=_signature(graph.outputs, indices[0]),
             )
         ],
     )
@@ -94,6 +97,7 @@ def _tensor(tensor: Tensor, buffer: int) -> schema.TensorT:
         type=getattr(schema.TensorType, tensor.dtype.upper()),
         buffer=buffer,
         hasRank=True,
+        isVariable=tensor.is_variable,
     )
     if tensor.quantization:
         result.quantization = schema.QuantizationParametersT(
@@ -104,14 +108,21 @@ def _tensor(tensor: Tensor, buffer: int) -> schema.TensorT:
     return result
 
 
-def _operator(node: Node, code: int, index: Mapping[Tensor, int]) -> schema.OperatorT:
+def _operator(
+    node: Node, code: int, index: Mapping[Tensor, int], graph_numbers: Mapping[int, int]
+) -> schema.OperatorT:
+    inputs = node.by_slot([index[tensor] for tensor in node.inputs])
     result = schema.OperatorT(
         opcodeIndex=code,
-        inputs=[index[tensor] for tensor in node.inputs],
-        outputs=[index[node.output]],
+        inputs=[inputs.get(slot, -1) for slot in range(node.operator.slot_count or len(inputs))],
+        outputs=[index[tensor] for tensor in node.outputs],
+        intermediates=[index[tensor] for tensor in node.intermediates] or None,
     )
     if table := node.operator.options_table:
         options = {option_name(k): v for k, v in dataclasses.asdict(node.operator).items()}
+        if node.subgraphs:
+            numbers = [graph_numbers[id(subgraph)] for subgraph in node.subgraphs]
+            options = dict(zip(options, numbers, strict=True))
         result.builtinOptionsType = getattr(schema.BuiltinOptions, table)
         result.builtinOptions = getattr(schema, f"{table}T")(**options)
     return result

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from qat.numerics import fixed_point as fp
 
-int32s = st.integers(fp.INT32_MIN, fp.INT32_MAX)
+int32s = st.integers(-(2**31), fp.INT32_MAX)
 
 
 def nearest(value):
@@ -55,14 +55,7 @@ def test_split_multiplier_at_its_limits(multiplier, expected):
     assert list(map(int, parts)) == expected
 
 
-@given(st.integers(-(2**31), 0))
-def test_exp_of_negative(a):
-    assert fp.exp_of_negative(torch.tensor(a), 5) / 2**31 == pytest.approx(
-        math.exp(a / 2**26), abs=5e-7
-    )
-
-
-@given(st.integers(0, fp.INT32_MAX))
-def test_reciprocal_of_one_plus(a):
-    result = int(fp.reciprocal_of_one_plus(torch.tensor(a)))
-    assert result == pytest.approx(2**62 / (2**31 + a), abs=16)
+@given(st.floats(1e-12, 1e6))
+def test_a_number_splits_as_a_tensor_does(multiplier):
+    parts = fp.split_multiplier(torch.tensor(multiplier, dtype=torch.float64))
+    assert fp.split_number(multiplier) == tuple(map(int, parts))

@@ -58,6 +58,46 @@ def test_a_block_that_training_sometimes_skips():
     assert_exact(model, x)
 
 
+@pytest.mark.parametrize("skipped", [(0,), (1,), (2,), (0, 1), (0, 2), (0, 1, 2)])
+def test_layers_that_a_loop_drops_in_training(skipped):
+    def dropping(m, x):
+        for index, block in enumerate(m.blocks):
+            x = x if m.training and index in m.skipped else x + block(x)
+        return x
+
+    model = Net(dropping, blocks=nn.ModuleList(nn.Linear(6, 6) for _ in range(3)))
+    x = torch.randn(64, 6)
+    qat.prepare(model)
+    for model.skipped in skipped, (), skipped:
+        assert len(model(x).unique()) <= 256
+    counts = [int(row[2]) for name, row in ranges(model).items() if name.startswith("add")]
+    assert counts == [1 if index in skipped else 3 for index in range(3)]
+
+
+def test_training_follows_an_attribute_that_changes_the_path():
+    model = two_layers(
+        lambda m, x: m.a(x).relu() if m.stage == 0 else m.a(x) if m.stage == 1 else m.b(m.a(x))
+    )
+    x = torch.randn(64, 6)
+    for model.stage in 0, 1, 2, 0, 1:
+        model.train()(x)
+        y = model(x)
+        assert len(y.unique()) <= 256
+        assert (y.min() < 0) == (model.stage > 0)
+        torch.testing.assert_close(model.eval()(x), y, rtol=0, atol=0.05)
+
+
+def test_a_clamp_that_only_eval_applies_is_reported():
+    model = two_layers(lambda m, x: m.a(x) if m.training else m.a(x).clamp(0, 1))
+    with pytest.warns(qat.QatWarning, match="skips a clamp that eval\\(\\) fuses into a"):
+        model(torch.randn(4, 6))
+
+
+def test_turns_of_a_loop_with_other_settings_have_their_own_ranges():
+    model, x = two_layers(lambda m, x: [m.a(x * k) for k in (1.0, 100.0)]), torch.randn(64, 6)
+    assert len(model(x)[0].unique()) > 100
+
+
 def test_an_ambiguous_match_is_an_error():
     def two_views(m, x):
         return m.a(x.flip(0)) + m.a(x.roll(1)) if m.training else m.a(x)

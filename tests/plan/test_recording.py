@@ -22,6 +22,8 @@ REFUSALS = {
     ),
     "reads a tensor's value with numpy": lambda m, x: m.a(torch.from_numpy(x.numpy())),
     "random even in eval mode": lambda m, x: m.a(x + torch.randn_like(x)),
+    "constant that holds NaN or infinity": lambda m, x: m.a(x) + torch.tensor(-torch.inf),
+    "as torch.int64": lambda m, x: m.a(x).long() + 1,
     "in place through a view": through_a_view,
 }
 

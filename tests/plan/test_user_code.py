@@ -189,3 +189,23 @@ def test_compiling_with_no_graph_break(backend, device):
     with torch.no_grad():
         assert compiled.eval()(x).equal(model(x))
     assert exported(compiled) == exported(model)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: torch.stack([m.a(row) for row in x]),
+        lambda m, x: m.a(x[0].T.T),
+        lambda m, x: m.rnn(2 * x)[0].relu(),
+        lambda m, x: m.a(torch._dynamo.graph_break() or x.relu()),
+    ],
+    ids=["iteration", "T", "LSTM", "graph break"],
+)
+@pytest.mark.parametrize("steps", [0, 1])
+def test_what_the_compiler_cannot_follow_runs_eagerly_and_stays_quantized(function, steps):
+    torch.compiler.reset()
+    model, x = Net(function, a=nn.Linear(5, 5), rnn=nn.LSTM(5, 5)), torch.randn(2, 3, 5)
+    twin = copy.deepcopy(trained(qat.prepare(model), x, steps=steps))
+    compiled = torch.compile(model, backend="aot_eager")
+    for mode in True, True, False:
+        assert compiled.train(mode)(x).equal(twin.train(mode)(x))

@@ -3,15 +3,19 @@ import torch
 
 from qat.tflite.executor import trace
 from qat.tflite.reader import read
-from qat.tflite.runtime import Runtime
+from qat.tflite.runtime import open_on
 
 
 @pytest.mark.parametrize(
-    "name", ["kws_ref_model", "pretrainedResnet_quant", "ad01_int8", "micro_speech_quantized"]
+    "name",
+    [
+        *("kws_ref_model", "pretrainedResnet_quant", "ad01_int8", "micro_speech_quantized"),
+        *("trained_lstm_int8", "micro_speech_lstm"),
+    ],
 )
-def test_reproduces_every_tensor_of_a_converter_written_model(name, real_data, device):
+def test_reproduces_every_tensor_of_a_converter_written_model(name, real_data, target, device):
     stored = read(real_data(f"tflite/{name}.tflite"))
-    graph, runtime = stored.graph(), Runtime(stored.content, keep_all=True)
+    graph = stored.graph(target)
     (source,) = graph.inputs.values()
     for spread in range(2, 128, 5):
         x = (
@@ -19,6 +23,7 @@ def test_reproduces_every_tensor_of_a_converter_written_model(name, real_data, d
             .clamp(-128, 127)
             .to(torch.int8)
         )
+        runtime = open_on(target, stored.content, keep_all=True)  # afresh, as LSTMs keep state
         runtime([x])
         expected = runtime.tensors()
         for tensor, value in trace(graph, [x.to(device)]).items():

@@ -14,16 +14,17 @@ from qat.numerics.scales import Quantization
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.executor import execute
-from qat.tflite.ops.activations import PROBABILITY, SIGNED_UNIT
+from qat.tflite.ops.activations import INT16_UNIT, PROBABILITY, SIGNED_UNIT
 from qat.tflite.ops.common import Padding
 from qat.tflite.reader import parse
-from qat.tflite.runtime import Runtime
+from qat.tflite.runtime import open_on
 from qat.tflite.writer import serialize
 
 
 class Case(Builder):
-    def __init__(self, seed):
-        super().__init__()
+    def __init__(self, seed, target="reference", bits=8):
+        super().__init__(target)
+        self.bits = bits
         self.scope, self.ties = "op", seed % 2 == 0
         self.random = random.Random(seed)
         self.int = self.random.randint
@@ -34,6 +35,8 @@ class Case(Builder):
         return 2.0 ** (round(exponent) if self.ties else exponent)
 
     def q(self, around=0.05, octaves=3):
+        if self.bits == 16:
+            return Quantization((self.scale(around, octaves),), bits=16)
         return Quantization((self.scale(around, octaves),), self.int(-128, 127))
 
     def shape(self, rank=None, most=7):
@@ -48,6 +51,7 @@ class Case(Builder):
         scales = [self.scale(0.01, 1) for _ in range(count if per_channel else 1)]
         data = torch.randint(-peak, peak + 1, shape, dtype=torch.int8)
         bias = torch.randint(-50 * peak, 50 * peak, (count,), dtype=torch.int32)
+        bias = bias.long() * 256 if self.bits == 16 else bias
         return (
             self.constant("w", data, Quantization(tuple(scales), axis=axis)),
             self.constant("b", bias, Quantization(tuple(s * x.q.scale for s in scales))),
@@ -116,7 +120,9 @@ def binary(case, kind):
         )
         first, second = (q.scale for q in quantizations)
         quantizations.append(
-            case.q(32 * first * second if kind is ops.Mul else max(first, second), 2)
+            case.q(
+                2 ** (case.bits - 3) * first * second if kind is ops.Mul else max(first, second), 2
+            )
         )
     inputs = list(map(case.x, shapes, quantizations))
     return case.emit(operator, inputs, torch.broadcast_shapes(*shapes), quantizations[2])
@@ -132,14 +138,18 @@ def mean(case, kind):
 
 
 def unary(case, kind):
-    x = case.x((case.int(1, 4), 256), case.q(octaves=5))
+    x = case.x((case.int(1, 4), 256), case.q(0.05 if case.bits == 8 else 2**-12, octaves=5))
     output = {ops.Logistic: PROBABILITY, ops.Tanh: SIGNED_UNIT, ops.Dequantize: None}
+    if case.bits == 16:
+        output.update({ops.Logistic: INT16_UNIT, ops.Tanh: INT16_UNIT})
     return case.emit(kind(), [x], x.shape, output.get(kind, case.q(x.q.scale)))
 
 
 def quantize(case, kind):
     if case.int(0, 1):
-        return unary(case, kind)
+        x, bits = case.x((500,)), case.bits
+        case.bits = case.random.choice([8, 16])
+        return case.emit(kind(), [x], x.shape, case.q(x.q.scale * 2.0 ** (bits - case.bits), 2))
     return case.emit(kind(), [case.input("x", (500,), None)], (500,), case.q(0.25, 2))
 
 
@@ -164,6 +174,33 @@ def sliced(case, kind):
     starts = [case.int(0, size - 1) for size in x.shape]
     sizes = [case.int(1, size - start) for size, start in zip(x.shape, starts, strict=True)]
     return case.emit(kind(), [x, case.indices("s", starts), case.indices("n", sizes)], sizes, x.q)
+
+
+def strided(case, _):
+    x = case.x((*case.shape(case.int(1, 3)), 9))
+    return case.slice(x, [range(case.int(0, n - 1), n, case.int(2, 3)) for n in x.shape])
+
+
+def updated(case, kind):
+    x = case.x(case.shape())
+    starts = [case.int(0, size - 1) for size in x.shape]
+    block = case.x(tuple(case.int(1, n - s) for n, s in zip(x.shape, starts, strict=True)), x.q)
+    return case.emit(kind(), [x, block, case.indices("s", starts)], x.shape, x.q)
+
+
+def reverse(case, _):
+    x = case.x(tuple(size + 1 for size in case.shape()))
+    return case.reverse(x, case.int(0, len(x.shape) - 1))
+
+
+def gather(case, kind):
+    table, rows = case.x((10, case.int(1, 9))), case.input("rows", case.shape(2), None, "int32")
+    return case.emit(kind(), [table, rows], (*rows.shape, table.shape[1]), table.q)
+
+
+def split(case, _):
+    x = case.x(tuple(3 * size for size in case.shape(most=3)))
+    return case.random.choice(case.split(x, case.int(0, len(x.shape) - 1), 3))
 
 
 def pad(case, kind):
@@ -193,25 +230,44 @@ MAKERS = {
     "TRANSPOSE": transpose,
     "SLICE": sliced,
     "CONCATENATION": concatenation,
+    "STRIDED_SLICE": strided,
+    "DYNAMIC_UPDATE_SLICE": updated,
+    "REVERSE_V2": reverse,
+    "GATHER": gather,
+    "SPLIT": split,
 }
+INT8_ONLY = {
+    *("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
+    *("MEAN", "RELU", "SOFTMAX", "GATHER"),
+}
+
+
+def test_every_operator_has_a_maker():
+    # These three are run on the interpreter by the tests of recurrent layers.
+    assert set(ops.OPERATORS) - set(MAKERS) == {"WHILE", "LESS", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
 
 
 def random_input(tensor):
     if tensor.quantization:
-        return torch.randint(-128, 128, tensor.shape, dtype=torch.int8)
+        least, greatest = tensor.q.limits
+        return torch.randint(least, greatest + 1, tensor.shape, dtype=tensor.q.dtype)
+    if tensor.dtype == "int32":
+        return torch.randint(10, tensor.shape, dtype=torch.int32)
     return torch.randint(-2000, 2000, tensor.shape) / 32
 
 
-@pytest.mark.parametrize("code", ops.OPERATORS)
-def test_operator_equals_litert(code, device):
-    for seed in range(120):
-        case = Case(seed)
+@pytest.mark.parametrize(
+    ("code", "bits"), [(c, b) for c in MAKERS for b in (8, 16) if b == 8 or c not in INT8_ONLY]
+)
+def test_operator_equals_the_runtime(code, bits, target, device):
+    for seed in range(60):
+        case = Case(seed, target, bits)
         case.graph.outputs["y"] = MAKERS[code](case, ops.OPERATORS[code])
         assert case.graph.nodes[-1].operator.code == code
         content = serialize(case.graph)
         inputs = list(map(random_input, case.graph.inputs.values()))
-        (expected,) = Runtime(content)(inputs)
-        for graph in case.graph, parse(content).graph():
+        (expected,) = open_on(target, content)(inputs)
+        for graph in case.graph, parse(content).graph(target):
             (actual,) = execute(graph, [x.to(device) for x in inputs])
             assert actual.cpu().equal(expected), f"seed {seed}"
 

@@ -13,13 +13,13 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_kernels_compile_to_wide_loads_and_exact_division(target):
+def test_kernels_compile_to_wide_loads_exact_division_and_tensor_cores(target):
     # In a process of its own, since a kernel defined for the interpreter cannot be compiled.
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_all.py"), target]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     kernels = json.loads(output)
-    assert len(kernels) == 8
+    assert len(kernels) == 16
     wide_load, division = (
         ("_load_dwordx4", "v_div_fixup_f32")
         if target == "gfx942"
@@ -27,6 +27,10 @@ def test_kernels_compile_to_wide_loads_and_exact_division(target):
     )
     for name, assembly in kernels.items():
         assert target in assembly
+        if name.startswith("steps"):
+            assert wide_load in assembly
+            assert ("v_mfma" if target == "gfx942" else "mma.sync") in assembly
+            continue
         assert wide_load in assembly or name.endswith("False")
         assert division in assembly or name.startswith("mask_gradient")
 

@@ -5,13 +5,14 @@ from typing import ClassVar
 
 import torch
 
-from qat.numerics import fixed_point, tables
-from qat.numerics.scales import INT8_MIN, Quantization
+from qat.numerics import fixed_point, functions, tables
+from qat.numerics.scales import Quantization
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import centered, to_output
 
 PROBABILITY = Quantization((1 / 256,), -128)
 SIGNED_UNIT = Quantization((1 / 128,), 0)
+INT16_UNIT = Quantization((2.0**-15,), bits=16)
 
 # SOFTMAX aborts the process when a row's exponentials, the largest being 1, add up to this.
 SOFTMAX_SUM_LIMIT = 512
@@ -36,8 +37,8 @@ class FixedRange(Operator):
         return 64 * node.output.size  # a conventional price for a transcendental function
 
     def check(self, node: Node) -> None:
-        fixed = node.output.quantization in (None, self.output_quantization)
-        node.require(fixed, f"the output {self.output_quantization}")
+        wanted = INT16_UNIT if node.inputs[0].dtype == "int16" else self.output_quantization
+        node.require(node.output.quantization in (None, wanted), f"the output {wanted}")
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,17 @@ class Logistic(FixedRange):
     code = "LOGISTIC"
     elementwise = True
     function = staticmethod(tables.logistic)
+    int16_table = staticmethod(tables.int16_logistic)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        table = tables.int8_table(self.function, node.inputs[0].q, node.output.q)
-        return table.to(values[0].device)[values[0].long() - INT8_MIN]
+        source = node.inputs[0].q
+        if source.bits == 16:
+            table = self.int16_table(source.scale)
+        elif node.target == "micro":
+            table = tables.micro_int8_table(isinstance(self, Tanh), source)
+        else:
+            table = tables.int8_table(self.function, source, node.output.q)
+        return tables.look_up(table, values[0]).to(source.dtype)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,7 @@ class Tanh(Logistic):
     code = "TANH"
     output_quantization = SIGNED_UNIT
     function = staticmethod(tables.tanh)
+    int16_table = staticmethod(tables.int16_tanh)
 
 
 @dataclass(frozen=True)
@@ -72,13 +81,22 @@ class Softmax(FixedRange):
         if node.output.quantization:
             node.require(self.beta * node.inputs[0].q.scale > 2**-26, "an input scale over 2**-26")
 
-    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        (x,) = values
+    def may_abort(self, node: Node) -> bool:
+        return node.output.quantization is not None and node.output.shape[-1] >= SOFTMAX_SUM_LIMIT
+
+    def aborts(self, node: Node, x: torch.Tensor) -> bool:
+        return bool((self._terms(node, x)[1] >= SOFTMAX_SUM_LIMIT << 19).any())
+
+    def _terms(self, node: Node, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The exponentials, and each row's sum with 19 fraction bits."""
         below_peak = x.amax(dim=-1, keepdim=True).long() - x
         exponentials = self._exponentials(node.inputs[0].q.scale).to(x.device)[below_peak]
-        total = fixed_point.shift_right(exponentials, 12).sum(dim=-1, keepdim=True)
+        return exponentials, fixed_point.shift_right(exponentials, 12).sum(dim=-1, keepdim=True)
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        exponentials, total = self._terms(node, values[0])
         bits = fixed_point.bit_length(total)
-        reciprocal = fixed_point.reciprocal_of_one_plus((total << 32 >> bits) - 2**31)
+        reciprocal = functions.reciprocal_of_one_plus((total << 32 >> bits) - 2**31)
         shares = fixed_point.high_multiply(exponentials, reciprocal)
         return to_output(node, fixed_point.shift_right(shares, bits + 3))
 
@@ -86,9 +104,7 @@ class Softmax(FixedRange):
         """exp of each distance below the peak; zero where the kernel drops the entry."""
         distance = torch.arange(256, device="cpu")
         multiplier = min(self.beta * scale * 2**26, fixed_point.INT32_MAX)
-        mantissa, exponent = fixed_point.split_multiplier(
-            distance.new_tensor(multiplier, dtype=torch.float64)
-        )
+        mantissa, exponent = fixed_point.split_number(multiplier)
         kept = distance <= (31 * 2**26) >> exponent
         scaled = fixed_point.apply_multiplier(-distance * kept, mantissa, exponent)
-        return fixed_point.exp_of_negative(scaled, 5) * kept
+        return functions.exp_of_negative(scaled, 5) * kept

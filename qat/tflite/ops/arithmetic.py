@@ -5,12 +5,12 @@ from typing import ClassVar
 
 import torch
 
-from qat.numerics.fixed_point import apply_multiplier, rescale, split_multiplier
+from qat.numerics.fixed_point import apply_multiplier, rescale, split_number
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import Fusing, centered, require_one_quantization, to_output
 
 # Inputs are shifted up by this many bits before they are brought to a common scale.
-ADD_HEADROOM_BITS = 20
+ADD_HEADROOM_BITS = {8: 20, 16: 15}
 
 
 def _common_scale(node: Node) -> float:
@@ -24,18 +24,26 @@ class Add(Fusing):
     options_table = "AddOptions"
     sign: ClassVar[int] = 1
 
+    pot_scale_int16: bool = False  # true would select another int16 kernel, on LiteRT alone
+
     def check(self, node: Node) -> None:
         if node.output.quantization:
-            fits = _common_scale(node) < 2**ADD_HEADROOM_BITS * node.output.q.scale
-            node.require(fits, "an output scale above 2**-19 of its inputs'")
+            bits = ADD_HEADROOM_BITS[node.output.q.bits]
+            fits = _common_scale(node) < 2**bits * node.output.q.scale
+            node.require(fits, f"an output scale above 2**-{bits - 1} of its inputs'")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        common = _common_scale(node)
+        if node.output.dtype == "int32":  # a counter
+            return values[0] + self.sign * values[1]
+        if len({tensor.q.scale for tensor in (*node.inputs, node.output)}) == 1:
+            total = centered(node, 0, values[0]) + self.sign * centered(node, 1, values[1])
+            return self.activate(node, to_output(node, total))  # what the steps below come to
+        common, headroom = _common_scale(node), ADD_HEADROOM_BITS[node.output.q.bits]
         first, second = (
-            rescale(centered(node, i, x) << ADD_HEADROOM_BITS, node.inputs[i].q.scale / common)
+            rescale(centered(node, i, x) << headroom, node.inputs[i].q.scale / common)
             for i, x in enumerate(values)
         )
-        multiplier = common / (2**ADD_HEADROOM_BITS * node.output.q.scale)
+        multiplier = common / (2**headroom * node.output.q.scale)
         return self.activate(node, to_output(node, rescale(first + self.sign * second, multiplier)))
 
 
@@ -44,9 +52,10 @@ class Sub(Add):
     code = "SUB"
     options_table = "SubOptions"
     sign = -1
+    int16_version = 5
 
     def version(self, node: Node) -> int:
-        return 3 if len(node.output.shape) > 4 else super().version(node)
+        return max(super().version(node), 3 if len(node.output.shape) > 4 else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +63,7 @@ class Mul(Fusing):
     code = "MUL"
     elementwise = True
     options_table = "MulOptions"
+    int16_version = 4
 
     @staticmethod
     def multiplier(node: Node) -> float:
@@ -61,7 +71,7 @@ class Mul(Fusing):
 
     def version(self, node: Node) -> int:
         scales_up = node.output.quantization and self.multiplier(node) >= 1
-        return 3 if scales_up else super().version(node)
+        return max(super().version(node), 3 if scales_up else 1)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         product = centered(node, 0, values[0]) * centered(node, 1, values[1])
@@ -72,9 +82,10 @@ class Mul(Fusing):
 class Maximum(Operator):
     code = "MAXIMUM"
     elementwise = True
+    int16_version = 4
 
     def version(self, node: Node) -> int:
-        return 3 if len(node.output.shape) > 4 else super().version(node)
+        return max(super().version(node), 3 if len(node.output.shape) > 4 else 1)
 
     def check(self, node: Node) -> None:
         require_one_quantization(node, 2)
@@ -110,8 +121,7 @@ class Mean(Operator):
         x, axes = values
         sums = centered(node, 0, x).sum(dim=axes.reshape(-1).tolist())
         count = x.numel() // sums.numel()
-        ratio = x.new_tensor(node.inputs[0].q.scale / node.output.q.scale, dtype=torch.float64)
-        mantissa, exponent = split_multiplier(ratio)
-        shift = (31 + exponent).clamp(max=min(count.bit_length() - 1, 32))
+        mantissa, exponent = split_number(node.inputs[0].q.scale / node.output.q.scale)
+        shift = min(31 + exponent, count.bit_length() - 1, 32)
         levels = apply_multiplier(sums, (mantissa << shift) // count, exponent - shift)
         return to_output(node, levels)

@@ -7,7 +7,6 @@ from enum import IntEnum
 import torch
 import torch.nn.functional as F
 
-from qat.numerics.scales import INT8_MAX, INT8_MIN
 from qat.tflite.graph import Node, Operator
 
 
@@ -37,8 +36,9 @@ def centered(node: Node, index: int, value: torch.Tensor) -> torch.Tensor:
 
 
 def to_output(node: Node, levels: torch.Tensor) -> torch.Tensor:
-    """Levels counted from real zero, as the node's int8 output."""
-    return (levels + node.output.q.zero_point).clamp_(INT8_MIN, INT8_MAX).to(torch.int8)
+    """Levels counted from real zero, as the node's output."""
+    q = node.output.q
+    return (levels + q.zero_point).clamp_(*q.limits).to(q.dtype)
 
 
 def require_one_quantization(node: Node, count: int = 1) -> None:

@@ -13,6 +13,7 @@ from qat.tflite.ops.common import centered, to_output
 class Quantize(Operator):
     code = "QUANTIZE"
     int8_version = 1
+    int16_version = 2
     elementwise = True
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,8 @@ MAX_CONCATENATION_INPUTS = 10
 
 @dataclass(frozen=True)
 class _Copying(Operator):
+    only_moves = True
+
     def operations(self, node: Node) -> int:
         return 0
 
@@ -24,7 +26,7 @@ class _Movement(_Copying):
     five_axes_version: ClassVar[int] = 4
 
     def version(self, node: Node) -> int:
-        return self.five_axes_version if len(node.output.shape) > 4 else super().version(node)
+        return max(super().version(node), self.five_axes_version * (len(node.output.shape) > 4))
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
@@ -34,7 +36,7 @@ class _Movement(_Copying):
 @dataclass(frozen=True)
 class Reshape(_Copying):
     code = "RESHAPE"
-    int8_version = 1
+    int8_version = int16_version = 1
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
@@ -47,6 +49,11 @@ class Reshape(_Copying):
 @dataclass(frozen=True)
 class Transpose(_Movement):
     code = "TRANSPOSE"
+    int16_version = 5
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        node.require(node.target != "micro" or node.output.dtype != "int32", "int8, int16 or float")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, order = values
@@ -59,11 +66,82 @@ class Slice(_Movement):
 
     code = "SLICE"
     five_axes_version = 5
+    int16_version = 4
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, starts, _ = values
         spans = zip(starts.tolist(), node.output.shape, strict=True)
         return x[tuple(slice(start, start + size) for start, size in spans)]
+
+
+@dataclass(frozen=True)
+class StridedSlice(_Movement):
+    """Inputs are the tensor, the starts, the stops and the steps, which are positive."""
+
+    code = "STRIDED_SLICE"
+    options_table = "StridedSliceOptions"
+    int16_version = 1
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        x, *spans = values
+        return x[tuple(map(slice, *(span.tolist() for span in spans)))]
+
+
+@dataclass(frozen=True)
+class UpdateSlice(_Movement):
+    """Inputs are the tensor, the block to write into a copy of it, and the starts."""
+
+    code = "DYNAMIC_UPDATE_SLICE"
+    int8_version = 1
+    int16_version = 4
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        x, block, starts = values[0].clone(), *values[1:]
+        spans = zip(starts.tolist(), block.shape, strict=True)
+        x[tuple(slice(start, start + size) for start, size in spans)] = block
+        return x
+
+
+@dataclass(frozen=True)
+class Reverse(_Movement):
+    """Inputs are the tensor and one axis."""
+
+    code = "REVERSE_V2"
+    int8_version = 3
+    int16_version = five_axes_version = 1
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].flip(values[1].tolist())
+
+
+@dataclass(frozen=True)
+class Gather(_Copying):
+    """Inputs are a table and the numbers of its rows."""
+
+    code = "GATHER"
+    options_table = "GatherOptions"
+    int16_version = 4
+
+    def check(self, node: Node) -> None:
+        require_one_quantization(node)
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0][values[1].long()]
+
+
+@dataclass(frozen=True)
+class Split(_Copying):
+    """Inputs are the axis and the tensor. The parts are of one size."""
+
+    code = "SPLIT"
+    options_table = "SplitOptions"
+    int16_version = 4
+
+    num_splits: int = 1
+
+    def run_all(self, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
+        axis, x = values
+        return list(x.chunk(self.num_splits, int(axis)))
 
 
 @dataclass(frozen=True)
@@ -74,7 +152,8 @@ class Pad(_Movement):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, amounts, *fill = values
-        value = int(fill[0]) if fill else node.output.q.zero_point
+        q = node.output.quantization
+        value = float(fill[0]) if fill else q.zero_point if q else 0
         return F.pad(x, amounts.flip(0).flatten().tolist(), value=value)
 
 

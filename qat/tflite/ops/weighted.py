@@ -4,25 +4,46 @@ Products are summed in float64 or in integers. float32 loses bits past 2**24, an
 mean TF32 or Winograd.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
-from qat.numerics.fixed_point import rescale, round_away
+from qat.numerics.fixed_point import (
+    apply_multiplier,
+    apply_short_multiplier,
+    round_away,
+    split_multiplier,
+)
+from qat.numerics.scales import Quantization
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import Fusing, Windowed, centered, to_output
 
 
-def _multipliers(node: Node, device: torch.device) -> torch.Tensor:
-    source, weights, result = node.inputs[0].q.scale, node.inputs[1].q, node.output.q.scale
-    multipliers = [source * scale / result for scale in weights.scales]
-    return torch.tensor(multipliers, dtype=torch.float64, device=device)
+@functools.lru_cache(maxsize=64)  # a recurrent layer asks again at every step
+def _ratios(
+    source: Quantization, weights: Quantization, result: Quantization, device: torch.device
+) -> tuple[torch.Tensor, ...]:
+    real = torch.tensor(weights.scales, dtype=torch.float64, device="cpu")
+    real = (source.scale * real / result.scale).to(device)
+    return real, *split_multiplier(real)
+
+
+def _multipliers(node: Node, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """Each output channel's multiplier, and its mantissa and exponent."""
+    return _ratios(node.inputs[0].q, node.inputs[1].q, node.output.q, device)
+
+
+def _rescaled(node: Node, sums: torch.Tensor) -> torch.Tensor:
+    apply = apply_short_multiplier if node.output.dtype == "int16" else apply_multiplier
+    return to_output(node, apply(sums.long(), *_multipliers(node, sums.device)[1:]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Convolution(Windowed):
     int8_version = 3
+    int16_version = 4
 
     dilation_h_factor: int = 1
     dilation_w_factor: int = 1
@@ -32,13 +53,17 @@ class _Convolution(Windowed):
 
     def check(self, node: Node) -> None:
         node.require(len(node.inputs) == 3, "a bias")
+        if node.output.dtype == "int16":
+            node.require(node.inputs[2].dtype == "int64", "an int64 bias with int16 input")
+            exponents = _multipliers(node, torch.device("cpu"))[2]
+            node.require(int(exponents.max()) < 8, "a multiplier below 128 with int16 input")
 
     def extent(self, weights: torch.Tensor) -> tuple[int, int]:
         _, height, width, _ = weights.shape
         return (height - 1) * self.dilation_h_factor + 1, (width - 1) * self.dilation_w_factor + 1
 
     def finish(self, node: Node, sums: torch.Tensor) -> torch.Tensor:
-        return self.activate(node, to_output(node, rescale(sums, _multipliers(node, sums.device))))
+        return self.activate(node, _rescaled(node, sums))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +79,9 @@ class Conv2d(_Convolution):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, bias = values
+        if weights.shape[1:] == (1, 1, x.shape[3]) and self.stride_h == self.stride_w == 1:
+            sums = F.linear(centered(node, 0, x).double(), weights.flatten(1).double())
+            return self.finish(node, sums.long() + bias)
         padded = self.pad(centered(node, 0, x), *self.extent(weights))
         sums = F.conv2d(
             padded.permute(0, 3, 1, 2).double(),
@@ -89,7 +117,7 @@ class DepthwiseConv2d(_Convolution):
 
 @dataclass(frozen=True, kw_only=True)
 class FullyConnected(Fusing):
-    """Weights are OI. Unlike the convolutions, it rescales in float64 and rounds once."""
+    """Weights are OI. Unlike the convolutions, LiteRT's rescales in float64 and rounds once."""
 
     code = "FULLY_CONNECTED"
     options_table = "FullyConnectedOptions"
@@ -107,5 +135,7 @@ class FullyConnected(Fusing):
         x, weights, *bias = values
         rows = centered(node, 0, x).reshape(-1, weights.shape[1])
         sums = F.linear(rows.double(), weights.double(), *(b.double() for b in bias))
-        levels = round_away(sums * _multipliers(node, x.device))
+        if node.target == "micro":
+            return self.activate(node, _rescaled(node, sums))
+        levels = round_away(sums * _multipliers(node, x.device)[0])
         return self.activate(node, to_output(node, levels))

@@ -1,0 +1,234 @@
+"""A recurrent layer from int16 ops that every runtime has, unrolled or as a WHILE.
+
+Tensors are [1, time, batch, channels]. Products are 1x1 convolutions, since FULLY_CONNECTED rounds
+differently from one runtime to the next.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from qat.numerics.fixed_point import round_away
+from qat.numerics.scales import Format, Quantization
+from qat.ops.base import Layer
+from qat.ops.recurrent.cell import PORTABLE_SUM, Cell, Weights, form_at, matrix_scales
+from qat.tflite import graph, ops
+from qat.tflite.builder import Builder
+from qat.tflite.graph import Operator
+from qat.tflite.layout import Value
+from qat.tflite.ops.activations import INT16_UNIT
+
+States = list[graph.Tensor]
+
+
+def lower_portable(
+    builder: Builder,
+    layer: Layer,
+    x: Value,
+    states: Sequence[Value],
+    weights: Weights,
+    scales: Mapping[str, Quantization],
+) -> list[Value]:
+    source = builder.arrange(x.reshaped((1, *x.shape)))
+    first = [builder.arrange(state.reshaped((1, 1, *state.shape))) for state in states]
+    stepper = _Stepper(builder, layer, weights, source.quantization, scales)
+    steps = x.shape[0]
+    run = _loop if form_at(layer, steps) == "loop" else _unroll
+    y, *finals = run(builder, stepper, source, first)
+    shapes = (steps, *states[0].shape), *(state.shape for state in states)
+    return [Value.stored(t).reshaped(shape) for t, shape in zip((y, *finals), shapes, strict=True)]
+
+
+def _unroll(builder: Builder, stepper: "_Stepper", x: graph.Tensor, states: States) -> States:
+    direction, outputs = -1 if stepper.cell.reverse else 1, []
+    for sums in builder.split(stepper.project(x), 1, x.shape[1])[::direction]:
+        states = stepper.step(sums, states)
+        outputs.append(states[0])
+    return [builder.concatenate(outputs[::direction], 1), *states]
+
+
+def _loop(builder: Builder, stepper: "_Stepper", x: graph.Tensor, states: States) -> States:
+    """Runtimes copy what a loop carries at every turn, so it carries the input, not its sums."""
+    steps, h, reverse = x.shape[1], states[0], stepper.cell.reverse
+    y = builder.tensor(f"{builder.scope}/blank", (1, steps, *h.shape[2:]), h.quantization)
+    builder.add(
+        ops.Pad(), [h, builder.indices("padding", [(0, 0), (0, steps - 1), (0, 0), (0, 0)])], [y]
+    )
+    position = builder.indices("position", (0, (steps - 1) * reverse, 0, 0))
+    carried = [builder.indices("turns", [steps]), position, x, y, *states]
+
+    def like(owner: Builder, tensor: graph.Tensor, name: str) -> graph.Tensor:
+        return owner.tensor(
+            f"{builder.scope}/{name}", tensor.shape, tensor.quantization, tensor.dtype
+        )
+
+    names = "turns", "position", "x", "y", "h", "c"
+    condition, body = builder.subgraph("condition"), builder.subgraph("body")
+    for inner in condition, body:
+        inner.graph.inputs = {n: like(inner, t, n) for n, t in zip(names, carried, strict=False)}
+    more = condition.graph.outputs["more"] = condition.tensor(
+        f"{builder.scope}/more", (1,), None, "bool"
+    )
+    condition.add(
+        ops.Less(), [condition.indices("zero", [0]), condition.graph.inputs["turns"]], [more]
+    )
+
+    turns, position, x, y, *states = body.graph.inputs.values()
+    stepper.builder, shape = body, (1, 1, *x.shape[2:])
+    frame = body.emit(
+        ops.Slice(), [x, position, body.indices("size", shape)], shape, x.quantization, helper=True
+    )
+    states = stepper.step(stepper.project(frame), states)
+    y = body.emit(ops.UpdateSlice(), [y, states[0], position], y.shape, y.quantization, helper=True)
+    counters = [
+        body.emit(
+            ops.Add(), [counter, body.indices("change", change)], counter.shape, None, helper=True
+        )
+        for counter, change in ((turns, [-1]), (position, (0, -1 if reverse else 1, 0, 0)))
+    ]
+    body.graph.outputs = dict(zip(names, (*counters, x, y, *states), strict=False))
+
+    results = [like(builder, t, name) for name, t in zip(names, carried, strict=False)]
+    builder.add(ops.While(), carried, results).subgraphs = condition.graph, body.graph
+    return results[3:]
+
+
+class _Stepper:
+    """Emits steps into `builder`. With no scales, they are in float."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        layer: Layer,
+        weights: Weights,
+        x: Quantization | None,
+        scales: Mapping[str, Quantization],
+    ) -> None:
+        self.builder, self.cell = builder, Cell(*layer.settings)
+        self.sum, self.unit = x and PORTABLE_SUM, x and INT16_UNIT
+        self.hidden = hidden = scales.get("hidden")
+        # Exactly 128 times each int8 level, which leaves room for the zero point.
+        self.x = Quantization((x.scale / 128,), bits=16) if x and x.bits == 8 else x
+        steps: Sequence[Tensor | None] = [None] * 3
+        if x and hidden:
+            steps = matrix_scales(
+                layer, weights, *(weights.input.new_tensor(q.grid) for q in (x, hidden))
+            )
+
+        first, second = weights.biases(self.cell)
+        self.input = self._matrix("ih", weights.input, first, steps[0], self.x)
+        size = len(first) // len(self.cell.gates)
+        cuts = [slice(None)] if self.cell.reset_after else [slice(2 * size), slice(2 * size, None)]
+        self.recurrent = [
+            self._matrix(
+                "hh",
+                weights.recurrent[rows],
+                second[rows],
+                None if steps[1] is None else steps[1][rows],
+                hidden,
+            )
+            for rows in cuts
+        ]
+        if (projection := weights.projection) is not None:
+            zeros = projection.new_zeros(len(projection))
+            self.projection = self._matrix("hr", projection, zeros, steps[2], self.unit)
+        parts = () if weights.peepholes is None else weights.peepholes.split(size)
+        gates = [gate for gate in self.cell.gates if gate != 2]
+        self.peepholes = {
+            g: self._vector("weight_ch", p) for g, p in zip(gates, parts, strict=False)
+        }
+        self.one, self.half, self.sixth = (
+            builder.scalar("number", n, self.unit) for n in (1, 0.5, 1 / 6)
+        )
+
+    def _matrix(
+        self, name: str, weight: Tensor, bias: Tensor, steps: Tensor | None, x: Quantization | None
+    ) -> list[graph.Tensor]:
+        data = weight.float(), bias.float()
+        each: Sequence[Quantization | None] = None, None
+        if steps is not None and x:
+            steps = steps.float().double()
+            data = (
+                round_away(weight / steps[:, None]).to(torch.int8),
+                round_away(bias / (steps * x.scale)).long(),
+            )
+            each = [Quantization(tuple(scales.tolist())) for scales in (steps, steps * x.scale)]
+        scope = self.builder.scope
+        return [
+            self.builder.constant(f"{scope}.weight_{name}", data[0][:, None, None], each[0]),
+            self.builder.constant(f"{scope}.bias_{name}", data[1], each[1]),
+        ]
+
+    def _vector(self, name: str, real: Tensor) -> graph.Tensor:
+        q = self.unit and Quantization.from_grid(
+            Format.INT16.grid(*real.float().aminmax()).tolist()
+        )
+        return self.builder.constant(
+            f"{self.builder.scope}.{name}", q.quantize(real) if q else real.float(), q
+        )
+
+    def _emit(
+        self, operator: Operator, q: Quantization | None, *inputs: graph.Tensor
+    ) -> graph.Tensor:
+        shape = max((tensor.shape for tensor in inputs), key=len)
+        return self.builder.emit(operator, inputs, shape, q, helper=True)
+
+    def _times(
+        self, x: graph.Tensor, matrix: list[graph.Tensor], q: Quantization | None
+    ) -> graph.Tensor:
+        shape = (*x.shape[:3], matrix[0].shape[0])
+        return self.builder.emit(ops.Conv2d(), [x, *matrix], shape, q, helper=True)
+
+    def _clip(self, x: graph.Tensor, clip: float) -> graph.Tensor:
+        return self.builder.clamp(x, (-clip, clip)) if clip else x
+
+    def _gate(self, *terms: graph.Tensor) -> graph.Tensor:
+        total = self._emit(ops.Add(), self.sum, *terms) if len(terms) > 1 else terms[0]
+        if not self.cell.hard_sigmoid:
+            return self._emit(ops.Logistic(), self.unit, total)
+        slope = self._emit(ops.Mul(), self.unit, total, self.sixth)
+        return self.builder.clamp(
+            self._emit(ops.Add(), self.unit, slope, self.half), (0, math.inf if self.unit else 1)
+        )
+
+    def project(self, x: graph.Tensor) -> graph.Tensor:
+        return self._times(
+            self.builder.convert(Value.stored(x), self.x).tensor, self.input, self.sum
+        )
+
+    def step(self, sums: graph.Tensor, states: States) -> States:
+        return self._lstm(sums, *states) if self.cell.is_lstm else [self._gru(sums, *states)]
+
+    def _lstm(self, sums: graph.Tensor, h: graph.Tensor, c: graph.Tensor) -> States:
+        emit, cell, q = self._emit, self.cell, c.quantization
+        total = emit(ops.Add(), self.sum, sums, self._times(h, self.recurrent[0], self.sum))
+        parts = dict(zip(cell.gates, self.builder.split(total, 3, len(cell.gates)), strict=True))
+
+        def gate(index: int, c: graph.Tensor) -> graph.Tensor:
+            peeps = [emit(ops.Mul(), self.sum, c, self.peepholes[index])] if self.peepholes else []
+            return self._gate(parts[index], *peeps)
+
+        forget, candidate = gate(1, c), emit(ops.Tanh(), self.unit, parts[2])
+        admit = emit(ops.Sub(), self.unit, self.one, forget) if cell.cifg else gate(0, c)
+        c = emit(ops.Add(), q, emit(ops.Mul(), q, forget, c), emit(ops.Mul(), q, admit, candidate))
+        c = self._clip(c, cell.cell_clip)
+        factors = gate(3, c), emit(ops.Tanh(), self.unit, c)
+        if not cell.projects:
+            return [emit(ops.Mul(), self.hidden, *factors), c]
+        h = self._times(emit(ops.Mul(), self.unit, *factors), self.projection, self.hidden)
+        return [self._clip(h, cell.proj_clip), c]
+
+    def _gru(self, sums: graph.Tensor, h: graph.Tensor) -> graph.Tensor:
+        emit, after = self._emit, self.cell.reset_after
+        x = self.builder.split(sums, 3, 3)
+        u = self.builder.split(self._times(h, self.recurrent[0], self.sum), 3, 2 + after)
+        reset, update = self._gate(x[0], u[0]), self._gate(x[1], u[1])
+        if after:
+            term = emit(ops.Mul(), self.sum, reset, u[2])
+        else:
+            term = self._times(emit(ops.Mul(), self.hidden, reset, h), self.recurrent[1], self.sum)
+        new = emit(ops.Tanh(), self.unit, emit(ops.Add(), self.sum, x[2], term))
+        admitted = emit(ops.Sub(), self.unit, new, emit(ops.Mul(), self.unit, update, new))
+        return emit(ops.Add(), self.hidden, admitted, emit(ops.Mul(), self.hidden, update, h))

@@ -1,0 +1,108 @@
+"""What a recipe's model is trained for: how data is batched, and how predictions are scored."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from qat.errors import QatError
+from qat.plan.structure import map_tensors
+from qat.recipe import Recipe
+
+Loader = DataLoader[Any]
+
+
+class Loaders(NamedTuple):
+    train: Loader
+    validation: Loader | None
+    test: Loader
+
+
+class Classification:
+    """The model returns logits with the classes on the second axis."""
+
+    def batches(self, dataset: Any, size: int, training: bool) -> Loader:
+        # Batch norm cannot train on a last batch of one.
+        is_one_over = len(dataset) > size and len(dataset) % size == 1
+        return DataLoader(dataset, size, shuffle=training, drop_last=training and is_one_over)
+
+    def forward(self, model: nn.Module, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        """The logits, and what to pass along with the next batch."""
+        return model(x), None
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels)
+
+    def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
+        return {"accuracy": float((logits.argmax(1) == labels).double().mean())}
+
+
+class LanguageModel(Classification):
+    """Items are consecutive pieces of one text, and `model(tokens, state)` returns (logits, state).
+
+    Each row of a batch goes on where it stopped in the batch before, and gradients stop there.
+    """
+
+    def batches(self, dataset: Any, size: int, training: bool) -> Loader:
+        rows = min(size, len(dataset))
+        places = torch.arange(len(dataset) // rows * rows).view(rows, -1)
+        if training:
+            return DataLoader(dataset, batch_sampler=places.T.tolist())
+        joined = [
+            tuple(map(torch.cat, zip(*(dataset[i] for i in row), strict=True)))
+            for row in places.tolist()
+        ]
+        return DataLoader(joined, rows)  # type: ignore[arg-type]
+
+    def forward(self, model: nn.Module, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        logits, state = model(x, state)
+        return logits, map_tensors(lambda _, part: part.detach(), state)
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return super().loss(logits.flatten(0, 1), labels.flatten())
+
+    def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
+        bits = float(self.loss(logits, labels)) / math.log(2)
+        return {**super().scores(logits.flatten(0, 1), labels.flatten()), "bits_per_token": bits}
+
+
+TASKS = {"classification": Classification(), "language_model": LanguageModel()}
+
+
+def make_loaders(splits: Any, recipe: Recipe) -> Loaders:
+    if not (
+        isinstance(splits, Mapping) and all(_has_items(splits.get(s)) for s in ("train", "test"))
+    ):
+        raise QatError(
+            f"{recipe.data} must return a dict with 'train' and 'test' datasets, "
+            "which can be indexed and are not empty"
+        )
+    item = splits["test"][0]
+    if not isinstance(item, (tuple, list)) or len(item) != 2:
+        raise QatError(f"each item of the datasets from {recipe.data} must be (input, label)")
+    batches, size, validation = (
+        TASKS[recipe.task].batches,
+        recipe.batch_size,
+        splits.get("validation"),
+    )
+    return Loaders(
+        batches(splits["train"], size, True),
+        batches(validation, size, False) if _has_items(validation) else None,
+        batches(splits["test"], size, False),
+    )
+
+
+def _has_items(dataset: Any) -> bool:
+    return (
+        isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) and len(dataset) > 0
+    )
+
+
+@torch.no_grad()
+def predictions(predict: Callable[[Tensor], Tensor], loader: Iterable[Any]) -> list[Tensor]:
+    """The logits and the labels of a whole split."""
+    return list(map(torch.cat, zip(*((predict(x), labels) for x, labels in loader), strict=True)))

@@ -1,0 +1,17 @@
+version: 1
+description: A streaming LSTM on MFCCs of the Free Spoken Digit Dataset. Needs --data.
+model: qat_recipes.models:RecurrentSpotter
+model_args:
+  kind: LSTM
+data: qat_recipes.spoken_digits:load
+streaming: true
+batch_size: 32
+float:
+  epochs: 30
+  lr: 5e-3
+  weight_decay: 5e-2
+  clip_norm: 1
+qat:
+  epochs: 4
+  lr: 1e-4
+  clip_norm: 1
