@@ -1,6 +1,6 @@
 """From the examples and batches that users pass to arguments of `forward`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,12 +33,15 @@ def _from_numpy(value: Any) -> Any:
     return torch.from_numpy(value.astype(np.float32 if value.dtype == float else value.dtype, "C"))
 
 
-def fit_arguments(prepared: Prepared, batch: Any) -> Arguments:
-    """An example or batch on the model's device, less the labels that a `DataLoader` adds."""
+def fit_arguments(prepared: Prepared, batch: Any, wanted: Collection[str] = ()) -> Arguments:
+    """A batch on the model's device, less the labels that a `DataLoader` adds.
+
+    An optional argument that is `wanted` is never taken for the labels.
+    """
     root, (args, kwargs) = prepared.root, as_arguments(batch)
     if kwargs and not root.takes_any_keyword and not set(kwargs) & set(root.names):
         args, kwargs = (kwargs,), {}  # `forward` takes the dict itself
-    while len(args) > 1 and not _is_argument(prepared, len(args) - 1, args[-1]):
+    while len(args) > 1 and not _is_argument(prepared, len(args) - 1, args[-1], wanted):
         args = args[:-1]
     labels = set(prepared.config.training_inputs) - set(root.names)
     arguments = Arguments(args, {key: kwargs[key] for key in kwargs if key not in labels})
@@ -48,13 +51,15 @@ def fit_arguments(prepared: Prepared, batch: Any) -> Arguments:
     return root.map(lambda _, x: x.to(prepared.device()), arguments) if has_weights else arguments
 
 
-def _is_argument(prepared: Prepared, index: int, value: Any) -> bool:
+def _is_argument(prepared: Prepared, index: int, value: Any, wanted: Collection[str]) -> bool:
     """Whether a batch's last item is meant for `forward`."""
     root, last = prepared.root, prepared.last_arguments
     if index >= len(root.positional):
         return root.takes_any_count and (last is None or index < len(last.args))
     name = root.positional[index]
-    if name not in root.defaults or not isinstance(value, Tensor):
+    if name not in root.defaults or not isinstance(value, Tensor) or name in wanted:
+        return True
+    if any(name in plan.entries[""].arguments for plan in prepared.plans()):
         return True
     # Class labels do not belong in a flag or an optional mask that has never been given a tensor.
     if last and tensors_in((last.args[index : index + 1], last.kwargs.get(name))):
@@ -62,11 +67,13 @@ def _is_argument(prepared: Prepared, index: int, value: Any) -> bool:
     return root.defaults[name] is None and value.is_floating_point() and last is None
 
 
-def each_batch(prepared: Prepared, batches: Iterable[Any] | Tensor) -> Iterator[Arguments]:
+def each_batch(
+    prepared: Prepared, batches: Iterable[Any] | Tensor, wanted: Collection[str] = ()
+) -> Iterator[Arguments]:
     is_single = isinstance(batches, (Tensor, np.ndarray, Mapping, PackedSequence))
     count = 0
     for batch in [batches] if is_single else batches:
-        arguments = fit_arguments(prepared, batch)
+        arguments = fit_arguments(prepared, batch, wanted)
         if any(x.numel() for x in tensors_in(arguments)):
             count += 1
             yield arguments

@@ -44,9 +44,11 @@ def export(
     if not isinstance(path, (str, os.PathLike)):
         raise QatError(f"the second argument is the file's path, not {type(path).__name__}")
     require_data(prepared)
-    example = (
-        last_seen(prepared) if example_inputs is None else fit_arguments(prepared, example_inputs)
-    )
+    if example_inputs is None:
+        example = last_seen(prepared)
+    else:
+        optional = [name for name, default in prepared.root.defaults.items() if default is None]
+        example = fit_arguments(prepared, example_inputs, optional)
 
     timeline = find_timeline(prepared, example) if streaming else None
     if timeline:

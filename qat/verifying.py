@@ -100,7 +100,7 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
 
     ours, theirs, first_layer = _Difference(), _Difference(), None
     lowered, steps = None, _output_steps(file)
-    for batch in each_batch(prepared, batches):
+    for batch in each_batch(prepared, batches, file.inputs):
         arguments = root.map(lambda _, x: x, batch, unpack=True)
         axes, given = batch_axes(prepared, arguments), root.plain_tensors(arguments)
         lowered = lowered or _lower_like(feeder, prepared, arguments, axes, moved_ranks)

@@ -61,11 +61,12 @@ def test_run_trains_exports_verifies_and_logs(capsys):
         "file_accuracy",
         "mismatches",
         "bytes",
+        "train_eval_gap",
     ]
     assert 0.9 < results["float_accuracy"] <= 1
     assert 0.9 < results["file_accuracy"] == results["qat_accuracy"] <= 1
     assert (results["mismatches"], results["bytes"]) == (0, Path("out/model.tflite").stat().st_size)
-    table = dict(line.split() for line in printed.out.splitlines()[-6:-1])
+    table = dict(line.split() for line in printed.out.splitlines()[-7:-1])
     assert {key: float(x) for key, x in table.items()} == {
         key: round(x, 4) for key, x in results.items()
     }
