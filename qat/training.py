@@ -9,7 +9,7 @@ from torch import nn
 from qat.batches import as_arguments, each_batch
 from qat.config import Config
 from qat.errors import QatError
-from qat.plan.install import install, prepared_state
+from qat.plan.install import install, prepared_state, unwrapped
 from qat.plan.ranges import Ranges
 from qat.plan.scope import evaluating
 
@@ -30,7 +30,7 @@ def prepare(model: Model, example_inputs: Any = None, config: Config | None = No
     if not isinstance(config, (Config, type(None))):
         raise QatError(f"config must be a qat.Config, not {type(config).__name__}")
     example = None if example_inputs is None else as_arguments(example_inputs)
-    install(model, config or Config(), example)
+    install(unwrapped(model), config or Config(), example)
     return model
 
 
@@ -61,3 +61,5 @@ def freeze(model: nn.Module, ranges: bool = True, batch_norm: bool = True) -> No
     """
     prepared = prepared_state(model)
     prepared.ranges_frozen, prepared.norm_frozen = bool(ranges), bool(batch_norm)
+    if ranges:
+        prepared.follower = None

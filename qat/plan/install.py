@@ -3,14 +3,17 @@
 from typing import Any
 
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from qat.config import Config, assign_rules
 from qat.errors import QatError
 from qat.plan import checkpoint
+from qat.plan.distributed import refuse_replicas
 from qat.plan.prepared import Prepared, owner_of, scope_of
 from qat.plan.scope import Arguments
 
 _SHADOWED = ("forward", "_qat")
+_WRAPPERS = nn.parallel.DistributedDataParallel, nn.DataParallel, AveragedModel
 
 
 def install(
@@ -34,21 +37,26 @@ def install(
     if previous is None:
         model.register_state_dict_post_hook(save_state)
         model.register_load_state_dict_pre_hook(load_state)
+        model.register_load_state_dict_post_hook(mark_loaded)
+        vars(model)["_replicate_for_data_parallel"] = refuse_replicas
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile`, DDP and the like."""
+    inner = model.module if isinstance(model, _WRAPPERS) else model._modules.get("_orig_mod")
+    return model if inner is None else unwrapped(inner)
 
 
 def prepared_state(model: nn.Module) -> Prepared:
-    """The state of a prepared model, which may be wrapped by `torch.compile` or DDP."""
+    """The state of a prepared model, which may be wrapped."""
     if not isinstance(model, nn.Module):
         raise QatError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    scope = scope_of(model)
+    scope = scope_of(unwrapped(model))
     if scope is None:
-        is_wrapper = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
-        inner = model.module if is_wrapper else getattr(model, "_orig_mod", None)
-        if isinstance(inner, nn.Module):
-            return prepared_state(inner)
         raise QatError("the model is not prepared. Call qat.prepare(model) before training it.")
     if scope.path:
         raise QatError(f"this is module {scope.path!r} of a prepared model. Pass the whole model.")
+    owner_of(scope).catch_up()
     return owner_of(scope)
 
 
@@ -58,7 +66,7 @@ def _own_state(module: nn.Module) -> Prepared | None:
     return owner_of(scope) if scope and owner_of(scope).model is module else None
 
 
-# Pickled models name these two hooks.
+# Pickled models name these hooks.
 
 
 def save_state(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
@@ -81,3 +89,9 @@ def load_state(module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: A
     if names and all(name in state_dict for name in names):
         # A float checkpoint: the ranges describe weights that are about to be replaced.
         prepared.restore(checkpoint.Stored({}, prepared.ranges_frozen, prepared.norm_frozen))
+
+
+def mark_loaded(module: nn.Module, _: Any) -> None:
+    """Loaded weights came with their own ranges, so they are no update of an average."""
+    if (prepared := _own_state(module)) and prepared.follower:
+        prepared.follower.mark(module)

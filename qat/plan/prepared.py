@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from qat.config import Config
 from qat.errors import QatError, QatWarning
 from qat.plan import checkpoint
+from qat.plan.averaging import Follower, Seen
 from qat.plan.compiling import eager_unless_inlined, run_eagerly
+from qat.plan.distributed import share_after_this_call
 from qat.plan.evaluation import ExactPass
 from qat.plan.planner import make_plan
 from qat.plan.ranges import Ranges
@@ -23,10 +28,12 @@ from qat.plan.scope import Arguments, Interceptor, Scope, describe, evaluating
 from qat.plan.sites import Plan
 from qat.plan.structure import tensors_in
 from qat.plan.training import FakeQuantPass, FloatPass
+from qat.plan.undoing import snapshot
 
 _MOST_REMEMBERED_SHAPES = 4096
 _UNSEEN = "the compiler hides some ops of the prepared model, such as `x.T` or `for row in x`"
 _PLAIN = (type(None), bool, int, str)
+_COMPUTES_WEIGHTS = BasePruningMethod, SpectralNorm, WeightNorm
 _TRAINS_DIFFERENTLY = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
@@ -40,7 +47,8 @@ class Prepared:
         self.by_hand = self.rounds_every_output = by_hand
         self.ranges = Ranges()
         self.ranges_frozen = self.norm_frozen = False
-        self.last_arguments: Arguments | None = None  # with meta tensors
+        self.seen = Seen(self.ranges)
+        self.follower: Follower | None = None  # of a deep copy, until it trains by itself
         self.calibration: Ranges | None = None  # where calls put their ranges during `calibrate`
         self.ignores_lengths = False  # whether sequences are packed at full length, as in a file
         self.modules: dict[str, nn.Module] = {}
@@ -52,6 +60,15 @@ class Prepared:
     def root(self) -> Scope:
         self.attach()
         return self.scopes[""]
+
+    @property
+    def last_arguments(self) -> Arguments | None:
+        return self.seen.arguments
+
+    def catch_up(self) -> None:
+        """Bring the ranges of an averaged copy up to date. Call it before reading them."""
+        if self.follower is not None:
+            self.follower.catch_up(self.model, self.seen)
 
     def attach(self) -> None:
         """Shadow every module's `forward`. If the modules have changed, forget the plans."""
@@ -83,7 +100,10 @@ class Prepared:
     def record(self, arguments: Arguments) -> Plan:
         """A fresh plan for these arguments."""
         root, training_inputs = self.root, tuple(self.config.training_inputs)
-        recording = record(root, root.without(training_inputs, arguments), training_inputs)
+        args, kwargs = root.without(training_inputs, arguments)
+        # In the signature's order, or the names of ranges would depend on the caller's.
+        kwargs = {**{name: kwargs[name] for name in root.names if name in kwargs}, **kwargs}
+        recording = record(root, Arguments(args, kwargs), training_inputs)
         plan = make_plan(recording, self.modules, self.config)
         self.ranges.add(plan.range_names)
         return plan
@@ -108,7 +128,7 @@ class Prepared:
             self._by_shapes[key] = next((known for known in self.plans() if known == plan), plan)
         if self._by_flags.get(flags) is not self._by_shapes[key]:
             self._by_flags[flags] = self._by_shapes[key]
-        self.last_arguments = root.map(lambda _, x: torch.empty_like(x, device="meta"), arguments)
+        self.seen.arguments = root.map(lambda _, x: torch.empty_like(x, device="meta"), arguments)
         return self._by_shapes[key]
 
     def plans(self) -> list[Plan]:
@@ -124,6 +144,10 @@ class Prepared:
                 evaluating(self.model),
                 torch.autocast(self.device().type, enabled=False),
             ):
+                # The model's own hooks run outside `forward`, so their weights may be a step old.
+                for hook in self.model._forward_pre_hooks.values():
+                    if isinstance(hook, _COMPUTES_WEIGHTS):
+                        hook(self.model, ())
                 yield
         finally:
             self.ignores_lengths = before
@@ -138,6 +162,11 @@ class Prepared:
     def call(self, scope: Scope, arguments: Arguments) -> Any:
         if self.scopes.get(scope.path) is not scope:
             self.attach()
+        if not (scope.module.training and torch.compiler.is_compiling()):
+            self.catch_up()
+        if scope.module.training:
+            self.follower = None
+            share_after_this_call()
         plan = self._plan_for_part(scope) if scope.path else self.plan_for(arguments)
         if plan is None:
             return self._run_in_float(scope, arguments)
@@ -182,7 +211,7 @@ class Prepared:
 
     def _train(self, plan: Plan, scope: Scope, arguments: Arguments) -> Any:
         may_repeat = not plan.trained and not torch.compiler.is_compiling()
-        undo = self._snapshot() if may_repeat else None
+        undo = snapshot(self.model, self.ranges.table.device) if may_repeat else None
         run = FakeQuantPass(self, plan, scope)
         result = run.run(arguments)
         if not scope.path and self._path_changed(run, arguments):
@@ -226,21 +255,6 @@ class Prepared:
                 )
         return False
 
-    def _snapshot(self) -> Callable[[], None]:
-        """A function that puts the buffers and the random state back as they are now."""
-        buffers = [(b, b.clone()) for b in self.model.buffers() if not nn.parameter.is_lazy(b)]
-        device, cpu_state = self.ranges.table.device, torch.get_rng_state()
-        cuda_state = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-        def undo() -> None:
-            for buffer, before in buffers:
-                buffer.data.copy_(before)
-            torch.set_rng_state(cpu_state)
-            if cuda_state is not None:
-                torch.cuda.set_rng_state(cuda_state, device)
-
-        return undo
-
     def _evaluate(self, plan: Plan, scope: Scope, arguments: Arguments, retry: bool = True) -> Any:
         compiling = torch.compiler.is_compiling()
         run: FakeQuantPass
@@ -278,6 +292,7 @@ class Prepared:
     # Storage
 
     def stored(self) -> dict[str, Tensor]:
+        self.catch_up()
         state = checkpoint.Stored(self.ranges.as_dict(), self.ranges_frozen, self.norm_frozen)
         return checkpoint.encode(state)
 
@@ -289,6 +304,7 @@ class Prepared:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plans are left out, since they are recorded again, and so can change between releases.
+        state = {key: value.clone() for key, value in self.stored().items()}
         last = self.last_arguments
         leaves = self.scopes[""].leaves(last) if last and self.scopes else []
         is_plain = all(isinstance(x, (Tensor, float, *_PLAIN)) for _, x in leaves)
@@ -296,20 +312,24 @@ class Prepared:
             "model": self.model,
             "config": self.config,
             "by_hand": self.by_hand,
-            "state": {key: value.clone() for key, value in self.stored().items()},
+            "state": state,
             "last_arguments": tuple(last) if last and is_plain else None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Prepared.__init__(self, state["model"], state["config"], state["by_hand"])
         self.restore(checkpoint.decode(state["state"]))
-        self.last_arguments = state["last_arguments"] and Arguments(*state["last_arguments"])
+        self.seen.arguments = state["last_arguments"] and Arguments(*state["last_arguments"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Prepared:
-        twin = memo[id(self)] = copy.copy(self)
-        shared = {"last_arguments": self.last_arguments}
+        self.catch_up()
+        twin = memo[id(self)] = object.__new__(Prepared)
         with torch.inference_mode(False), torch.no_grad():
-            vars(twin).update(copy.deepcopy({**vars(self), "last_arguments": None}, memo), **shared)
+            seen = memo[id(self.seen)] = Seen(copy.deepcopy(self.ranges, memo), self.last_arguments)
+            vars(twin).update(copy.deepcopy({**vars(self), "follower": None}, memo), seen=seen)
+            # When a model and its average are copied together, the new pair belong together.
+            source = self.follower and memo.get(id(self.follower.source))
+            twin.follower = Follower(source or self.seen, self.model)
         return twin
 
 
