@@ -68,9 +68,10 @@ def _run(options: argparse.Namespace) -> None:
     from qat.running import run_recipe  # here, because TensorBoard is slow to import
 
     out = (options.out or Path("runs", path.stem)).expanduser()
-    report, results = run_recipe(
-        recipe, path.parent, options.data and options.data.expanduser(), out
-    )
+    outcome = run_recipe(recipe, path.parent, options.data and options.data.expanduser(), out)
+    if outcome is None:
+        return
+    report, results = outcome
     rows = [(key, f"{x:.4f}" if isinstance(x, float) else str(x)) for key, x in results.items()]
     print(f"{report}\n\n{tabulate(rows, colalign=('left', 'right'), disable_numparse=True)}")
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from qat.errors import QatError
 from qat.plan.structure import map_tensors
+from qat.ranks import ALONE, Ranks
 from qat.recipe import Recipe
 
 Loader = DataLoader[Any]
@@ -25,10 +26,19 @@ class Loaders(NamedTuple):
 class Classification:
     """The model returns logits with the classes on the second axis."""
 
-    def batches(self, dataset: Any, size: int, training: bool) -> Loader:
+    def batches(
+        self, dataset: Any, size: int, training: bool, ranks: Ranks = ALONE, seed: int = 0
+    ) -> Loader:
+        """For training, this rank's share. Every rank gets as many batches of `size` items."""
+        if not training:
+            return DataLoader(dataset, size)
+        shard: DistributedSampler[Any] | None = None
+        if ranks.count > 1:
+            shard = DistributedSampler(dataset, ranks.count, ranks.own, seed=seed % 2**63)
         # Batch norm cannot train on a last batch of one.
-        is_one_over = len(dataset) > size and len(dataset) % size == 1
-        return DataLoader(dataset, size, shuffle=training, drop_last=training and is_one_over)
+        length = len(shard or dataset)
+        is_one_over = length > size and length % size == 1
+        return DataLoader(dataset, size, shard is None, shard, drop_last=is_one_over)
 
     def forward(self, model: nn.Module, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         """The logits, and what to pass along with the next batch."""
@@ -47,16 +57,18 @@ class LanguageModel(Classification):
     Each row of a batch goes on where it stopped in the batch before, and gradients stop there.
     """
 
-    def batches(self, dataset: Any, size: int, training: bool) -> Loader:
-        rows = min(size, len(dataset))
-        places = torch.arange(len(dataset) // rows * rows).view(rows, -1)
+    def batches(
+        self, dataset: Any, size: int, training: bool, ranks: Ranks = ALONE, seed: int = 0
+    ) -> Loader:
+        rows = min(size, len(dataset) // ranks.count) * ranks.count
+        places = torch.arange(len(dataset) // rows * rows).view(rows, -1)[ranks.own :: ranks.count]
         if training:
             return DataLoader(dataset, batch_sampler=places.T.tolist())
         joined = [
             tuple(map(torch.cat, zip(*(dataset[i] for i in row), strict=True)))
             for row in places.tolist()
         ]
-        return DataLoader(joined, rows)  # type: ignore[arg-type]
+        return DataLoader(joined, len(places))  # type: ignore[arg-type]
 
     def forward(self, model: nn.Module, x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
         logits, state = model(x, state)
@@ -73,7 +85,7 @@ class LanguageModel(Classification):
 TASKS = {"classification": Classification(), "language_model": LanguageModel()}
 
 
-def make_loaders(splits: Any, recipe: Recipe) -> Loaders:
+def make_loaders(splits: Any, recipe: Recipe, ranks: Ranks = ALONE) -> Loaders:
     if not (
         isinstance(splits, Mapping) and all(_has_items(splits.get(s)) for s in ("train", "test"))
     ):
@@ -84,15 +96,13 @@ def make_loaders(splits: Any, recipe: Recipe) -> Loaders:
     item = splits["test"][0]
     if not isinstance(item, (tuple, list)) or len(item) != 2:
         raise QatError(f"each item of the datasets from {recipe.data} must be (input, label)")
-    batches, size, validation = (
-        TASKS[recipe.task].batches,
-        recipe.batch_size,
-        splits.get("validation"),
-    )
+    if len(splits["train"]) < ranks.count:
+        raise QatError(f"{recipe.data} has fewer training items than the {ranks.count} processes")
+    task, size, validation = TASKS[recipe.task], recipe.batch_size, splits.get("validation")
     return Loaders(
-        batches(splits["train"], size, True),
-        batches(validation, size, False) if _has_items(validation) else None,
-        batches(splits["test"], size, False),
+        task.batches(splits["train"], math.ceil(size / ranks.count), True, ranks, recipe.seed),
+        task.batches(validation, size, False) if _has_items(validation) else None,
+        task.batches(splits["test"], size, False),
     )
 
 
