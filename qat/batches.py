@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from qat.errors import QatError
+from qat.ops.attention import Matmul
 from qat.ops.recurrent.layer import Recurrent
-from qat.plan.axes import recurrent_batch
+from qat.plan.axes import sequence_batch
 from qat.plan.prepared import Prepared
 from qat.plan.recording import record
 from qat.plan.scope import Arguments
@@ -106,16 +107,16 @@ def resized(
 
 
 def batch_axes(prepared: Prepared, arguments: Arguments) -> dict[str, int]:
-    """The batch axis of each tensor that has one: the first, unless a recurrent layer says not."""
+    """The batch axis of each tensor that has one: the first, unless a sequence layer says not."""
     root, training_inputs = prepared.root, tuple(prepared.config.training_inputs)
     given = root.plain_tensors(arguments)
     size, axes = next((len(x) for x in given.values() if x.dim() > 1), None), dict[str, int]()
-    if prepared.plan_for(arguments).steps_of(Recurrent):
+    if prepared.plan_for(arguments).steps_of((Recurrent, Matmul)):
         recording = record(root, root.without(training_inputs, arguments), training_inputs)
-        recurrent_size, axes = recurrent_batch(recording)
+        own_size, axes = sequence_batch(recording)
         packed = [n for n, x in root.leaves(arguments) if n in given and x.dim() < given[n].dim()]
         axes.update(dict.fromkeys(packed, 1))
-        size = recurrent_size if axes or recurrent_size == 1 else size
+        size = own_size if axes or own_size == 1 else size
     return {**{name: 0 for name, x in given.items() if x.shape[:1] == (size,)}, **axes}
 
 

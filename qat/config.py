@@ -18,8 +18,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "target": ("reference", "micro"),
     "range_estimator": ("ema",),
     "recurrent_lowering": ("auto", "fused", "unrolled", "loop"),
-    "fixed_output_ranges": (True,),
-    "allow_float": (False,),
+    "fixed_output_ranges": (True, False),
+    "allow_float": (True, False),
     "per_channel_dense": (True, False),
     "quantize": (True, False),
 }
@@ -78,6 +78,8 @@ class Config(_Checked):
     `target` names the arithmetic that `eval()` reproduces: "reference" is LiteRT's reference
     kernels, and "micro" is TensorFlow Lite Micro. `recurrent_lowering` chooses the form of LSTMs
     and GRUs in the file, which is also the arithmetic that is trained.
+    `allow_float` accepts ops that have no integer kernel. `fixed_output_ranges=False` requantizes
+    sigmoid, softmax and their kind to an observed range.
     `per_channel_dense=False` gives each Linear one weight scale. Whatever depends on an
     argument of `forward` named in `training_inputs` stays float and is not exported.
     """

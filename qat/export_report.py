@@ -1,21 +1,26 @@
 """What `export` tells its caller."""
 
+import math
 import warnings
 from collections import Counter
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from qat.errors import QatWarning
 from qat.ops.recurrent.cell import MOST_UNROLLED_STEPS, Cell, choose_form, form_at
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import Pack, Unpack
+from qat.ops.shape import Concatenate
 from qat.plan.lowering import Lowered
 from qat.plan.prepared import Prepared
 from qat.plan.scope import Arguments
+from qat.plan.sites import Step
 from qat.tflite import graph
 from qat.tflite.ops.activations import SOFTMAX_SUM_LIMIT, Softmax
 
+_FEWEST_LEVELS = 16
 _OPENERS = {
     "reference": (
         "from ai_edge_litert.interpreter import Interpreter, OpResolverType",
@@ -127,10 +132,20 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
         for name in lowered.plan.left_out
     ]
     notes += [
-        f"{step.name} runs in float, as a rule asks; exactness ends there"
+        f"{step.name} ({step.layer.op}) runs in float; exactness ends there"
         for step in lowered.plan.steps
         if step.layer and not step.layer.quantized
     ]
+    notes += [
+        f"the mask {name!r} is bool in the file, true where it is not zero"
+        for name, value in prepared.root.leaves(example)
+        if name in lowered.graph.inputs
+        and lowered.graph.inputs[name].dtype == "bool"
+        and value.dtype != torch.bool
+    ]
+    for note in *_crowded(prepared, lowered), *_mismatched_states(lowered):
+        notes.append(note)
+        warnings.warn(note, QatWarning, stacklevel=4)
     for node in lowered.graph.nodes:
         if isinstance(node.operator, Softmax) and node.operator.may_abort(node):
             notes.append(
@@ -138,4 +153,62 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
                 "entries of a softmax are about equal. Consider exporting the logits."
             )
             warnings.warn(notes[-1], QatWarning, stacklevel=4)
+    return notes
+
+
+def _crowded(prepared: Prepared, lowered: Lowered) -> list[str]:
+    """Inputs of a concatenation that its one scale leaves few levels."""
+    steps, rows, notes = lowered.plan.steps, prepared.ranges.as_dict(), []
+
+    def span(step: Step) -> float:
+        if step.fixed:
+            return step.fixed.scale * (2**step.fixed.bits - 1)
+        if step.observes:
+            return float(rows[step.observes][1].clamp(min=0) - rows[step.observes][0].clamp(max=0))
+        return max((span(steps[index]) for index in step.inputs if index is not None), default=0)
+
+    for step in lowered.plan.steps_of(Concatenate):
+        q = lowered.values[step.index].quantization
+        for source in (steps[index] for index in step.inputs if index is not None):
+            if q and 0 < (levels := span(source) / q.scale) < _FEWEST_LEVELS:
+                notes.append(
+                    f"{step.name} has one scale for all its inputs, which leaves {source.name} "
+                    f"only {math.ceil(levels)} levels. Return them as separate outputs, or bring "
+                    "them to similar ranges before joining them."
+                )
+    return list(dict.fromkeys(notes))
+
+
+def _mismatched_states(lowered: Lowered) -> list[str]:
+    """Arguments that are only states, and come back in their shape but not as the same integers."""
+    steps, layers = lowered.plan.steps, lowered.plan.steps_of(Recurrent)
+
+    def arguments_behind(indices: set[int | None]) -> set[str]:
+        names, pending = set(), [index for index in indices if index is not None]
+        while pending:
+            step = steps[pending.pop()]
+            names.update([step.name] if step.layer is None else [])
+            new = {*step.inputs} - indices if step not in layers else set()
+            indices |= new
+            pending += [index for index in new if index is not None]
+        return names
+
+    states = arguments_behind({i for step in layers for i in step.inputs[1:]})
+    states -= arguments_behind({step.inputs[0] for step in layers})
+    notes = []
+    for name in sorted(states & lowered.graph.inputs.keys()):
+        tensor, outputs = lowered.graph.inputs[name], lowered.graph.outputs.values()
+        alike = [other.quantization for other in outputs if other.shape == tensor.shape]
+        if (
+            alike
+            and tensor.quantization
+            and (
+                tensor.quantization not in alike
+                or not any(s.name == name and s.state for s in steps)
+            )
+        ):
+            notes.append(
+                f"the state {name!r} does not come back at the scale that it goes in, so its "
+                "integers cannot be fed back. Pass each state unchanged, in a tensor of its own."
+            )
     return notes

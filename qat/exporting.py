@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import fit_arguments, float_type, last_seen, resized
+from qat.batches import batch_axes, fit_arguments, float_type, last_seen, resized
 from qat.errors import QatError
 from qat.export_report import ExportReport, make_report
 from qat.feeding import Stream
@@ -18,6 +18,7 @@ from qat.plan.scope import Arguments, Interceptor, Scope
 from qat.plan.structure import tensors_in
 from qat.streaming import Timeline, find_timeline
 from qat.tflite import graph
+from qat.tflite.resizable import make_resizable
 
 
 def export(
@@ -28,6 +29,7 @@ def export(
     io: str = "int",
     channels_last: bool = False,
     streaming: bool = False,
+    dynamic_batch: bool = False,
 ) -> ExportReport:
     """Write the file that computes what `model.eval()` does, and return a report.
 
@@ -35,6 +37,7 @@ def export(
     PyTorch's order and shapes, unless `channels_last` moves the channels of feature maps to the
     last axis. `io="float"` adds QUANTIZE and DEQUANTIZE at the ends. With `streaming`, the file
     takes one frame, and the recurrent layers' states are its last inputs and outputs.
+    `dynamic_batch` lets LiteRT resize the batch.
     """
     from qat.tflite.writer import serialize  # here, because training needs no LiteRT
 
@@ -55,7 +58,16 @@ def export(
         example = resized(prepared, example, timeline.arguments, 1)
 
     def build(arguments: Arguments) -> tuple[Lowered, bytes]:
-        lowered = lower(prepared, arguments, io == "float", channels_last, streaming)
+        options = io == "float", channels_last, streaming
+        if dynamic_batch:
+            axes, given = batch_axes(prepared, arguments), prepared.root.plain_tensors(arguments)
+            lowered, other = (
+                lower(prepared, resized(prepared, arguments, axes, n), *options) for n in (2, 3)
+            )
+            size = next((given[name].shape[axis] for name, axis in axes.items()), 1)
+            make_resizable(lowered.graph, other.graph, size)
+        else:
+            lowered = lower(prepared, arguments, *options)
         metadata: dict[str, Any] = {
             "target": prepared.config.target,
             "channels_last_ranks": lowered.moved_ranks,

@@ -85,7 +85,8 @@ def _time_axes(prepared: Prepared, example: Arguments, states: set[str]) -> dict
                     failure = f" On a single frame, forward fails with: {error}."
     raise QatError(
         "the model cannot stream: no input axis gives its recurrent layers one step a frame. "
-        f"A layer that pools, strides or flattens over time prevents that.{failure} {_WAY_OUT}"
+        f"A layer that pools, strides or flattens over time prevents that, as does a loop of "
+        f"fixed length.{failure} {_WAY_OUT}"
     )
 
 

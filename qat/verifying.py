@@ -1,5 +1,6 @@
 """`verify`: `model.eval()` against the real runtime."""
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -100,13 +101,13 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
 
     ours, theirs, first_layer = _Difference(), _Difference(), None
     lowered, steps = None, _output_steps(file)
-    for batch in each_batch(prepared, batches, file.inputs):
-        arguments = root.map(lambda _, x: x, batch, unpack=True)
-        axes, given = batch_axes(prepared, arguments), root.plain_tensors(arguments)
+    for arguments, axes in _with_axes(prepared, each_batch(prepared, batches, file.inputs), feeder):
+        given = root.plain_tensors(arguments)
         lowered = lowered or _lower_like(feeder, prepared, arguments, axes, moved_ranks)
         names = [name for name in lowered.graph.inputs if name not in lowered.states]
         inputs = [_in_file_order(given[name], moved_ranks) for name in names]
-        if not all(x.isfinite().all() for x in inputs):
+        ends = zip(inputs, feeder.inputs, strict=True)
+        if not all(x.isfinite().all() for x, tensor in ends if tensor.dtype != "bool"):
             raise QatError("a batch holds NaN or infinity, which an integer file cannot take")
         if feeder.stream and any(
             s.state == "given" and s.name in given and given[s.name].any()
@@ -146,6 +147,28 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
         default_mismatches=theirs.mismatches if default else None,
         default_max_lsb=theirs.max_lsb if default else None,
     )
+
+
+def _with_axes(
+    prepared: Prepared, batches: Iterable[Arguments], feeder: Feeder
+) -> Iterator[tuple[Arguments, dict[str, int]]]:
+    """Each batch at full length, with its batch axes.
+
+    An output that merges the batch with an earlier axis cannot be put together from pieces. A
+    time-major batch is then handed to the model itself in pieces.
+    """
+    root = prepared.root
+    for batch in batches:
+        arguments = root.map(lambda _, x: x, batch, unpack=True)
+        axes, given = batch_axes(prepared, arguments), root.plain_tensors(arguments)
+        first = next((t for t in feeder.inputs if 0 < axes.get(t.name, 0) < len(t.shape)), None)
+        if first is None or all(len(t.shape) > 2 for t in feeder.outputs):
+            yield arguments, axes
+            continue
+        size, total = (x.shape[axes[first.name]] for x in (first, given[first.name]))
+        for index in range(math.ceil(total / size)):
+            parts = {name: given[name].split(size, axis)[index] for name, axis in axes.items()}
+            yield root.map(parts.get, arguments, unpack=True), axes
 
 
 def _refuse_aborts(file: graph.Graph, feeder: Feeder, pieces: list[list[Tensor]]) -> None:

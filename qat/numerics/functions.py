@@ -1,4 +1,4 @@
-"""The runtime's fixed-point exponential, reciprocal, square root, logistic and tanh.
+"""The runtime's fixed-point exponential, reciprocal, logarithm, square root, logistic and tanh.
 
 An argument with `integer_bits` has `word - 1 - integer_bits` fraction bits. Results have all
 `word - 1`.
@@ -73,3 +73,20 @@ def inverse_square_root(v: Tensor) -> tuple[Tensor, Tensor]:
         x = saturate(8 * (high_multiply(x, 3 * 2**27) - high_multiply(half, cube)))
     mantissa = high_multiply(x, _constant(math.sqrt(0.5))) << (pairs - 11).clamp(min=0)
     return mantissa.where(v > 1, 2**31 - 1), (pairs - 11).clamp(max=0) * (v > 1)
+
+
+def log_of_sum(s: Tensor) -> Tensor:
+    """log(s) for `s >= 1`, from 19 fraction bits to 26, by a Padé approximant."""
+    root_half, fourth_root_half = _constant(math.sqrt(0.5)), 1805811301
+    bits, fewer = bit_length(s), bit_length(high_multiply(s, root_half))
+    r = saturate(2 * high_multiply(s << (31 - bits), root_half)).minimum(
+        saturate(s << (31 - fewer))
+    )
+    power = (((bits - 20) << 25) + 2**23).maximum(((fewer - 19) << 25) - 2**23)
+    t = 2 * (r - fourth_root_half)
+    square = high_multiply(t, t)
+    numerator = high_multiply(t, r) + high_multiply(high_multiply(t, square), 117049297)
+    series = 1057819769 + t + high_multiply(square, 127690142)
+    rest = high_multiply((r + fourth_root_half + 1) >> 1, series) + high_multiply(t, 638450708)
+    fraction = high_multiply(shift_right(numerator, 6), reciprocal_of_one_plus(rest))
+    return saturate(2 * (high_multiply(power, _constant(math.log(2))) + fraction))

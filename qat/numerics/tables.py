@@ -1,4 +1,4 @@
-"""LOGISTIC and TANH as tables, with an entry for every input from the least up."""
+"""Functions as tables, with an entry for every input from the least up."""
 
 import ctypes
 import ctypes.util
@@ -39,13 +39,36 @@ def tanh(x: Tensor) -> Tensor:
     return _apply("tanhf", x)
 
 
+def exp(x: Tensor) -> Tensor:
+    return _apply("expf", x)
+
+
+def log(x: Tensor) -> Tensor:
+    return _apply("logf", x.clamp(min=0))
+
+
+def elu(x: Tensor) -> Tensor:
+    return _apply("expm1f", x).where(x < 0, x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return 0.5 * x * _apply("erfcf", x * -math.sqrt(0.5))
+
+
+def tanh_gelu(x: Tensor) -> Tensor:
+    inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+    return 0.5 * x * (1 + tanh(inner))
+
+
 @functools.lru_cache(maxsize=256)
 def int8_table(
     function: Callable[[Tensor], Tensor], source: Quantization, result: Quantization
 ) -> Tensor:
     """LiteRT's, which it computes in float32."""
     inputs = source.dequantize(torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu"))
-    levels = round_away(function(inputs) * (1 / result.scale)) + result.zero_point
+    levels = (
+        round_away((function(inputs) * (1 / result.scale)).clamp(-512, 512)) + result.zero_point
+    )
     return levels.clamp(INT8_MIN, INT8_MAX).to(torch.int8)
 
 
@@ -86,6 +109,27 @@ def int16_tanh(scale: float) -> Tensor:
     upper, is_negative = _interpolated_logistic(scale, 8)
     upper = (((upper + 128) >> 8) - 32768).clamp(max=INT16_MAX)
     return upper.where(~is_negative, -upper)
+
+
+@functools.lru_cache(maxsize=64)
+def int16_rsqrt(source: float, result: float) -> Tensor:
+    """LiteRT's: 513 knots in float32, each moved by half the error at the middle of its span."""
+    scales = torch.tensor([[source], [result]], dtype=torch.float32, device="cpu")
+    (least, greatest), (lowest, highest) = scales * scales.new_tensor([INT16_MIN, INT16_MAX])
+    step, gain = (greatest - least) / 512, scales.new_tensor(65536) / (highest - lowest)
+
+    def levels(x: Tensor) -> Tensor:
+        return (torch.ones_like(x) / x.sqrt()).where(x > 0, highest) * gain
+
+    places = least + torch.arange(513, device="cpu") * step
+    exact, middles = levels(places), round_away(levels(places[:-1] + step / 2))
+    knots = round_away(exact[:-1])
+    knots -= round_away((round_away((exact[1:] + knots) / 2) - middles) / 2)
+    knots = (
+        torch.cat([knots, round_away(levels(greatest))[None]]).clamp(INT16_MIN, INT16_MAX).long()
+    )
+    index, fraction = 256 + (_every_int16() >> 7), _every_int16() & 127
+    return knots[index] + (((knots[index + 1] - knots[index]) * fraction + 64) >> 7)
 
 
 def _interpolated_logistic(scale: float, bits: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Sigmoid, tanh and softmax, whose output ranges the runtime fixes."""
+"""Sigmoid, tanh, softmax and their kind, whose output ranges the runtime fixes."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.numerics.scales import Quantization
 from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
+from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, with_last
 from qat.tflite.ops import activations as runtime
@@ -25,7 +27,11 @@ class FixedRange(Op):
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
         (x,) = job.operands
-        return x.held_in(builder.emit(self.operator, [x.tensor], x.tensor.shape, job.output))
+        result = self.emit(builder, x.tensor, job.output and self.fixed)
+        return builder.convert(x.held_in(result), job.output)
+
+    def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
+        return builder.emit(self.operator, [x], x.shape, output)
 
 
 class Sigmoid(FixedRange):
@@ -58,6 +64,38 @@ class Softmax(FixedRange):
         return super().lower(builder, job._replace(operands=[arranged]))
 
 
+class LogSoftmax(Softmax):
+    operator = runtime.LogSoftmax()  # type: ignore[assignment]
+
+    def compute(self, call: Call) -> Tensor:
+        return call.operands[0].log_softmax(call.settings[0])
+
+
+class Normalize(Softmax):
+    operator = runtime.L2Normalization()  # type: ignore[assignment]
+    is_probability = False
+
+    def compute(self, call: Call) -> Tensor:
+        return F.normalize(call.operands[0], dim=call.settings[0])
+
+
+class HardSigmoid(Sigmoid):
+    saves_operands = True
+
+    def compute(self, call: Call) -> Tensor:
+        return F.hardsigmoid(call.operands[0])
+
+    def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
+        # At the output's scale and a zero point of 0, x / 6 saturates just where it should.
+        centred = output and Quantization(output.scales)
+        sixth = builder.scalar("sixth", 1 / 6, output and Quantization((1 / 6 / 127,)))
+        slope = builder.emit(ops.Mul(), [x, sixth], x.shape, centred, helper=True)
+        inputs = [slope, builder.scalar("half", 0.5, output)]
+        return builder.emit_clamped(ops.Add(), inputs, x.shape, output, (0, 1))
+
+
+LOG_SOFTMAX, NORMALIZE = LogSoftmax("log_softmax"), Normalize("normalize")
+HARD_SIGMOID = HardSigmoid("hardsigmoid")
 SIGMOID, TANH, SOFTMAX = Sigmoid("sigmoid"), Tanh("tanh"), Softmax("softmax")
 
 
@@ -87,3 +125,27 @@ def _functional_softmax(
 ) -> Call:
     implied = 0 if input.dim() in (0, 1, 3) else 1
     return _softmax(input, implied if dim is None else dim, dtype)
+
+
+@spelled(torch.log_softmax, Tensor.log_softmax, torch.special.log_softmax)
+def _log_softmax(*args: Any, **kwargs: Any) -> Call:
+    call = _softmax(*args, **kwargs)
+    return Call(LOG_SOFTMAX, call.operands, call.settings)
+
+
+@spelled(F.log_softmax)
+def _functional_log_softmax(*args: Any, **kwargs: Any) -> Call:
+    call = _functional_softmax(*args, **kwargs)
+    return Call(LOG_SOFTMAX, call.operands, call.settings)
+
+
+@spelled(F.normalize)
+def _normalize(input: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12) -> Call:
+    if p != 2 or not isinstance(dim, int):
+        raise Uncovered("with p other than 2, or over several axes")
+    return Call(NORMALIZE, (input,), (dim % input.dim(),))
+
+
+@spelled(F.hardsigmoid)
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Call:
+    return Call(HARD_SIGMOID, (input,), (), (), inplace)

@@ -1,14 +1,12 @@
-"""Add, sub, mul and mean."""
+"""Add, sub, mul, maximum and minimum, with broadcasting."""
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qat.numerics.scales import INT8_STEPS, shift_safe_scale
-from qat.ops.base import Call, Lowering, Op, Uncovered, spelled
+from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
 from qat.ops.constants import lower_constant
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
@@ -102,32 +100,32 @@ class Mul(Binary):
         return shift_safe_scale(INT8_STEPS**2, first * second)
 
 
-class Mean(Op):
-    """Settings are the axes and whether they are kept."""
+class Extremum(Binary):
+    """The runtime compares raw values, so both operands are brought to the output's scale."""
 
-    def compute(self, call: Call) -> Tensor:
-        return call.operands[0].mean(*call.settings)
+    rule = ScaleRule.SAME
+    rounds = False
+    saves_operands = True
+
+    def __init__(self, name: str, operator: Operator) -> None:
+        super().__init__(name)
+        self.operator = operator
+
+    def combine(self, first: Any, second: Any) -> Tensor:
+        return getattr(torch, self.name)(first, second)
+
+    def least_scale(self, first: float, second: float) -> float:
+        return 0
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,), (axes, keep) = job.operands, job.layer.settings
-        order = cheapest_order([x])
-        count = math.prod(x.shape[axis] for axis in axes)
-        output = job.output
-        if output:
-            output = output.widened_to(
-                shift_safe_scale(INT8_STEPS * count, x.tensor.q.scale / count)
-            )
-        left = [axis for axis in order if keep or axis not in axes]
-        stored = [1 if axis in axes else x.shape[axis] for axis in left]
-        inputs = [
-            builder.arrange(x, order),
-            builder.indices("axes", sorted(map(order.index, axes))),
-        ]
-        result = builder.emit_clamped(runtime.Mean(keep), inputs, stored, output, job.layer.bounds)
-        return Value.stored(result, tuple(map(sorted(left).index, left)))
+        operands = [builder.convert(x, job.output) for x in job.operands]
+        return super().lower(builder, job._replace(operands=operands))
 
 
-ADD, SUB, MUL, MEAN = Add("add"), Sub("sub"), Mul("mul"), Mean("mean")
+ADD, SUB, MUL = Add("add"), Sub("sub"), Mul("mul")
+MAXIMUM, MINIMUM = Extremum("maximum", runtime.Maximum()), Extremum("minimum", runtime.Minimum())
+spelled(torch.maximum, Tensor.maximum)(MAXIMUM.parse)
+spelled(torch.minimum, Tensor.minimum)(MINIMUM.parse)
 
 spelled(
     *(torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__),
@@ -146,17 +144,3 @@ spelled(
 @spelled(torch.rsub, Tensor.__rsub__)
 def _reversed_sub(input: Tensor, other: Any, *, alpha: float = 1) -> Call:
     return SUB.parse(other, input, alpha=alpha)
-
-
-@spelled(torch.mean, Tensor.mean)
-def parse_mean(
-    input: Tensor,
-    dim: int | Sequence[int] | None = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-) -> Call:
-    if dtype not in (None, torch.float32, input.dtype) or input.dim() == 0:
-        raise Uncovered("with dtype=, or of a scalar")
-    axes = [dim] if isinstance(dim, int) else dim or range(input.dim())
-    return Call(MEAN, (input,), (tuple(sorted([axis % input.dim() for axis in axes])), keepdim))

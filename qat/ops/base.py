@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import _pop_mode_temporarily
 
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import Format, Quantization
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 
@@ -37,6 +37,10 @@ class Op:
     saves_operands = False
     has_weights = False
     takes_integers = False
+    has_integer_form = True
+    targets: tuple[str, ...] = ("reference", "micro")
+    is_singular = False  # whether its value or slope is infinite where the last operand is zero
+    inner_formats: tuple[Format, ...] = ()  # of tensors inside it whose ranges are observed
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -45,6 +49,18 @@ class Op:
     def site_settings(self, call: Call) -> tuple[Any, ...]:
         """The settings that tell this call from others, the same in training and evaluation."""
         return call.settings
+
+    def adds_values(self, settings: tuple[Any, ...]) -> bool:
+        """Whether a result that shares its input's scale can still lie outside its range."""
+        return False
+
+    def inner_values(self, call: Call) -> list[Tensor]:
+        """What the ranges of `inner_formats` must cover."""
+        return []
+
+    def constant_operand(self, position: int, constant: Tensor) -> Tensor:
+        """What the file stores for it."""
+        return constant
 
     def source_axis(self, settings: tuple[Any, ...], axis: int) -> int:
         """The axis of the operands that a leading axis of the result comes from."""
@@ -97,6 +113,7 @@ class Lowering(NamedTuple):
     parameters: Sequence[Tensor | None]  # weight and bias, then the batch norm's four
     output: Quantization | None  # None for a float layer
     extra: Any = None
+    inner: Sequence[Quantization] = ()
 
 
 OPS: dict[str, Op] = {}
@@ -104,6 +121,7 @@ OPS: dict[str, Op] = {}
 SPELLINGS: dict[Callable[..., Any], tuple[Callable[..., Call], bool]] = {}
 # Functions that are run as these, which call covered ones.
 COMPOSITES: dict[Callable[..., Any], Callable[..., Any]] = {}
+CONDITIONS: dict[Callable[..., Any], Callable[..., bool]] = {}  # for those that not always are
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 Parser = TypeVar("Parser", bound=Callable[..., Call])
@@ -119,9 +137,10 @@ def spelled(*functions: Any, inplace: Sequence[Any] = ()) -> Callable[[Parser], 
     return register
 
 
-def composite(*functions: Any) -> Callable[[Body], Body]:
+def composite(*functions: Any, when: Callable[..., bool] | None = None) -> Callable[[Body], Body]:
     def register(body: Body) -> Body:
         COMPOSITES.update(dict.fromkeys(functions, body))
+        CONDITIONS.update(dict.fromkeys(functions, when) if when else {})
         return body
 
     return register
@@ -142,6 +161,12 @@ def primitive(parser: Callable[..., Call]) -> Callable[..., Any]:
     return function
 
 
+def is_composite(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if function not in COMPOSITES or kwargs.get("out") is not None:
+        return False
+    return function not in CONDITIONS or CONDITIONS[function](*args, **torch_keywords(kwargs))
+
+
 def torch_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {_NUMPY_KEYWORDS.get(key, key): kwargs[key] for key in kwargs if key != "out"}
 
@@ -155,7 +180,7 @@ def parse(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, A
         call = parser(*args, **torch_keywords(kwargs))
     except TypeError:
         raise Uncovered("with these arguments") from None
-    return Call(call.op, call.operands, call.settings, call.parameters, True) if inplace else call
+    return call._replace(inplace=True) if inplace else call
 
 
 def per_axis(setting: int | Sequence[int], rank: int) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from qat.ops.base import Call, Lowering, Op, Uncovered, spelled
 from qat.ops.constants import require_finite
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value, plain_order
+from qat.tflite.layout import Value
 from qat.tflite.ops.movement import Gather
 
 
@@ -28,7 +28,7 @@ class Embedding(Op):
         require_finite(builder, weight)
         data = job.output.quantize(weight.detach()) if job.output else weight.detach().float()
         table = builder.constant(f"{builder.scope}.weight", data, job.output)
-        order = rows.order() or plain_order(len(rows.shape))  # so that numbers need no TRANSPOSE
+        order = rows.nearest_order()  # so that numbers need no TRANSPOSE
         source = builder.arrange(rows, order)
         shape = (*source.shape, weight.shape[1])
         result = builder.emit(Gather(), [table, source], shape, job.output)

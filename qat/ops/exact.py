@@ -22,14 +22,20 @@ def lower_layer(
     parameters: Sequence[Tensor | None],
     output: Quantization | None,
     extra: Any = None,
+    inner: Sequence[Quantization] = (),
 ) -> Value:
     """Append a layer. Operands that are PyTorch tensors become constants."""
     values = [
-        x if isinstance(x, Value) else lower_constant(builder, x, layer.quantized) for x in operands
+        x
+        if isinstance(x, Value)
+        else lower_constant(builder, OPS[layer.op].constant_operand(i, x), layer.quantized)
+        for i, x in enumerate(operands)
     ]
     parameters = [None if p is None else with_float64(p) for p in parameters]
     if layer.quantized:
-        return OPS[layer.op].lower(builder, Lowering(layer, values, parameters, output, extra))
+        return OPS[layer.op].lower(
+            builder, Lowering(layer, values, parameters, output, extra, inner)
+        )
     values = [builder.convert(value, None) for value in values]
     result = OPS[layer.op].lower(builder, Lowering(layer, values, parameters, None, extra))
     return builder.convert(result, output)
@@ -56,6 +62,8 @@ def _run_layer(
     grids: list[Tensor | None],
     parameters: list[Tensor | None],
     output_grid: Tensor,
+    inner_grids: list[Tensor],
+    extra: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The layer's dequantized output, shaped as `like`, and the grid that it lies on.
 
@@ -85,7 +93,9 @@ def _run_layer(
         return result, grid.copy_(output_grid)
     try:
         wanted = Quantization.from_grid(output_grid.tolist())
-        output = builder.arrange(lower_layer(builder, layer, values, parameters, wanted))
+        inner = [Quantization.from_grid(each.tolist()) for each in inner_grids]
+        value = lower_layer(builder, layer, values, parameters, wanted, extra, inner)
+        output = builder.arrange(value)
     except NonFiniteConstant:  # a diverged model evaluates to NaN, as it does in float
         return result.fill_(torch.nan), grid.copy_(output_grid)
     result.copy_(output.q.dequantize(trace(builder.graph, inputs)[output]))
@@ -99,6 +109,7 @@ def _allocate(
     grids: list[Tensor | None],
     parameters: list[Tensor | None],
     output_grid: Tensor,
+    *_: Any,
 ) -> tuple[Tensor, Tensor]:
     return like.new_empty(like.shape, dtype=torch.float32), output_grid.new_empty(3)
 
@@ -107,7 +118,7 @@ def _allocate(
 _library = torch.library.Library("qat", "FRAGMENT")
 _library.define(
     "run_layer(str layer, Tensor like, Tensor[] operands, Tensor?[] grids, Tensor?[] parameters,"
-    " Tensor output_grid) -> (Tensor, Tensor)"
+    " Tensor output_grid, Tensor[] inner_grids, Tensor? extra) -> (Tensor, Tensor)"
 )
 _library.impl("run_layer", _run_layer, "CompositeExplicitAutograd")
 torch.library.register_fake("qat::run_layer", _allocate)

@@ -1,4 +1,4 @@
-"""Ops that pick or reorder values: indexing, splitting, stacking, transposing and flipping."""
+"""Ops that pick or reorder values: indexing, splitting, stacking, transposing, expanding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,8 @@ from torch import Tensor
 from qat.ops.base import Call, Lowering, Movement, Uncovered, composite, spelled
 from qat.ops.shape import TRANSPARENT
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value, plain_order
+from qat.tflite.layout import Value, cheapest_order, permuted
+from qat.tflite.ops import BroadcastTo
 
 _EVERYTHING = None, None, None
 
@@ -35,7 +36,7 @@ class Index(Movement):
 
 def select(builder: Builder, x: Value, spans: Sequence[range]) -> Value:
     """A block of `x`, with as many axes."""
-    order = x.order() or plain_order(len(x.shape))
+    order = x.nearest_order()
     long_axes = [axis for axis in order if x.shape[axis] > 1]
     # Axes of size one may lie anywhere in the stored tensor, so it seldom needs a RESHAPE.
     fits = x.is_in(order) and [n for n in x.tensor.shape if n > 1] == [
@@ -75,14 +76,43 @@ class Flip(Movement):
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
         (x,) = job.operands
-        order = x.order() or plain_order(len(x.shape))
+        order = x.nearest_order()
         tensor = builder.arrange(x, order)
         for axis in job.layer.settings:
             tensor = builder.reverse(tensor, order.index(axis))
         return Value.stored(tensor, order)
 
 
-INDEX, PERMUTE, FLIP = Index("index"), Permute("permute"), Flip("flip")
+class Expand(Movement):
+    """`extra` is the new shape, which may hold the batch size."""
+
+    def compute(self, call: Call) -> Tensor:
+        return call.operands[0].expand(call.extra)
+
+    def lower(self, builder: Builder, job: Lowering) -> Value:
+        (x,), shape = job.operands, tuple(job.extra)
+        x = x.reshaped((1,) * (len(shape) - len(x.shape)) + x.shape)
+        if x.shape == shape:
+            return x
+        order = cheapest_order([x])
+        stored = permuted(shape, order)
+        inputs = [builder.arrange(x, order), builder.indices("shape", stored)]
+        return Value.stored(builder.emit(BroadcastTo(), inputs, stored, x.quantization), order)
+
+
+INDEX, PERMUTE, FLIP, EXPAND = Index("index"), Permute("permute"), Flip("flip"), Expand("expand")
+
+
+@spelled(Tensor.expand, torch.broadcast_to, Tensor.broadcast_to)
+def _expand(input: Tensor, *sizes: Any, size: Any = None) -> Call:
+    sizes = size or (sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes)
+    shape = [input.shape[axis - len(sizes)] if n == -1 else n for axis, n in enumerate(sizes)]
+    return Call(EXPAND, (input,), extra=shape)
+
+
+@spelled(Tensor.expand_as)
+def _expand_as(input: Tensor, other: Tensor) -> Call:
+    return _expand(input, other.shape)
 
 
 @spelled(Tensor.__getitem__)

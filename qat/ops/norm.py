@@ -1,13 +1,17 @@
-"""Batch norm, which exists in a file only as part of the weights before it."""
+"""Batch norm: folded into the weights before it, or else a depthwise convolution of one tap."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import Call, Op, spelled
+from qat.ops.base import Call, Lowering, Op, spelled
+from qat.ops.weighted import layer_constants
+from qat.tflite.builder import Builder
+from qat.tflite.layout import Value, channels_last_order, permuted
+from qat.tflite.ops import DepthwiseConv2d
 
 
 class BatchNorm(Op):
@@ -38,28 +42,24 @@ class BatchNorm(Op):
             variance.copy_(new_variance.where(finite, variance))
         return result
 
+    def lower(self, builder: Builder, job: Lowering) -> Value:
+        (x,), mean = job.operands, job.parameters[0]
+        assert mean is not None
+        layer, ones = job.layer._replace(norm_eps=job.layer.settings[0]), torch.ones_like(mean)
+        folded = job._replace(layer=layer, parameters=[ones[:, None], None, *job.parameters])
+        weights, bias, output = layer_constants(
+            builder, folded, lambda w: w.reshape(1, 1, 1, -1), 3
+        )
+        order = channels_last_order(len(x.shape))
+        batch, *middle, channels = permuted(x.shape, order)
+        shape = batch, math.prod(middle[:-1]), math.prod(middle[-1:]), channels
+        image = x.reshaped((batch, channels, *shape[1:3]))
+        inputs = [builder.arrange(image, channels_last_order(4)), weights, bias]
+        result = builder.emit_clamped(DepthwiseConv2d(), inputs, shape, output, job.layer.bounds)
+        return Value.held(result, x.shape, order)
+
 
 BATCH_NORM = BatchNorm("batch_norm")
-
-
-def fold_terms(
-    weight: Tensor, parameters: Sequence[Tensor | None], eps: float | None
-) -> tuple[Tensor | None, Tensor]:
-    """Each channel's factor on its weights, if any, and its bias, in the type of `weight`.
-
-    `parameters` are the layer's own bias and, with an `eps`, the batch norm's four.
-    """
-    bias, *norm = (None if p is None else p.detach().to(weight) for p in parameters)
-    bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
-    if eps is None:
-        return None, bias
-    mean, variance, gamma, beta = norm
-    assert mean is not None
-    assert variance is not None
-    deviation = (variance + eps).sqrt()
-    gain = deviation.reciprocal() if gamma is None else gamma / deviation
-    shift = (bias - mean) * gain
-    return gain, shift if beta is None else shift + beta
 
 
 @spelled(F.batch_norm)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.arithmetic import parse_mean
 from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, per_axis, spelled
+from qat.ops.reductions import MEAN
 from qat.ops.spatial import Slide, builtin_padding, from_nhwc, padded, to_nhwc, two_axes
 from qat.tflite import graph
 from qat.tflite.builder import Bounds, Builder
@@ -164,7 +164,7 @@ class AdaptivePool(Pool):
         sizes = per_axis(output_size, self.rank)
         if self.averages and sizes == (1,) * self.rank:
             # A global average is far narrower than its input, and MEAN can have its own range.
-            return parse_mean(input, tuple(range(-self.rank, 0)), keepdim=True)
+            return MEAN.parse(input, tuple(range(-self.rank, 0)), keepdim=True)
         return Call(self, (input,), (sizes,))
 
 

@@ -1,4 +1,4 @@
-"""Ops that move values without changing them: reshapes, copies, dropout, joining and padding."""
+"""Ops that move values without changing them: reshapes, copies, dropout and joining."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,24 +33,6 @@ class Concatenate(Op):
         return Value.stored(builder.concatenate(parts, order.index(job.layer.settings[0])), order)
 
 
-class ZeroPad(Op):
-    """Settings are the amounts, last axis first."""
-
-    rule = ScaleRule.SAME
-    rounds = False
-    absorbs_clamp = False
-
-    def compute(self, call: Call) -> Tensor:
-        return F.pad(call.operands[0], call.settings)
-
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,), amounts = job.operands, job.layer.settings
-        pairs = [*zip(amounts[::2], amounts[1::2], strict=True), *[(0, 0)] * len(x.shape)]
-        order = cheapest_order([x])
-        stored = [pairs[len(x.shape) - 1 - axis] for axis in order]
-        return Value.stored(builder.pad(builder.arrange(x, order), stored), order)
-
-
 class Requantize(Op):
     """A change of type between two layers. It has no spelling."""
 
@@ -61,7 +43,7 @@ class Requantize(Op):
         return builder.convert(job.operands[0], job.output)
 
 
-CONCATENATE, ZERO_PAD, REQUANTIZE = Concatenate("cat"), ZeroPad("pad"), Requantize("requantize")
+CONCATENATE, REQUANTIZE = Concatenate("cat"), Requantize("requantize")
 
 
 @spelled(
@@ -118,12 +100,3 @@ def _native_dropout(input: Tensor, p: float, train: bool) -> Call:
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Call:
     parts = tuple(tensor for tensor in tensors if tensor.numel() > 0) or tuple(tensors)
     return Call(CONCATENATE, parts, (dim % parts[0].dim(),))
-
-
-@spelled(F.pad, torch._C._nn.pad)
-def _pad(
-    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
-) -> Call:
-    if mode != "constant" or value or any(amount < 0 for amount in pad):
-        raise Uncovered("with anything but added zeros")
-    return Call(ZERO_PAD, (input,), tuple(pad))

@@ -1,4 +1,4 @@
-"""Linear, Conv1d and Conv2d, and the quantization of their weights."""
+"""Linear and convolutions, and the quantization of their weights."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,22 +18,44 @@ from qat.numerics.scales import (
 )
 from qat.ops.base import Call, Layer, Lowering, Op, Uncovered, per_axis, spelled
 from qat.ops.constants import require_finite
-from qat.ops.norm import fold_terms
 from qat.ops.spatial import Slide, from_nhwc, padded, to_nhwc, two_axes
 from qat.tflite import graph
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
-from qat.tflite.ops.weighted import Conv2d, DepthwiseConv2d, FullyConnected
+from qat.tflite.ops.common import Padding
+from qat.tflite.ops.weighted import Conv2d, DepthwiseConv2d, FullyConnected, TransposeConv
 
 
-def weight_grids(layer: Layer, parameters: Sequence[Tensor | None], input_scale: Tensor) -> Tensor:
+def fold_terms(
+    weight: Tensor, parameters: Sequence[Tensor | None], eps: float | None
+) -> tuple[Tensor | None, Tensor]:
+    """Each channel's factor on its weights, if any, and its bias, in the type of `weight`.
+
+    `parameters` are the layer's own bias and, with an `eps`, the batch norm's four.
+    """
+    bias, *norm = (None if p is None else p.detach().to(weight) for p in parameters)
+    bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
+    if eps is None:
+        return None, bias
+    mean, variance, gamma, beta = norm
+    assert mean is not None
+    assert variance is not None
+    deviation = (variance + eps).sqrt()
+    gain = deviation.reciprocal() if gamma is None else gamma / deviation
+    shift = (bias - mean) * gain
+    return gain, shift if beta is None else shift + beta
+
+
+def weight_grids(
+    layer: Layer, parameters: Sequence[Tensor | None], input_scale: Tensor, axis: int
+) -> Tensor:
     """The grids that training rounds a layer's weights to, one for each output channel.
 
     Rounding `weight * gain` to a step is rounding `weight` to `step / |gain|`. So the weights are
     quantized as the folded ones will be, and the batch norm itself runs as the user wrote it.
     """
     assert parameters[0] is not None
-    magnitudes = parameters[0].detach().float().abs().flatten(1)
+    magnitudes = parameters[0].detach().float().abs().movedim(axis, 0).flatten(1)
     peak, mass = magnitudes.amax(1), magnitudes.sum(1)
     gain, bias = fold_terms(magnitudes, parameters[1:], layer.norm_eps)
     input_scale = input_scale.where(input_scale > 0, math.inf)
@@ -48,7 +70,7 @@ def weight_grids(layer: Layer, parameters: Sequence[Tensor | None], input_scale:
     return torch.stack([steps, -limit, limit], dim=1)
 
 
-def _constants(
+def layer_constants(
     builder: Builder, job: Lowering, to_layout: Callable[[Tensor], Tensor], channel_axis: int
 ) -> tuple[graph.Tensor, graph.Tensor, Quantization | None]:
     """The folded weights and bias, and an output quantization that their sums cannot overflow."""
@@ -88,6 +110,7 @@ class Weighted(Op):
     """Parameters are the weight and the bias."""
 
     has_weights = True
+    weight_axis = 0  # of the output channels
 
     def channel_axis(self, rank: int) -> int:
         """The axis of an output of `rank` axes that holds the channels."""
@@ -105,7 +128,7 @@ class Linear(Weighted):
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
         (x,) = job.operands
-        weights, bias, output = _constants(builder, job, lambda weight: weight, 0)
+        weights, bias, output = layer_constants(builder, job, lambda weight: weight, 0)
         shape = (*x.shape[:-1], weights.shape[0])
         operator = FullyConnected(keep_num_dims=len(shape) != 2)
         inputs = [builder.arrange(x), weights, bias]
@@ -138,7 +161,7 @@ class Convolution(Weighted):
             oihw = weight.reshape(*weight.shape[:2], *two_axes(weight.shape[2:], 1))
             return oihw.permute(1, 2, 3, 0) if depthwise else oihw.permute(0, 2, 3, 1)
 
-        weights, bias, output = _constants(builder, job, to_layout, 3 if depthwise else 0)
+        weights, bias, output = layer_constants(builder, job, to_layout, 3 if depthwise else 0)
         slides = []
         for axis in range(2):
             size, extent = x.shape[1 + axis], (weights.shape[1 + axis] - 1) * dilation[axis] + 1
@@ -179,7 +202,69 @@ class Convolution(Weighted):
         return Call(self, (input,), settings, (weight, bias))
 
 
+class TransposedConvolution(Weighted):
+    """Settings are stride, padding and output padding."""
+
+    weight_axis = 1
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"conv_transpose{rank}d")
+        self.rank = rank
+
+    def channel_axis(self, rank: int) -> int:
+        return rank - self.rank - 1
+
+    def compute(self, call: Call) -> Tensor:
+        return getattr(torch, self.name)(call.operands[0], *call.parameters, *call.settings)
+
+    def lower(self, builder: Builder, job: Lowering) -> Value:
+        (source,), (weight, *rest) = job.operands, job.parameters
+        assert weight is not None
+        stride, padding, more = map(two_axes, job.layer.settings, (1, 0, 0))
+        x, kernel = to_nhwc(builder, source, self.rank), two_axes(weight.shape[2:], 1)
+        weight = weight.transpose(0, 1).reshape(weight.shape[1], weight.shape[0], *kernel)
+        own = job._replace(parameters=[weight, *rest])
+        weights, bias, output = layer_constants(builder, own, lambda w: w.permute(0, 2, 3, 1), 0)
+
+        full = [(x.shape[1 + a] - 1) * stride[a] + kernel[a] for a in range(2)]
+        spans = [range(padding[a], full[a] - padding[a] + more[a]) for a in range(2)]
+        is_same = all(
+            len(spans[a]) == x.shape[1 + a] * stride[a]
+            and padding[a] == max(kernel[a] - stride[a], 0) // 2
+            for a in range(2)
+        )
+        spans = [range(len(span)) for span in spans] if is_same else spans
+        sizes = [
+            span.stop if is_same else max(span.stop, n) for span, n in zip(spans, full, strict=True)
+        ]
+        shape = (x.shape[0], *sizes, bias.size)
+        mode = Padding.SAME if is_same else Padding.VALID
+        operator = TransposeConv(padding=int(mode), stride_h=stride[0], stride_w=stride[1])
+        inputs = [builder.indices("shape", shape), weights, x, bias]
+        result = builder.emit_clamped(operator, inputs, shape, output, job.layer.bounds)
+        result = builder.slice(result, [range(shape[0]), *spans, range(bias.size)])
+        return from_nhwc(result, source, self.rank)
+
+    def parse(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        groups: int = 1,
+        dilation: Any = 1,
+    ) -> Call:
+        if groups != 1 or max(per_axis(dilation, self.rank)) != 1:
+            raise Uncovered("with groups or dilation")
+        settings = tuple([per_axis(each, self.rank) for each in (stride, padding, output_padding)])
+        return Call(self, (input,), settings, (weight, bias))
+
+
 LINEAR = Linear("linear")
+spelled(torch.conv_transpose1d)(TransposedConvolution(1).parse)
+spelled(torch.conv_transpose2d)(TransposedConvolution(2).parse)
 spelled(torch.conv1d)(Convolution(1).parse)
 spelled(torch.conv2d)(Convolution(2).parse)
 

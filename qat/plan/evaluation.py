@@ -63,6 +63,8 @@ class ExactPass(FakeQuantPass):
             [None if source is None else self.grids[source] for source in step.inputs],
             [None if p is None else p.detach() for p in self.parameters_of(step, call)],
             self.grid_of(step.index),
+            [self.grid_of(index) for index in step.inner],
+            None if call.extra is None else call.extra.detach(),
         )
         return exact
 

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from qat.errors import QatError
 from qat.numerics.scales import Quantization
-from qat.ops.base import OPS, Call
+from qat.ops.base import OPS, Call, Movement, Uncovered
 from qat.ops.exact import lower_layer
+from qat.ops.masking import MASK
 from qat.ops.pooling import Pool
 from qat.ops.recurrent.cell import scale_kinds
 from qat.ops.recurrent.layer import FINAL_STATE, Recurrent, lower_recurrent
 from qat.ops.weighted import Convolution
+from qat.plan.masks import MaskTracer
 from qat.plan.passes import ModelState, Pass, compute
+from qat.plan.recording import name_of
 from qat.plan.scope import Arguments, Scope
 from qat.plan.sites import Plan, Site, Step
 from qat.plan.structure import plain_tensors
@@ -56,6 +59,7 @@ class LoweringPass(Pass):
         self.float_io, self.streaming = float_io, streaming
         self._finals: dict[int | None, list[Value]] = {}  # each recurrent step's final states
         self._carried: dict[str, Value] = {}  # by the input that takes it at the next call
+        self._masks = MaskTracer()
         self._shapes: dict[str, tuple[int, ...]] = {}
         self.quantizations = [
             None if grid is None else Quantization.from_grid(grid.tolist())
@@ -70,6 +74,9 @@ class LoweringPass(Pass):
 
     def lower(self, arguments: Arguments) -> Lowered:
         self._shapes = {n: tuple(x.shape) for n, x in self.scope.plain_tensors(arguments).items()}
+        for name, x in self.scope.leaves(arguments):
+            if isinstance(x, Tensor) and name not in self.plan.entries[""].arguments:
+                self._masks.start(name, x)
         result = self.run(arguments)
         if not self.matcher.kept_to(self.plan.entries[""].sites, result):
             raise QatError("forward took two different paths on the same input, in eval mode")
@@ -102,7 +109,13 @@ class LoweringPass(Pass):
         self.lowered.values[step.index] = self.builder.convert(
             Value.stored(tensor, order), quantization
         )
-        return x.clone()
+        x = x.clone()
+        if step.is_integer:
+            self._masks.start(step.name, x)
+        return x
+
+    def run_other(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._masks.run(name_of(function), function, args, kwargs)
 
     def run_site(self, site: Site, call: Call) -> Any:
         step, nodes = site.step, self.builder.graph.nodes
@@ -120,12 +133,26 @@ class LoweringPass(Pass):
             elif call.op is FINAL_STATE:
                 value = self.builder.convert(self._finals[step.inputs[0]][call.settings[0]], output)
             else:
-                value = lower_layer(
-                    self.builder, step.layer, operands, parameters, output, call.extra
-                )
+                value = self._lower_layer(step, call, operands, parameters)
             self.lowered.values[step.index] = value
             self.lowered.nodes.setdefault(step.index, nodes[start:])
+        if step.is_integer and isinstance(call.op, Movement):  # token numbers may become a mask
+            return self._masks.run(
+                "view", lambda x: compute(call._replace(operands=(x,))), call.operands, {}
+            )
         return compute(call)
+
+    def _lower_layer(
+        self, step: Step, call: Call, operands: list[Any], parameters: list[Tensor | None]
+    ) -> Value:
+        assert step.layer is not None
+        extra = self._masks.lower(self.builder, call.extra) if call.op is MASK else call.extra
+        inner = [q for index in step.inner if (q := self.quantizations[index])]
+        output = self.quantizations[step.index]
+        try:
+            return lower_layer(self.builder, step.layer, operands, parameters, output, extra, inner)
+        except Uncovered as reason:
+            raise QatError(f"{step.name}: {reason} is not covered yet") from None
 
     def _lower_recurrent(
         self, step: Step, operands: list[Any], parameters: list[Tensor | None]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qat.errors import QatError
 from qat.ops.base import Call
+from qat.ops.shape import INDEX_TYPES
 from qat.plan.dataflow import RANDOM, Labels, values_read
 from qat.plan.recording import constant_kind
 from qat.plan.scope import describe
@@ -79,6 +80,12 @@ class Matcher:
     def depart(self, operands: list[Tensor], results: list[Tensor], path: str, name: str) -> None:
         """Note an op that is no site."""
         tags = [tag for tag in map(self.tags.get, operands) if tag is not None]
+        read = [x for x in operands if self.tags.get(x) is not None]
+        is_mask = results[0].dtype not in INDEX_TYPES and not any(
+            x.is_floating_point() for x in read
+        )
+        if is_mask and not any(tag.is_loss for tag in tags):
+            return  # to the plan, a mask made from token numbers is a constant
         if tags:
             tag = _departure(tags, path, name)
             for result in results:

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from qat.config import Config
-from qat.ops.base import SPELLINGS, Call, Uncovered, parse
+from qat.ops.base import SPELLINGS, Call, Uncovered, is_composite, parse
+from qat.ops.masking import MASK
 from qat.ops.norm import BATCH_NORM
 from qat.ops.recurrent.packing import PACK
 from qat.ops.shape import REQUANTIZE, TRANSPARENT
+from qat.plan.masks import is_shortcut
 from qat.plan.matching import Claim, Matcher
 from qat.plan.ranges import Ranges
 from qat.plan.recompute import open_regions
 from qat.plan.recording import is_training_input
-from qat.plan.scope import Arguments, Interceptor, Owner, Scope, is_composite
+from qat.plan.scope import Arguments, Interceptor, Owner, Scope
 from qat.plan.sites import Plan, Site, Step
 from qat.plan.structure import tensors_in
 
@@ -57,6 +59,10 @@ class Pass(Interceptor):
     def run_site(self, site: Site, call: Call) -> Any:
         """The site's result, never in place."""
         raise NotImplementedError
+
+    def run_other(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An op that is no site."""
+        return function(*args, **kwargs)
 
     @property
     def is_repeat(self) -> bool:
@@ -100,11 +106,13 @@ class Pass(Interceptor):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_composite(func, kwargs):
+        if is_shortcut(func):
+            return False
+        if is_composite(func, args, kwargs):
             return self.expand(func, args, kwargs)
         call = _covered(func, args, kwargs)
         if call is None or call.op is TRANSPARENT:
-            result = func(*args, **kwargs)
+            result = self.run_other(func, args, kwargs)
             if self.is_repeat:
                 pass
             elif call is None:
@@ -122,7 +130,11 @@ class Pass(Interceptor):
             result = self._watched(site, self.run_site(site, self._converted(site, call)))
             result = call.operands[0].copy_(result) if call.inplace else result
         else:
-            result = call.op.compute(call) if call.op is BATCH_NORM else func(*args, **kwargs)
+            result = (
+                call.op.compute(call)
+                if call.op is BATCH_NORM
+                else self.run_other(func, args, kwargs)
+            )
         own = result[0] if isinstance(result, tuple) else result
         if self.claim is not None:
             self.matcher.tags.set(own, self.claim.tag)
@@ -132,7 +144,10 @@ class Pass(Interceptor):
         return result
 
     def _converted(self, site: Site, call: Call) -> Call:
-        """The call with its operands in the types that the step takes."""
+        """The call as the step takes it, with its operands in the step's types."""
+        if site.step.layer is not None and site.step.layer.op == MASK.name != call.op.name:
+            scores, mask = call.operands[:: -1 if isinstance(site.key[3][0], str) else 1]
+            call = Call(MASK, (scores,), (True,), extra=mask)
         steps = [None if index is None else self.plan.steps[index] for index in site.step.inputs]
         if not (site.first and any(step is not None and step.is_implied for step in steps)):
             return call

@@ -9,13 +9,16 @@ from torch import nn
 from qat.config import Config, Rule, assign_rules
 from qat.errors import QatError
 from qat.kernels.fake_quant import UNBOUNDED
-from qat.ops.base import Layer, Uncovered
+from qat.ops.activations import SOFTMAX
+from qat.ops.base import OPS, Layer, Movement, Uncovered
 from qat.ops.clamp import CLAMP, compose
+from qat.ops.masking import MASK
 from qat.ops.norm import BATCH_NORM
 from qat.ops.recurrent.cell import Cell, choose_form
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import PACK
 from qat.ops.weighted import LINEAR, Weighted
+from qat.plan.masks import can_follow
 from qat.plan.naming import name_events, with_fusions
 from qat.plan.recording import Event, Recording
 from qat.plan.scales import assign_scales
@@ -23,7 +26,9 @@ from qat.plan.scope import describe
 from qat.plan.sites import Entry, Plan, Site, SiteKey, Step
 
 _NO_RULE = Rule("*")
-_MOST_PROBLEMS_SHOWN = 10
+_MOST_PROBLEMS_SHOWN = 40
+_NOT_FOR_SOFTMAX = "a mask, or a constant near minus infinity, is covered only before a softmax"
+_NO_KERNEL = "has no integer kernel"
 
 
 @dataclass
@@ -49,14 +54,21 @@ def make_plan(recording: Recording, modules: Mapping[str, nn.Module], config: Co
         )
     names = name_events(live, modules)
     chain_of = _fuse(live, ends, assign_rules(config, modules), config)
+    _check_masks(live, ends)
     _refuse_problems(live, config)
+    _keep_moves_in_float([chain.step for chain in chain_of.values()])
 
     chains = [chain_of[event] for event in live if chain_of[event].events[0] is event]
     for chain in chains:
         chain.step.name = names[chain.events[0]].tensor
     steps = [chain.step for chain in chains]
     range_names = [with_fusions(names[c.events[0]].range, c.step.layer) for c in chains]
-    assign_scales(steps, range_names, [chain_of[event].step.index for event in ends])
+    assign_scales(
+        steps,
+        range_names,
+        [chain_of[event].step.index for event in ends],
+        config.fixed_output_ranges,
+    )
 
     index = {event: position for position, event in enumerate(live)}
     sites: dict[Event, Site] = {}
@@ -128,11 +140,13 @@ def _fuse(
                 chain_of[event] = chain_of[source]
                 chain_of[event].events.append(event)
                 continue
-        if event.op is BATCH_NORM:
-            event.problem = (
-                "batch_norm cannot be folded. It must directly follow a convolution or Linear that "
-                "nothing else reads, over the same channels and under the same rule"
-            )
+        quantized = rule.quantize or event.is_integer
+        if event.op and config.target not in event.op.targets:
+            event.problem = f"target {config.target!r} has no kernel for {event.op.name}"
+        elif event.op and quantized and not event.op.has_integer_form:
+            quantized = False
+            if not config.allow_float:
+                event.problem = f"{event.op.name} {_NO_KERNEL}"
 
         step = Step(count, event.name, is_integer=event.is_integer)
         count += 1
@@ -146,11 +160,14 @@ def _fuse(
             per_channel = dense or event.op is not LINEAR
             step.layer = Layer(
                 *(event.op.name, event.settings, bounds, None, per_channel),
-                *(rule.quantize or event.is_integer, config.target, _form(event, config, rule)),
+                *(quantized, config.target, _form(event, config, rule)),
             )
             step.inputs = tuple(
                 chain_of[x].step.index if isinstance(x, Event) else None for x in event.operands
             )
+            if event.is_masking and event.op is not MASK:
+                step.layer = step.layer._replace(op=MASK.name, settings=(True,))
+                step.inputs = tuple(index for index in step.inputs if index is not None)
         chain_of[event] = _Chain([event], step)
     return chain_of
 
@@ -171,7 +188,12 @@ def _form(event: Event, config: Config, rule: Rule) -> str:
 def _absorb(chain: _Chain, event: Event, rule: Rule) -> bool:
     """Fold a batch norm or fuse a clamp into the step, if the runtime can."""
     head, step = chain.events[0], chain.step
-    if head.op is None or step.layer is None or (step.layer.quantized and not rule.quantize):
+    if (
+        head.op is None
+        or step.layer is None
+        or head.is_masking
+        or (step.layer.quantized and not rule.quantize)
+    ):
         return False
     if event.op is CLAMP:
         if head.op.absorbs_clamp:
@@ -190,6 +212,40 @@ def _absorb(chain: _Chain, event: Event, rule: Rule) -> bool:
     return folds
 
 
+def _check_masks(live: list[Event], ends: list[Event]) -> None:
+    for event in ends:
+        event.problem = event.problem or (_NOT_FOR_SOFTMAX if event.is_masking else None)
+    for event in live:
+        for source in event.sources:
+            if source.is_masking and not (event.is_masking or event.op is SOFTMAX):
+                source.problem = _NOT_FOR_SOFTMAX
+        way, pending = set(), [event.mask] if event.mask else []
+        while pending:
+            way.add(step := pending.pop())
+            pending += [source for source in step.sources if source not in way]
+        inputs = [step for step in way if step.is_input]
+        if lost := sorted(s.name for s in way if not (s.is_input or can_follow(s.name))):
+            event.problem = f"a mask that is made with {lost[0]} is not covered yet"
+        elif len(inputs) > 1 or any(step in live and not step.is_integer for step in inputs):
+            event.problem = "a mask must come from one argument, which holds no float data"
+
+
+def _keep_moves_in_float(steps: list[Step]) -> None:
+    """Between two float ops, values that are only moved need no rounding."""
+    moves: dict[int | None, Step] = {}
+    in_float = {step.index for step in steps if step.layer and not step.layer.quantized}
+    for step in steps:
+        if step.layer and isinstance(OPS[step.layer.op], Movement) and step.inputs[0] in in_float:
+            in_float.add(step.index)
+            moves[step.index] = step
+    read_as_integers: set[int | None] = set()
+    for step in reversed(steps):
+        if step.layer and step.index in moves and step.index not in read_as_integers:
+            step.layer = step.layer._replace(quantized=False)
+        if step.layer and step.layer.quantized:
+            read_as_integers.update(step.inputs)
+
+
 def _refuse_problems(live: list[Event], config: Config) -> None:
     problems = [
         f"{event.problem}, in {describe(event.path)}{event.source_line}"
@@ -201,8 +257,13 @@ def _refuse_problems(live: list[Event], config: Config) -> None:
     shown = list(dict.fromkeys(problems))
     if len(shown) > _MOST_PROBLEMS_SHOWN:
         shown[_MOST_PROBLEMS_SHOWN:] = [f"and {len(shown) - _MOST_PROBLEMS_SHOWN} more"]
-    raise QatError(
-        f"cannot quantize the model: {'; '.join(shown)}. Use covered ops there, or move that part "
-        "out of the model. For a loss, list the argument that holds the labels in "
-        f"Config.training_inputs, now {config.training_inputs}."
-    )
+    ways = []
+    if any(_NO_KERNEL in problem for problem in problems):
+        ways.append("Config(allow_float=True) runs what has no integer kernel in float.")
+    if not all(_NO_KERNEL in problem for problem in problems):
+        ways.append(
+            "Use covered ops there, or move that part out of the model. For a loss, list the "
+            f"argument that holds the labels in Config.training_inputs, now "
+            f"{config.training_inputs}."
+        )
+    raise QatError(f"cannot quantize the model: {'; '.join(shown)}. {' '.join(ways)}")

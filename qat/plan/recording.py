@@ -14,13 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from qat.errors import QatError
-from qat.ops.base import SPELLINGS, Call, Op, Uncovered, parse
+from qat.ops.arithmetic import ADD
+from qat.ops.base import SPELLINGS, Call, Op, Uncovered, is_composite, parse
+from qat.ops.masking import BLOCKING, MASK
 from qat.ops.norm import BATCH_NORM
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import PACK
 from qat.ops.shape import INDEX_TYPES, TRANSPARENT
 from qat.plan.dataflow import RANDOM, Labels, values_read
-from qat.plan.scope import Arguments, Interceptor, Scope, describe, evaluating, is_composite
+from qat.plan.masks import is_shortcut
+from qat.plan.scope import Arguments, Interceptor, Scope, describe, evaluating
 from qat.plan.structure import leaves, tensors_in
 
 _ESCAPES = {
@@ -51,6 +54,9 @@ class Event:
     operand_shapes: tuple[tuple[int, ...], ...] = ()
     is_integer: bool = False
     is_loss: bool = False
+    is_plain: bool = False  # whether it comes from integer inputs alone, through no weights
+    is_masking: bool = False
+    mask: Event | None = None  # unless that is a constant
     problem: str | None = None
     source_line: str = ""
     stack: tuple[tuple[int, Any], ...] = ()
@@ -86,6 +92,7 @@ def record(root: Scope, arguments: Arguments, training_inputs: tuple[str, ...]) 
     model = root.module
     with torch.inference_mode(False), torch.no_grad(), evaluating(model):
         buffers = [(b, b.clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
+        attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
         recorder = _Recorder(root, training_inputs)
         try:
             result = recorder.intercept(recorder.enter, root, root.map(recorder.input, arguments))
@@ -93,6 +100,12 @@ def record(root: Scope, arguments: Arguments, training_inputs: tuple[str, ...]) 
             for buffer, before in buffers:
                 if buffer.shape == before.shape and not buffer.equal(before):
                     buffer.data.copy_(before)
+            for now, earlier in attributes:  # such as a state that forward keeps for its next call
+                for key in earlier.keys() & now.keys():
+                    if now[key] is not earlier[key] and any(
+                        map(recorder.event_of, tensors_in(now[key]))
+                    ):
+                        now[key] = earlier[key]
         outputs = {}
         for name, leaf in leaves(result):
             if isinstance(leaf, Tensor):
@@ -130,6 +143,7 @@ class _Recorder(Interceptor):
     def input(self, name: str, tensor: Tensor) -> Tensor:
         event = Event(name, shape=tuple(tensor.shape), is_integer=not tensor.is_floating_point())
         event.is_loss = is_training_input(name, self.training_inputs)
+        event.is_plain = event.is_integer
         if event.is_integer and tensor.dtype not in INDEX_TYPES:
             event.problem = f"the input {name!r} is {tensor.dtype}, and not float, int32 or int64"
         self.events.append(event)
@@ -166,9 +180,11 @@ class _Recorder(Interceptor):
         kwargs = kwargs or {}
         if self._paused:
             return func(*args, **kwargs)
-        if is_composite(func, kwargs):
+        if is_shortcut(func):
+            return False
+        if is_composite(func, args, kwargs):
             return self.expand(func, args, kwargs)
-        name, call, problem = _name_of(func), None, None
+        name, call, problem = name_of(func), None, None
         if func in SPELLINGS:
             try:
                 call = parse(func, args, kwargs)
@@ -179,6 +195,8 @@ class _Recorder(Interceptor):
             if call
             else values_read(func, args, kwargs)
         )
+        if call and call.op is MASK and not self.event_of(call.operands[0]):
+            call, read = None, values_read(func, args, kwargs)  # it is making a mask
         known = {tensor: event for tensor in read if (event := self.event_of(tensor))}
         if not known and func not in RANDOM:
             return func(*args, **kwargs)
@@ -218,13 +236,19 @@ class _Recorder(Interceptor):
         return result
 
     def _describe_call(self, event: Event, call: Call, known: dict[Tensor, Event]) -> None:
+        event.is_plain &= not call.op.has_weights
+        if (mask := self._mask_of(call, known)) is not None:
+            event.is_masking, event.mask = True, self.event_of(mask)
+            known = {x: source for x, source in known.items() if x is not mask}
         if any(parameter in known for parameter in call.parameters):
             event.problem = f"{event.name} with weights that depend on the input is not covered yet"
         elif not call.op.takes_integers and any(source.is_integer for source in known.values()):
             event.problem = f"{call.op.name} of integers is not covered yet"
         elif isinstance(call.op, Recurrent) and call.operands[0] not in known:
             event.problem = f"{call.op.name} of an input that is a constant is not covered yet"
-        elif not all(x in known or x.is_meta or x.isfinite().all() for x in call.operands):
+        elif not all(
+            x in known or x is mask or x.is_meta or x.isfinite().all() for x in call.operands
+        ):
             event.problem = (
                 f"{call.op.name} with a constant that holds NaN or infinity has no range"
             )
@@ -236,6 +260,19 @@ class _Recorder(Interceptor):
             event.operands = [known.get(x) or constant_kind(x) for x in call.operands]
             event.parameters = [None if p is None else self._address(p) for p in call.parameters]
 
+    def _mask_of(self, call: Call, known: dict[Tensor, Event]) -> Tensor | None:
+        """A mask that is applied, or the term of a sum that is plainly meant as one."""
+        if call.op is MASK:
+            return call.extra
+        if call.op is not ADD or all(source.is_plain for source in known.values()):
+            return None
+        for x in call.operands:
+            if x.is_floating_point() and (
+                known[x].is_plain if x in known else (x <= BLOCKING).any()
+            ):
+                return x
+        return None
+
     def _address(self, tensor: Tensor) -> Address:
         addresses = self._addresses.get(tensor, [("", "")])
         return next((address for address in addresses if address[0] == self.path), addresses[0])
@@ -244,6 +281,7 @@ class _Recorder(Interceptor):
         frames = _frames()
         event = Event(name, self.path, operands=[*sources], problem=problem)
         event.is_loss = any(source.is_loss for source in sources)
+        event.is_plain = bool(sources) and all(source.is_plain for source in sources)
         event.stack = tuple(
             (id(f.f_code), _positions(f.f_code)[f.f_lasti // 2])
             for f in frames
@@ -282,7 +320,7 @@ def is_training_input(name: str, training_inputs: tuple[str, ...]) -> bool:
     return any(part in training_inputs for part in name.split("."))
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     name = getattr(function, "__name__", repr(function))
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name
 

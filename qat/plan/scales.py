@@ -15,9 +15,11 @@ from qat.ops.shape import CONCATENATE, REQUANTIZE
 from qat.plan.sites import Step
 
 
-def assign_scales(steps: list[Step], range_names: list[str], outputs: Iterable[int]) -> None:
+def assign_scales(
+    steps: list[Step], range_names: list[str], outputs: Iterable[int], fixed_ranges: bool
+) -> None:
     """Steps for the tensors inside recurrent layers, and for changes of type, are appended."""
-    _Assigner(steps, range_names, set(outputs)).run()
+    _Assigner(steps, range_names, set(outputs), fixed_ranges).run()
 
 
 def _op(step: Step) -> Op | None:
@@ -29,7 +31,10 @@ def _is_quantized(step: Step) -> bool:
 
 
 class _Assigner:
-    def __init__(self, steps: list[Step], range_names: list[str], outputs: set[int]) -> None:
+    def __init__(
+        self, steps: list[Step], range_names: list[str], outputs: set[int], fixed_ranges: bool
+    ) -> None:
+        self.fixed_ranges = fixed_ranges
         self.steps, self.range_names, self.outputs = steps, range_names, outputs
         self.readers: dict[int | None, list[Step]] = defaultdict(list)
         for step in steps:
@@ -45,6 +50,8 @@ class _Assigner:
             if isinstance(_op(step), Recurrent):
                 self._type_given_states(step)
         for step in steps:
+            if step.is_integer and step.layer:
+                step.inputs = tuple(self._as_int8(index, step.layer) for index in step.inputs)
             if step.is_integer or (step.layer is None and step.has_kind):
                 continue
             if _is_quantized(step):
@@ -131,14 +138,19 @@ class _Assigner:
             if op is not CONCATENATE:
                 step.inputs = tuple(self._as_int8(index, layer) for index in step.inputs)
             step.encoded_layer = encode(layer)
-            step.fixed, step.rounds = op.fixed, op.rounds or layer.bounds != UNBOUNDED
+            step.fixed = op.fixed if self.fixed_ranges else None
+            step.rounds = op.rounds or layer.bounds != UNBOUNDED
+            for number, kind in enumerate(op.inner_formats):
+                part = self._append(f"{step.name}/inner")
+                part.format, part.observes = kind, f"{self.range_names[step.index]} inner {number}"
+                step.inner += (part.index,)
             step.feeds_only_loss = (
                 isinstance(op, FixedRange) and op.is_probability and not self.readers[step.index]
             )
-            if op.rule is ScaleRule.OBSERVED:
+            if op.rule is ScaleRule.SAME:
+                self._share(step, self._sources(step) + [None] * op.adds_values(layer.settings))
+            elif step.fixed is None:
                 self._observe(step)
-            elif op.rule is ScaleRule.SAME:
-                self._share(step, self._sources(step))
 
     def _origin_of_state(self, step: Step) -> Step:
         assert step.inputs[0] is not None

@@ -149,10 +149,6 @@ class Interceptor(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def is_composite(function: Any, kwargs: dict[str, Any]) -> bool:
-    return function in COMPOSITES and kwargs.get("out") is None
-
-
 def describe(path: str) -> str:
     return f"module {path!r}" if path else "the model's own forward"
 

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, straight_through
+from qat.ops.activations import LOG_SOFTMAX
 from qat.ops.base import Call
 from qat.ops.clamp import CLAMP
 from qat.ops.constants import fake_quantize_constant
 from qat.ops.embedding import EMBEDDING
+from qat.ops.pointwise import SQRT
 from qat.ops.recurrent.cell import scale_kinds
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.simulation import round_weights, simulate
@@ -31,7 +33,7 @@ class FakeQuantPass(Pass):
         super().__init__(state, plan, scope, strict)
         self.grids = state.ranges.grids(plan)
         unmet = plan.unmet if plan.trained else range(len(plan.steps))
-        self.unseeded = set(() if strict else unmet)
+        self.unseeded = {index for index in unmet if not strict}
         self.rounds_probabilities = strict or state.rounds_every_output
         self._weight_grids: dict[int, Tensor] = {}
         self._seen: list[tuple[str, tuple[Any, ...], Tensor]] = []
@@ -53,6 +55,8 @@ class FakeQuantPass(Pass):
             if isinstance(call.op, Recurrent):
                 return self.run_recurrent(step, call)
             call = self.round_constants(step, call)
+            for index, values in zip(step.inner, call.op.inner_values(call), strict=True):
+                self._note(self.plan.steps[index], _range_of([values]))
         if not (site.last and step.rounds):
             return compute(call)
         if call.op is CLAMP:
@@ -63,10 +67,14 @@ class FakeQuantPass(Pass):
         if call.op is EMBEDDING and (table := call.parameters[0]) is not None:
             self.round(step, table.detach())  # the range covers rows that this batch lacks, too
             return self.round(step, result, observe=False)
-        if call.op.fixed is None or step.fixed is None:
+        if call.op.fixed is None:
             return self.round(step, result)
         if step.feeds_only_loss and not self.rounds_probabilities:
+            if step.fixed is None:
+                self.round(step, result.detach())
             return result.clone() if call.inplace else result
+        if step.fixed is None or call.op is LOG_SOFTMAX:
+            return self.round(step, result)
         # A fixed range clips nothing, so there is no mask: the function's own output is all that
         # its backward pass needs.
         return straight_through(self.round(step, result.detach()), result)
@@ -101,8 +109,10 @@ class FakeQuantPass(Pass):
             assert weight is not None
             if step.index not in self._weight_grids:
                 self._weight_grids[step.index] = self._weight_grid(step, call)
-            weight, _ = fake_quantize(weight, self._weight_grids[step.index], axis=0)
+            weight, _ = fake_quantize(weight, self._weight_grids[step.index], call.op.weight_axis)
             return Call(call.op, call.operands, call.settings, (weight, bias))
+        if call.op.is_singular:
+            return self._off_zero(step, call)
         if None not in step.inputs or step.is_integer:
             return call
         operands = [
@@ -111,10 +121,21 @@ class FakeQuantPass(Pass):
         ]
         return Call(call.op, tuple(operands), call.settings, (), call.inplace)
 
+    def _off_zero(self, step: Step, call: Call) -> Call:
+        """What rounding has made zero is moved off it: for a root, by far less than a step."""
+        if step.inputs[-1] is None:
+            return call
+        *others, x = call.operands
+        nudge = self.grid_of(step.inputs[-1])[0].to(x.device) * (2**-10 if call.op is SQRT else 0.5)
+        return call._replace(operands=(*others, x + (nudge * (x == 0)).to(x.dtype)))
+
     def _weight_grid(self, step: Step, call: Call) -> Tensor:
         assert step.layer is not None
+        assert isinstance(call.op, Weighted)
         input_scale = self.grid_of(step.inputs[0])[0].to(call.operands[0].device)
-        return weight_grids(step.layer, self.parameters_of(step, call), input_scale)
+        return weight_grids(
+            step.layer, self.parameters_of(step, call), input_scale, call.op.weight_axis
+        )
 
     def grid_of(self, index: int | None) -> Tensor:
         grid = None if index is None else self.grids[index]

@@ -14,8 +14,10 @@ from qat.tflite.layout import (
     Shape,
     Value,
     inverse,
+    layout_of,
     permuted,
     plain_order,
+    refined,
 )
 from qat.tflite.ops.arithmetic import Maximum, Minimum
 from qat.tflite.ops.common import ACTIVATION_BOUNDS, Fusing
@@ -100,7 +102,7 @@ class Builder:
         The output takes the scope's name; that of a `helper` has the operator's name added.
         """
         name = f"{self.scope}/{operator.code.lower()}" if helper else self.scope
-        plain = "int32" if inputs[0].dtype == "int32" else "float32"
+        plain = inputs[0].dtype if all(t.dtype in ("int32", "bool") for t in inputs) else "float32"
         output = self.tensor(name, tuple(shape), quantization, plain)
         data = [tensor.data for tensor in inputs if tensor.data is not None]
         if len(data) == len(inputs) and (quantization or operator.only_moves):
@@ -238,11 +240,34 @@ class Builder:
             return self.reshape(value.tensor, permuted(value.shape, order))
         if stored := value.order():
             return self._transpose(self.arrange(value, stored), permuted(inverse(stored), order))
-        # It was reshaped while out of order, so first put the stored axes in PyTorch's order.
-        sizes, strides = zip(*value.layout, strict=True)
-        sorting = tuple(sorted(range(len(sizes)), key=lambda axis: -strides[axis]))
-        plain = self._transpose(self.reshape(value.tensor, sizes), sorting)
-        return self.arrange(Value.stored(plain).reshaped(value.shape), order)
+        # It was reshaped while out of order. One transpose may still do, or else two.
+        wanted = layout_of(value.shape, order)
+        have, want = refined(value.layout, wanted), refined(wanted, value.layout)
+        if sorted(have) != sorted(want) or len(have) > 5:
+            have = value.layout
+            want = tuple(sorted(have, key=lambda axis: -axis[1]))
+        sizes, swaps = tuple(size for size, _ in have), tuple(map(have.index, want))
+        moved = self._interleave(value.tensor, sizes, swaps) or self._transpose(
+            self.reshape(value.tensor, sizes), swaps
+        )
+        is_done = have is not value.layout
+        return self.arrange(
+            Value.held(moved, value.shape, order if is_done else plain_order(rank)), order
+        )
+
+    def _interleave(self, tensor: Tensor, sizes: Shape, order: Order) -> Tensor | None:
+        """A channel shuffle of what was just joined is the same parts joined on a new last axis."""
+        axis, parts = self._joined.get(tensor, (0, ()))
+        swaps_last_two = order == (*range(len(order) - 2), len(order) - 1, len(order) - 2)
+        fits = len(parts) == sizes[-2] and all(part.shape[-1] == sizes[-1] for part in parts)
+        if not (swaps_last_two and fits and axis == len(tensor.shape) - 1):
+            return None
+        key = Concatenation, tensor
+        if key not in self._made:
+            self._made[key] = self.concatenate(
+                [self.reshape(part, (part.size, 1)) for part in parts], 1
+            )
+        return self._made[key]
 
     def _transpose(self, tensor: Tensor, order: Order) -> Tensor:
         key = Transpose, tensor, order

@@ -24,6 +24,7 @@ class Tensor:
     quantization: Quantization | None = None
     data: torch.Tensor | None = None
     is_variable: bool = False  # it keeps its value between calls
+    free_axes: tuple[int, ...] = ()  # those that the runtime may resize
 
     @property
     def size(self) -> int:

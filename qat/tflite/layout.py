@@ -48,6 +48,18 @@ def layout_of(shape: Shape, order: Order) -> Layout:
     return tuple(layout)
 
 
+def refined(layout: Layout, other: Layout) -> Layout:
+    """`layout` with its axes split wherever `other` has a boundary, if that divides them."""
+    result = []
+    for size, stride in layout:
+        top = size * stride
+        for cut in sorted({step for _, step in other} | {stride}, reverse=True):
+            if stride <= cut < top and top % cut == cut % stride == 0:
+                result.append((top // cut, cut))
+                top = cut
+    return (*result,)
+
+
 @dataclass(frozen=True)
 class Value:
     """A PyTorch tensor of `shape`, stored in `tensor`.
@@ -98,6 +110,12 @@ class Value:
         usual = plain_order(len(order)), channels_last_order(len(order))
         return next((each for each in (*usual, order) if self.is_in(each)), None)
 
+    def nearest_order(self) -> Order:
+        """The order that it is in, or else the usual one that is closer."""
+        rank, plane = len(self.shape), math.prod(self.shape[2:])
+        is_last = rank > 2 and self.layout and plane <= self.layout[-1][1] < plane * self.shape[1]
+        return self.order() or (channels_last_order(rank) if is_last else plain_order(rank))
+
     def transposed(self, axes: Order) -> Self:
         """PyTorch's `permute`, which costs nothing either. The value must be in some order."""
         order, shape = self.order(), permuted(self.shape, axes)
@@ -114,6 +132,6 @@ def cheapest_order(values: Sequence[Value]) -> Order:
         return last
     if any(not value.is_in(last) for value in computed):
         is_plain = any(value.is_in(plain) for value in computed)
-        return plain if is_plain else computed[0].order() or plain
+        return plain if is_plain else computed[0].nearest_order()
     # Either order is free. Follow the stored shape, which saves a RESHAPE.
     return plain if all(value.tensor.shape == value.shape for value in computed) else last

@@ -54,7 +54,7 @@ class MicroRuntime:
         except ImportError as error:
             raise QatError(
                 "running target 'micro' needs the tflite-micro package, which exists for Linux "
-                "x86-64. Install it with: pip install tflite-micro"
+                f"x86-64 ({error}). Install it with: pip install tflite-micro"
             ) from error
         subgraphs = parse(content).subgraphs
         self._main = subgraphs[0]

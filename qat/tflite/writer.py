@@ -99,6 +99,10 @@ def _tensor(tensor: Tensor, buffer: int) -> schema.TensorT:
         hasRank=True,
         isVariable=tensor.is_variable,
     )
+    if tensor.free_axes:
+        result.shapeSignature = [
+            -1 if a in tensor.free_axes else n for a, n in enumerate(tensor.shape)
+        ]
     if tensor.quantization:
         result.quantization = schema.QuantizationParametersT(
             scale=list(tensor.q.scales),

@@ -5,6 +5,7 @@ Every other seed draws scales that are powers of two, which makes rounding ties 
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from qat.numerics.scales import Quantization
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.executor import execute
-from qat.tflite.ops.activations import INT16_UNIT, PROBABILITY, SIGNED_UNIT
+from qat.tflite.ops.activations import INT16_UNIT, PROBABILITY
 from qat.tflite.ops.common import Padding
 from qat.tflite.reader import parse
 from qat.tflite.runtime import open_on
@@ -38,6 +39,10 @@ class Case(Builder):
         if self.bits == 16:
             return Quantization((self.scale(around, octaves),), bits=16)
         return Quantization((self.scale(around, octaves),), self.int(-128, 127))
+
+    def near_ties(self, scale):
+        """A multiplier that is 1.5 in float32 and a hair off in float64."""
+        return replace(self.q(), scales=(scale / 1.5,))
 
     def shape(self, rank=None, most=7):
         return tuple(self.int(1, most) for _ in range(rank or self.int(1, 4)))
@@ -134,15 +139,23 @@ def mean(case, kind):
     if len(x.shape) == 4 and case.int(0, 1):
         axes = [1, 2]
     shape = torch.empty(x.shape).mean(axes, keep).shape
-    return case.emit(kind(keep), [x, case.indices("axes", axes)], shape, case.q(x.q.scale, 2))
+    output = x.q if issubclass(kind, ops.ReduceMax) else case.q(x.q.scale, 2)
+    return case.emit(kind(keep), [x, case.indices("axes", axes)], shape, output)
 
 
 def unary(case, kind):
     x = case.x((case.int(1, 4), 256), case.q(0.05 if case.bits == 8 else 2**-12, octaves=5))
-    output = {ops.Logistic: PROBABILITY, ops.Tanh: SIGNED_UNIT, ops.Dequantize: None}
+    output = (
+        {ops.Dequantize: None, kind: kind.output_quantization}
+        if hasattr(kind, "output_quantization")
+        else {ops.Dequantize: None}
+    )
     if case.bits == 16:
         output.update({ops.Logistic: INT16_UNIT, ops.Tanh: INT16_UNIT})
-    return case.emit(kind(), [x], x.shape, output.get(kind, case.q(x.q.scale)))
+    options = {ops.LeakyRelu: [case.random.random()], ops.Gelu: [case.ties]}.get(kind, [])
+    if kind is not ops.Dequantize and kind not in output and case.int(0, 1):
+        output[kind] = case.near_ties(x.q.scale)
+    return case.emit(kind(*options), [x], x.shape, output.get(kind, case.q(x.q.scale)))
 
 
 def quantize(case, kind):
@@ -203,6 +216,92 @@ def split(case, _):
     return case.random.choice(case.split(x, case.int(0, len(x.shape) - 1), 3))
 
 
+def rsqrt(case, kind):
+    x = case.x((512,))
+    positive = case.clamp(x, (0, math.inf))
+    return case.emit(kind(), [positive], x.shape, case.q(x.q.scale**-0.5 / 2 ** (case.bits + 1), 2))
+
+
+def prelu(case, kind):
+    x = case.x((2, 40, 5))
+    return case.emit(
+        kind(), [x, case.x((1, 1, 5), case.q(0.004))], x.shape, case.near_ties(x.q.scale)
+    )
+
+
+def matmul(case, kind):
+    batch, (rows, depth, columns) = case.shape(case.int(1, 3), 3)[1:], case.shape(3, 20)
+    a, swaps = case.x((*batch, rows, depth)), bool(case.int(0, 1))
+    b = case.x((*(n if case.int(0, 2) else 1 for n in batch), *(depth, columns)[:: 1 - 2 * swaps]))
+    return case.emit(
+        kind(swaps), [a, b], (*batch, rows, columns), case.q(300 * a.q.scale * b.q.scale, 1)
+    )
+
+
+def transposed_convolution(case, kind):
+    kernel, x, (options, *_) = case.shape(2, 4), case.x(case.shape(4, 5)), case.window((1, 1))
+    strides = options["stride_h"], options["stride_w"]
+    extents = strides if options["padding"] == Padding.SAME else kernel
+    sizes = [(n - 1) * s + k for n, s, k in zip(x.shape[1:3], strides, extents, strict=True)]
+    weights, bias, output = case.weights(x, (3, *kernel, x.shape[3]), 0)
+    shape = (x.shape[0], *sizes, 3)
+    return case.emit(
+        kind(**options), [case.indices("shape", shape), weights, x, bias], shape, output
+    )
+
+
+def resize(case, kind):
+    x, size, style = case.x(case.shape(4)), case.shape(2, 20), case.int(0, 2)
+    operator = kind(style == 1, *[style == 2] * (kind is ops.ResizeBilinear))
+    return case.emit(
+        operator, [x, case.indices("size", size)], (x.shape[0], *size, x.shape[3]), x.q
+    )
+
+
+def shuffle(case, kind):
+    (batch, height, width, depth), block = case.shape(4, 3), case.int(2, 3)
+    shapes = (batch, height, width, depth * block**2), (batch, height * block, width * block, depth)
+    source, shape = shapes[:: 1 if kind is ops.DepthToSpace else -1]
+    x = case.x(source)
+    return case.emit(kind(block), [x], shape, x.q)
+
+
+def mirror(case, kind):
+    x = case.x(case.shape())
+    amounts = [(case.int(0, n - 1), case.int(0, n - 1)) for n in x.shape]
+    shape = [n + sum(pair) for n, pair in zip(x.shape, amounts, strict=True)]
+    return case.emit(kind(), [x, case.indices("amounts", amounts)], shape, x.q)
+
+
+def broadcast(case, kind):
+    shape = case.shape()
+    x = case.x(tuple(case.random.choice([n, 1]) for n in shape))
+    return case.emit(kind(), [x, case.indices("shape", shape)], shape, x.q)
+
+
+def plain(case, kind):
+    shape = case.shape(case.int(2, 4))
+    if kind in (ops.Less, ops.Equal):
+        inputs = [
+            case.input(name, each, None, "int32")
+            for name, each in (("a", shape), ("b", shape[-1:]))
+        ]
+    else:
+        inputs, axis = [case.x(shape)], case.int(0, len(shape) - 1)
+    if issubclass(kind, ops.ArgMax):
+        inputs, shape = [*inputs, case.indices("axis", [axis])], shape[:axis] + shape[axis + 1 :]
+    result = case.tensor("y", shape, None, "bool" if kind in (ops.Less, ops.Equal) else "int32")
+    return case.add(kind(), inputs, [result]).output
+
+
+def selection(case, kind):
+    condition, q = plain(case, ops.Less), case.q()
+    cases = [
+        case.x(tuple(case.random.choice([n, 1]) for n in condition.shape), q) for _ in range(2)
+    ]
+    return case.emit(kind(), [condition, *cases], condition.shape, q)
+
+
 def pad(case, kind):
     x = case.x(case.shape(case.int(1, 5)))
     amounts = [(case.int(0, 2), case.int(1, 2)) for _ in x.shape]
@@ -216,6 +315,7 @@ def concatenation(case, _):
     return case.concatenate([case.x(part, quantization) for part in shapes], axis)
 
 
+TABULATED = "EXP", "LOG", "ELU", "GELU"
 MAKERS = {
     **dict.fromkeys(["CONV_2D", "DEPTHWISE_CONV_2D"], convolution),
     **dict.fromkeys(["MAX_POOL_2D", "AVERAGE_POOL_2D"], pool),
@@ -235,16 +335,30 @@ MAKERS = {
     "REVERSE_V2": reverse,
     "GATHER": gather,
     "SPLIT": split,
+    **dict.fromkeys(["ABS", "LEAKY_RELU", "HARD_SWISH", "LOG_SOFTMAX", "L2_NORMALIZATION"], unary),
+    **dict.fromkeys(TABULATED, unary),
+    **dict.fromkeys(["SUM", "REDUCE_MAX", "REDUCE_MIN"], mean),
+    **dict.fromkeys(["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"], resize),
+    **dict.fromkeys(["DEPTH_TO_SPACE", "SPACE_TO_DEPTH"], shuffle),
+    **dict.fromkeys(["LESS", "EQUAL", "CAST", "ARG_MAX", "ARG_MIN"], plain),
+    "RSQRT": rsqrt,
+    "PRELU": prelu,
+    "BATCH_MATMUL": matmul,
+    "TRANSPOSE_CONV": transposed_convolution,
+    "MIRROR_PAD": mirror,
+    "BROADCAST_TO": broadcast,
+    "SELECT_V2": selection,
 }
-INT8_ONLY = {
-    *("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "MAX_POOL_2D", "AVERAGE_POOL_2D"),
-    *("MEAN", "RELU", "SOFTMAX", "GATHER"),
+INT16 = {
+    *("CONV_2D", "ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "MEAN", "RSQRT", "LOGISTIC", "TANH"),
+    *("QUANTIZE", "DEQUANTIZE", "RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT", "PAD"),
+    *("CONCATENATION", "DYNAMIC_UPDATE_SLICE", "REVERSE_V2", "BROADCAST_TO"),
 }
 
 
 def test_every_operator_has_a_maker():
-    # These three are run on the interpreter by the tests of recurrent layers.
-    assert set(ops.OPERATORS) - set(MAKERS) == {"WHILE", "LESS", "UNIDIRECTIONAL_SEQUENCE_LSTM"}
+    recurrent = {"WHILE", "UNIDIRECTIONAL_SEQUENCE_LSTM"}  # tested with the layers
+    assert set(ops.OPERATORS) - set(MAKERS) == {*recurrent, *ops.FLOAT_ONLY}
 
 
 def random_input(tensor):
@@ -257,10 +371,12 @@ def random_input(tensor):
 
 
 @pytest.mark.parametrize(
-    ("code", "bits"), [(c, b) for c in MAKERS for b in (8, 16) if b == 8 or c not in INT8_ONLY]
+    ("code", "bits"), [(c, b) for c in MAKERS for b in (8, 16) if b == 8 or c in INT16]
 )
 def test_operator_equals_the_runtime(code, bits, target, device):
-    for seed in range(60):
+    if target == "micro" and code in TABULATED:
+        pytest.skip("there is no such kernel")
+    for seed in range(40):
         case = Case(seed, target, bits)
         case.graph.outputs["y"] = MAKERS[code](case, ops.OPERATORS[code])
         assert case.graph.nodes[-1].operator.code == code

@@ -1,14 +1,28 @@
 """The runtime's operators: arithmetic, constraints and flatbuffer options side by side."""
 
+# ruff: noqa: F401
 from qat.tflite.graph import Operator
-from qat.tflite.ops.activations import Logistic, Relu, Softmax, Tanh
-from qat.tflite.ops.arithmetic import Add, Maximum, Mean, Minimum, Mul, Sub
-from qat.tflite.ops.control import Less, While
+from qat.tflite.ops.activations import L2Normalization, Logistic, LogSoftmax, Relu, Softmax, Tanh
+from qat.tflite.ops.arithmetic import (
+    Add,
+    BatchMatMul,
+    Maximum,
+    Mean,
+    Minimum,
+    Mul,
+    ReduceMax,
+    ReduceMin,
+    Sub,
+    Sum,
+)
+from qat.tflite.ops.control import While
 from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.lstm import SequenceLstm
 from qat.tflite.ops.movement import (
+    BroadcastTo,
     Concatenation,
     Gather,
+    MirrorPad,
     Pad,
     PadV2,
     Reshape,
@@ -19,19 +33,23 @@ from qat.tflite.ops.movement import (
     Transpose,
     UpdateSlice,
 )
+from qat.tflite.ops.plain import ArgMax, ArgMin, Cast, Equal, Less, Select
+from qat.tflite.ops.pointwise import (
+    FLOAT_ONLY,
+    Abs,
+    Elu,
+    Exp,
+    Gelu,
+    HardSwish,
+    LeakyRelu,
+    Log,
+    Prelu,
+    Rsqrt,
+)
 from qat.tflite.ops.pooling import AveragePool2d, MaxPool2d
-from qat.tflite.ops.weighted import Conv2d, DepthwiseConv2d, FullyConnected
+from qat.tflite.ops.resampling import DepthToSpace, ResizeBilinear, ResizeNearest, SpaceToDepth
+from qat.tflite.ops.weighted import Conv2d, DepthwiseConv2d, FullyConnected, TransposeConv
 
 OPERATORS: dict[str, type[Operator]] = {
-    operator.code: operator
-    for operator in (
-        *(Logistic, Relu, Softmax, Tanh),
-        *(Add, Maximum, Mean, Minimum, Mul, Sub),
-        *(Dequantize, Quantize),
-        *(Concatenation, Pad, PadV2, Reshape, Slice, Transpose),
-        *(Gather, Reverse, Split, StridedSlice, UpdateSlice),
-        *(Less, While, SequenceLstm),
-        *(AveragePool2d, MaxPool2d),
-        *(Conv2d, DepthwiseConv2d, FullyConnected),
-    )
+    kind.code: kind for kind in (*globals().values(), *FLOAT_ONLY.values()) if hasattr(kind, "code")
 }

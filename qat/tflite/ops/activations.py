@@ -100,11 +100,49 @@ class Softmax(FixedRange):
         shares = fixed_point.high_multiply(exponentials, reciprocal)
         return to_output(node, fixed_point.shift_right(shares, bits + 3))
 
-    def _exponentials(self, scale: float) -> torch.Tensor:
-        """exp of each distance below the peak; zero where the kernel drops the entry."""
+    def _scaled(self, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each distance below the peak with 26 fraction bits, and whether the kernel keeps it."""
         distance = torch.arange(256, device="cpu")
         multiplier = min(self.beta * scale * 2**26, fixed_point.INT32_MAX)
         mantissa, exponent = fixed_point.split_number(multiplier)
         kept = distance <= (31 * 2**26) >> exponent
-        scaled = fixed_point.apply_multiplier(-distance * kept, mantissa, exponent)
+        return fixed_point.apply_multiplier(-distance * kept, mantissa, exponent), kept
+
+    def _exponentials(self, scale: float) -> torch.Tensor:
+        scaled, kept = self._scaled(scale)
         return functions.exp_of_negative(scaled, 5) * kept
+
+
+@dataclass(frozen=True)
+class LogSoftmax(FixedRange):
+    """Over the last axis."""
+
+    code = "LOG_SOFTMAX"
+    output_quantization = Quantization((1 / 16,), 127)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if node.output.quantization:
+            node.require(node.inputs[0].q.scale > 2**-26, "an input scale over 2**-26")
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        (x,), softmax = values, Softmax()
+        below_peak = x.amax(dim=-1, keepdim=True).long() - x
+        scaled, kept = (t.to(x.device)[below_peak] for t in softmax._scaled(node.inputs[0].q.scale))
+        total = softmax._terms(node, x)[1].clamp(max=fixed_point.INT32_MAX)
+        levels = fixed_point.shift_right(scaled - functions.log_of_sum(total), 22)
+        return to_output(node, levels.where(kept, -255))
+
+
+@dataclass(frozen=True)
+class L2Normalization(FixedRange):
+    """Over the last axis."""
+
+    code = "L2_NORMALIZATION"
+    options_table = "L2NormOptions"
+    output_quantization = SIGNED_UNIT
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        x = centered(node, 0, values[0])
+        mantissa, exponent = functions.inverse_square_root(x.square().sum(-1, keepdim=True))
+        return to_output(node, fixed_point.apply_multiplier(x, mantissa, exponent + 7))

@@ -125,3 +125,49 @@ class Mean(Operator):
         shift = min(31 + exponent, count.bit_length() - 1, 32)
         levels = apply_multiplier(sums, (mantissa << shift) // count, exponent - shift)
         return to_output(node, levels)
+
+
+@dataclass(frozen=True)
+class Sum(Mean):
+    code = "SUM"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        sums = centered(node, 0, values[0]).sum(dim=values[1].reshape(-1).tolist())
+        return to_output(node, rescale(sums, node.inputs[0].q.scale / node.output.q.scale))
+
+
+@dataclass(frozen=True)
+class ReduceMax(Mean):
+    code = "REDUCE_MAX"
+
+    def check(self, node: Node) -> None:
+        require_one_quantization(node)
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].amax(values[1].reshape(-1).tolist())
+
+
+@dataclass(frozen=True)
+class ReduceMin(ReduceMax):
+    code = "REDUCE_MIN"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].amin(values[1].reshape(-1).tolist())
+
+
+@dataclass(frozen=True)
+class BatchMatMul(Operator):
+    code = "BATCH_MATMUL"
+    options_table = "BatchMatMulOptions"
+
+    adj_y: bool = False  # whether the second input is stored transposed
+
+    def operations(self, node: Node) -> int:
+        return node.output.size * node.inputs[0].shape[-1]
+
+    def check(self, node: Node) -> None:
+        node.require(len(node.output.shape) <= 5, "at most five axes")
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        a, b = (centered(node, index, x).double() for index, x in enumerate(values))
+        return to_output(node, rescale(a @ (b.mT if self.adj_y else b), Mul.multiplier(node)))

@@ -1,4 +1,4 @@
-"""WHILE, and the comparison that ends it."""
+"""WHILE."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,6 @@ import torch
 
 from qat.tflite.executor import execute
 from qat.tflite.graph import Node, Operator
-
-
-@dataclass(frozen=True)
-class Less(Operator):
-    """Of plain integers."""
-
-    code = "LESS"
-
-    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        return values[0] < values[1]
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,7 @@ class Gather(_Copying):
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
+        node.require(node.target != "micro" or node.output.dtype != "int32", "int8 or float")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0][values[1].long()]
@@ -162,6 +163,34 @@ class PadV2(Pad):
     """Fills with its third input."""
 
     code = "PADV2"
+
+
+@dataclass(frozen=True)
+class MirrorPad(_Movement):
+    """Reflects without repeating the edge."""
+
+    code = "MIRROR_PAD"
+    options_table = "MirrorPadOptions"
+    five_axes_version = 1
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        x, amounts = values
+        for axis, (before, after) in enumerate(amounts.tolist()):
+            last = x.shape[axis] - 1
+            places = torch.arange(-before, last + after + 1, device=x.device).abs()
+            x = x.index_select(axis, last - (last - places).abs())
+        return x
+
+
+@dataclass(frozen=True)
+class BroadcastTo(_Movement):
+    code = "BROADCAST_TO"
+
+    def version(self, node: Node) -> int:
+        return 3 if node.output.quantization else 2
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].expand(node.output.shape)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from qat.numerics.fixed_point import (
 )
 from qat.numerics.scales import Quantization
 from qat.tflite.graph import Node
-from qat.tflite.ops.common import Fusing, Windowed, centered, to_output
+from qat.tflite.ops.common import Fusing, Padding, Windowed, centered, same_padding, to_output
 
 
 @functools.lru_cache(maxsize=64)  # a recurrent layer asks again at every step
@@ -139,3 +139,32 @@ class FullyConnected(Fusing):
             return self.activate(node, _rescaled(node, sums))
         levels = round_away(sums * _multipliers(node, x.device)[0])
         return self.activate(node, to_output(node, levels))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransposeConv(Windowed):
+    """Inputs are the output's shape, OHWI weights, the tensor and the bias."""
+
+    code = "TRANSPOSE_CONV"
+    options_table = "TransposeConvOptions"
+
+    def version(self, node: Node) -> int:
+        return 4 if self.fused_activation_function else 3
+
+    def operations(self, node: Node) -> int:
+        return node.inputs[2].size * node.inputs[1].size // node.inputs[1].shape[3]
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        _, weights, x, bias = values
+        strides = self.stride_h, self.stride_w
+        source = centered(node, 2, x).permute(0, 3, 1, 2).double()
+        sums = F.conv_transpose2d(source, weights.permute(3, 0, 1, 2).double(), stride=strides)
+        amounts = []
+        for axis in 2, 1:
+            size = node.output.shape[axis]
+            before, _ = same_padding(size, weights.shape[axis], strides[axis - 1])
+            before *= self.padding == Padding.SAME
+            amounts += [-before, before + size - sums.shape[axis + 1]]
+        sums = F.pad(sums, amounts).permute(0, 2, 3, 1).round().long() + bias
+        _, *multipliers = _ratios(node.inputs[2].q, node.inputs[1].q, node.output.q, x.device)
+        return self.activate(node, to_output(node, apply_multiplier(sums, *multipliers)))

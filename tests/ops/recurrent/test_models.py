@@ -286,3 +286,38 @@ def test_a_compiled_cell(device):
     twin = copy.deepcopy(trained(qat.prepare(model.to(device)), x))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert exported(trained(compiled, x, steps=1)) == exported(trained(twin, x, steps=1))
+
+
+def test_recording_does_not_advance_a_state_that_the_module_keeps():
+    def forward(m, x):
+        y, h = m.rnn(x, m.h)
+        m.h = h.detach()
+        return y
+
+    model, x = Net(forward, rnn=nn.GRU(5, 8), h=None), torch.randn(3, 2, 5)
+    torch.testing.assert_close(qat.prepare(copy.deepcopy(model))(x), model(x), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_verify_with_time_and_batch_merged_in_the_output(streaming, tmp_path):
+    model = Net(
+        lambda m, x: m.head(m.rnn(x)[0].view(-1, 8)), rnn=nn.GRU(5, 8), head=nn.Linear(8, 3)
+    )
+    x = torch.randn(9, 4, 5)
+    report = qat.export(calibrated(model, x), tmp_path / "m.tflite", streaming=streaming)
+    result = qat.verify(model, report.path, [x])
+    assert (result.mismatches, result.elements) == (0, 108)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x, h: torch.stack(m.lstm(x, (h[0], h[1]))[1]),
+        lambda m, x, h: m.gru(x, h[0] * 0.9)[1].expand_as(h),
+    ],
+)
+def test_a_state_that_cannot_be_fed_back_is_reported(function):
+    inputs = torch.randn(4, 1, 5), torch.rand(2, 1, 1, 8)
+    model = calibrated(Net(function, lstm=nn.LSTM(5, 8), gru=nn.GRU(5, 8)), *inputs)
+    with pytest.warns(qat.QatWarning, match="cannot be fed back"):
+        exported(model, inputs)

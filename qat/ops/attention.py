@@ -1,0 +1,141 @@
+"""Matrix products, and attention in terms of them."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qat.numerics.scales import INT8_STEPS, shift_safe_scale
+from qat.ops.base import Call, Lowering, Op, composite, spelled
+from qat.ops.masking import masked
+from qat.tflite.builder import Builder
+from qat.tflite.layout import Value, plain_order
+from qat.tflite.ops import BatchMatMul
+
+
+class Matmul(Op):
+    saves_operands = True
+
+    def compute(self, call: Call) -> Tensor:
+        return torch.matmul(*call.operands)
+
+    def lower(self, builder: Builder, job: Lowering) -> Value:
+        a, b = job.operands
+        shape = (torch.empty(a.shape, device="meta") @ torch.empty(b.shape, device="meta")).shape
+        a = a.reshaped((1, *a.shape)) if len(a.shape) == 1 else a
+        b = b.reshaped((*b.shape, 1)) if len(b.shape) == 1 else b
+        rank = max(len(a.shape), len(b.shape))
+        a, b = (x.reshaped((1,) * (rank - len(x.shape)) + x.shape) for x in (a, b))
+        # The kernel can read its second operand transposed, as attention's keys mostly lie.
+        order = b.order() or plain_order(rank)
+        swaps = order.index(rank - 1) < order.index(rank - 2)
+        order = (*range(rank - 2), rank - 1, rank - 2) if swaps else plain_order(rank)
+        inputs = [builder.arrange(a), builder.arrange(b, order)]
+        output = job.output and job.output.widened_to(
+            shift_safe_scale(INT8_STEPS**2 * a.shape[-1], a.tensor.q.scale * b.tensor.q.scale)
+        )
+        stored = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        result = builder.emit_clamped(BatchMatMul(swaps), inputs, stored, output, job.layer.bounds)
+        return Value.stored(result).reshaped(shape)
+
+
+MATMUL = Matmul("matmul")
+
+
+@spelled(
+    *(getattr(o, n) for o in (torch, Tensor) for n in ("matmul", "mm", "bmm")), Tensor.__matmul__
+)
+def _matmul(input: Tensor, *args: Tensor, **kwargs: Tensor) -> Call:
+    return Call(MATMUL, (input, *args, *kwargs.values()))
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    scale: float | None,
+    masks: list[tuple[Tensor | None, bool]],
+    dropout: float,
+) -> Tensor:
+    scores = (query @ key.transpose(-2, -1)) * (scale or 1 / math.sqrt(query.shape[-1]))
+    for mask, true_blocks in masks:
+        scores = scores if mask is None else masked(scores, mask, true_blocks)
+    return F.dropout(scores.softmax(-1), dropout, dropout > 0)
+
+
+@composite(F.scaled_dot_product_attention)
+def _dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if is_causal:
+        attn_mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
+    if enable_gqa:
+        times = query.shape[-3] // key.shape[-3]
+        key, value = (
+            x.unsqueeze(-3).expand(*x.shape[:-2], times, -1, -1).flatten(-4, -3)
+            for x in (key, value)
+        )
+    return _attend(query, key, scale, [(attn_mask, False)], dropout_p) @ value
+
+
+def _is_usual(*args: Any, static_k: Any = None, static_v: Any = None, **kwargs: Any) -> bool:
+    """Without the learned or zero key that can be appended, and without cached ones."""
+    return args[7] is None and not args[9] and static_k is None and static_v is None
+
+
+@composite(F.multi_head_attention_forward, when=_is_usual)
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    _width: int,
+    heads: int,
+    in_weight: Tensor | None,
+    in_bias: Tensor | None,
+    _bias_k: None,
+    _bias_v: None,
+    _add_zero: bool,
+    dropout: float,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    *,
+    training: bool,
+    key_padding_mask: Tensor | None,
+    need_weights: bool,
+    attn_mask: Tensor | None,
+    average_attn_weights: bool,
+    **others: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Tensors are [time, batch, width], or have no batch."""
+    weights = (
+        [others[f"{n}_proj_weight"] for n in "qkv"] if in_weight is None else in_weight.chunk(3)
+    )
+    biases = [None] * 3 if in_bias is None else in_bias.chunk(3)
+    batch = query.shape[1] if query.dim() == 3 else 1
+
+    def project(x: Tensor, index: int) -> Tensor:
+        # Batch first, so that a model which keeps it there needs no TRANSPOSE before the product.
+        x = F.linear(x.transpose(0, 1) if x.dim() == 3 else x[None], weights[index], biases[index])
+        return x.unflatten(2, (heads, -1)).transpose(1, 2)
+
+    q = project(query, 0)
+    k = project(key, 1)
+    if attn_mask is not None and attn_mask.dim() == 3:
+        attn_mask = attn_mask.reshape(batch, heads, *attn_mask.shape[1:])
+    if key_padding_mask is not None:
+        key_padding_mask = key_padding_mask.reshape(batch, 1, 1, -1)
+    shares = _attend(q, k, None, [(attn_mask, True), (key_padding_mask, True)], dropout * training)
+    y = F.linear((shares @ project(value, 2)).transpose(1, 2).flatten(2), out_weight, out_bias)
+    y = y.transpose(0, 1) if query.dim() == 3 else y.squeeze(0)
+    if not need_weights:
+        return y, None
+    shares = shares.mean(1) if average_attn_weights else shares
+    return y, shares if query.dim() == 3 else shares.squeeze(0)

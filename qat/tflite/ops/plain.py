@@ -1,0 +1,69 @@
+"""Operators on plain integers and truth values: counters, masks and the numbers of rows."""
+
+from dataclasses import dataclass
+
+import torch
+
+from qat.tflite.graph import Node, Operator
+
+
+@dataclass(frozen=True)
+class Less(Operator):
+    code = "LESS"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0] < values[1]
+
+
+@dataclass(frozen=True)
+class Equal(Operator):
+    code = "EQUAL"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0] == values[1]
+
+
+@dataclass(frozen=True)
+class Cast(Operator):
+    """Of raw values, to int32."""
+
+    code = "CAST"
+    int8_version = 3
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].int()
+
+
+@dataclass(frozen=True)
+class Select(Operator):
+    code = "SELECT_V2"
+    int8_version = 1
+
+    def check(self, node: Node) -> None:
+        same = all(tensor.quantization == node.output.quantization for tensor in node.inputs[1:])
+        node.require(same, "the same scale and zero point in and out")
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return torch.where(*values)
+
+
+@dataclass(frozen=True)
+class ArgMax(Operator):
+    """Inputs are the tensor and the axis. The first of equals wins."""
+
+    code = "ARG_MAX"
+    options_table = "ArgMaxOptions"
+
+    output_type: int = 2  # int32
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].argmax(int(values[1])).int()
+
+
+@dataclass(frozen=True)
+class ArgMin(ArgMax):
+    code = "ARG_MIN"
+    options_table = "ArgMinOptions"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].argmin(int(values[1])).int()

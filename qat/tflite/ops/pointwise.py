@@ -1,0 +1,180 @@
+"""Functions of one element whose output range is free."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from qat.numerics import functions, tables
+from qat.numerics.fixed_point import (
+    apply_multiplier,
+    high_multiply,
+    rescale,
+    saturate,
+    shift_right,
+    split_number,
+)
+from qat.tflite.graph import Node, Operator
+from qat.tflite.ops.common import centered, to_output
+
+
+def _real(node: Node) -> Callable[[float], np.floating]:
+    """The type of a multiplier that LiteRT computes in float32, and its small sibling does not."""
+    return np.float64 if node.target == "micro" else np.float32
+
+
+@dataclass(frozen=True)
+class Pointwise(Operator):
+    elementwise = True
+    int8_version = 1
+
+
+@dataclass(frozen=True)
+class Abs(Pointwise):
+    code = "ABS"
+    int8_version = 2
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        ratio = node.inputs[0].q.scale / node.output.q.scale
+        return to_output(node, rescale(centered(node, 0, values[0]).abs(), ratio))
+
+
+@dataclass(frozen=True)
+class LeakyRelu(Pointwise):
+    code = "LEAKY_RELU"
+    options_table = "LeakyReluOptions"
+
+    alpha: float = 0.0
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        x, source, result = (
+            centered(node, 0, values[0]),
+            node.inputs[0].q.scale,
+            node.output.q.scale,
+        )
+        below = rescale(x, source * float(np.float32(self.alpha)) / result)
+        return to_output(node, rescale(x, source / result).where(x >= 0, below))
+
+
+@dataclass(frozen=True)
+class Prelu(Operator):
+    """The second input holds the slopes."""
+
+    code = "PRELU"
+    int8_version = 1
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        source, slope, result = (t.q.scale for t in (*node.inputs, node.output))
+        x = centered(node, 0, values[0])
+        below = rescale(x * centered(node, 1, values[1]), source * slope / result)
+        return to_output(node, rescale(x, source / result).where(x >= 0, below))
+
+
+@dataclass(frozen=True)
+class HardSwish(Pointwise):
+    code = "HARD_SWISH"
+
+    def check(self, node: Node) -> None:
+        if node.output.quantization:
+            fits = node.inputs[0].q.scale < 128 * node.output.q.scale
+            node.require(fits, "an output scale above 1/128 of its input's")
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        real, x = _real(node), 128 * centered(node, 0, values[0])
+        fine = real(node.inputs[0].q.scale / 128)
+
+        def times(divisor: float, shift: Callable[[int], int]) -> tuple[torch.Tensor, int]:
+            mantissa, exponent = split_number(float(fine / real(divisor)))
+            short = min((mantissa + 2**15) >> 16, 2**15 - 1)
+            return high_multiply(saturate(x << shift(exponent), 16), short, 16), exponent
+
+        gate, exponent = times(3 / 32768, lambda exponent: max(exponent - 1, 0))
+        gate = saturate(2 * gate, 16) if exponent > 0 else shift_right(gate, -exponent)
+        scaled, exponent = times(node.output.q.scale, lambda _: 0)
+        product = (((gate + 2**15) >> 1) * scaled).div(2**15, rounding_mode="trunc")
+        return to_output(node, shift_right(product, -exponent))
+
+
+@dataclass(frozen=True)
+class Rsqrt(Pointwise):
+    """A negative input fails the call, and zero gives the greatest output."""
+
+    code = "RSQRT"
+    int8_version = 2
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        source, result = node.inputs[0].q, node.output.q
+        if source.bits == 16 and node.target != "micro":
+            return tables.look_up(tables.int16_rsqrt(source.scale, result.scale), values[0]).short()
+        x = centered(node, 0, values[0])
+        mantissa, exponent = functions.inverse_square_root(x)
+        root = apply_multiplier(torch.ones_like(x), mantissa, exponent + 20)
+        product = np.sqrt(_real(node)(source.scale)) * _real(node)(result.scale)
+        mantissa_out, exponent_out = split_number(1 / float(product))
+        levels = apply_multiplier(root, mantissa_out, exponent_out - 20)
+        return to_output(node, levels.masked_fill(x == 0, 2**16))
+
+
+@dataclass(frozen=True)
+class Tabulated(Pointwise):
+    """LiteRT computes these by a table. TensorFlow Lite Micro has at most a float kernel."""
+
+    function: ClassVar[Callable[[torch.Tensor], torch.Tensor]]
+
+    def operations(self, node: Node) -> int:
+        return 64 * node.output.size
+
+    def check(self, node: Node) -> None:
+        has_kernel = node.target != "micro" or not (node.output.quantization or self.code == "GELU")
+        node.require(has_kernel, "another target")
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        table = tables.int8_table(self.function, node.inputs[0].q, node.output.q)
+        return tables.look_up(table, values[0])
+
+
+@dataclass(frozen=True)
+class Exp(Tabulated):
+    code = "EXP"
+    int8_version = 2
+    function = staticmethod(tables.exp)
+
+
+@dataclass(frozen=True)
+class Log(Tabulated):
+    code = "LOG"
+    int8_version = 2
+    function = staticmethod(tables.log)
+
+
+@dataclass(frozen=True)
+class Elu(Tabulated):
+    code = "ELU"
+    function = staticmethod(tables.elu)
+
+
+@dataclass(frozen=True)
+class Gelu(Tabulated):
+    code = "GELU"
+    options_table = "GeluOptions"
+    int8_version = 2
+
+    approximate: bool = False
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        function = tables.tanh_gelu if self.approximate else tables.gelu
+        return tables.look_up(
+            tables.int8_table(function, node.inputs[0].q, node.output.q), values[0]
+        )
+
+
+# Those that we only ever write in float, where the executor does not follow.
+FLOAT_ONLY: dict[str, type[Operator]] = {
+    code: dataclass(frozen=True)(type(code.title(), (Operator,), {"code": code, **more}))
+    for code, more in {
+        **{code: {} for code in ("SIN", "COS", "FLOOR", "CEIL", "ROUND", "SQRT", "DIV", "POW")},
+        "CUMSUM": {"options_table": "CumsumOptions"},
+    }.items()
+}
