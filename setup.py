@@ -36,11 +36,13 @@ setup(
         "dev": [
             "build",
             "hypothesis",
+            "lightning",
             "mypy",
             "pytest",
             "pytest-xdist",
             "ruff",
             "tflite-micro; sys_platform == 'linux' and platform_machine == 'x86_64'",
+            "transformers",
             "triton; sys_platform == 'linux'",
             "types-tabulate",
             "types-tqdm",

@@ -105,7 +105,7 @@ INDEX, PERMUTE, FLIP, EXPAND = Index("index"), Permute("permute"), Flip("flip"),
 
 @spelled(Tensor.expand, torch.broadcast_to, Tensor.broadcast_to)
 def _expand(input: Tensor, *sizes: Any, size: Any = None) -> Call:
-    sizes = size or (sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes)
+    sizes = tuple(size or (sizes[0] if isinstance(sizes[0], (tuple, list)) else sizes))
     shape = [input.shape[axis - len(sizes)] if n == -1 else n for axis, n in enumerate(sizes)]
     return Call(EXPAND, (input,), extra=shape)
 

@@ -128,5 +128,5 @@ def _register_extreme(name: str, of_two: Any, of_all: Reduction, results: Any) -
         return results([getattr(input, kind + name)(dim, keepdim) for kind in ("a", "arg")])
 
 
-_register_extreme("max", MAXIMUM, AMAX, torch.return_types.max)  # type: ignore[attr-defined]
-_register_extreme("min", MINIMUM, AMIN, torch.return_types.min)  # type: ignore[attr-defined]
+_register_extreme("max", MAXIMUM, AMAX, torch.return_types.max)
+_register_extreme("min", MINIMUM, AMIN, torch.return_types.min)

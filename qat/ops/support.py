@@ -13,14 +13,14 @@ _INTRODUCTION = """# Covered ops
 
 Generated from the library's registry by `python -m qat.ops.support`. Module, functional, method and
 in-place spellings give the same file. A cell gives the type of the op's results on that target;
-`float` needs `Config(allow_float=True)`. Any other op, or an option that a row does not cover, is an
+`float` needs `Config(allow_float=True)`. Any other op, or an option that is not covered, is an
 error at `prepare` that names it.
 """
 _NOTES = """
 - `reshape` stands for view, flatten, squeeze, dropout and casts; `permute` for every transpose;
   `index` for numbers, slices and `narrow`; `clamp` for ReLU, ReLU6 and hardtanh; and `mul` also for
   `neg`, `square` and division by a number.
-- A batch norm after a layer with weights is folded into it, and a clamp is fused into the op before it.
+- A batch norm after a layer with weights is folded into it. A clamp fuses into the op before it.
 - Layer norm is computed in int16. `sqrt`, `reciprocal` and `div` look up a table, as do `exp`,
   `log`, `elu` and `gelu` on `micro`.
 - `pad` is constant or reflecting, and `interpolate` nearest or linear. A transposed convolution has

@@ -44,7 +44,7 @@ class Select(Operator):
         node.require(same, "the same scale and zero point in and out")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        return torch.where(*values)
+        return torch.where(values[0], values[1], values[2])
 
 
 @dataclass(frozen=True)

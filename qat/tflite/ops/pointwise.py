@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -121,7 +121,7 @@ class Rsqrt(Pointwise):
 class Tabulated(Pointwise):
     """LiteRT computes these by a table. TensorFlow Lite Micro has at most a float kernel."""
 
-    function: ClassVar[Callable[[torch.Tensor], torch.Tensor]]
+    function: ClassVar[Any]  # from `tables`
 
     def operations(self, node: Node) -> int:
         return 64 * node.output.size
