@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qat.batches import each_batch, last_seen
 from qat.exporting import lower, require_data
+from qat.ops.masking import BLOCKING, MASK
 from qat.plan.evaluation import ExactPass
 from qat.plan.install import prepared_state
 from qat.plan.lowering import Lowered
@@ -104,6 +105,8 @@ def _measure(
 
     def compare(step: Step, value: Tensor) -> None:
         real, clipped = reference.pop(step.index), 0
+        if step.layer and step.layer.op == MASK.name:  # minus infinity is no signal, and no error
+            real, value = real[real > BLOCKING], value[real > BLOCKING]
         if quantization := lowered.values[step.index].quantization:
             scale, lowest, highest = quantization.grid
             clipped = int(

@@ -78,6 +78,7 @@ def test_a_mask_from_an_argument_is_an_input_of_the_file(name, target, tmp_path)
     report = qat.export(model, tmp_path / "m.tflite")
     assert [end.shape[0] for end in report.inputs] == [1, 1]
     assert qat.verify(model, report.path, [(x, mask), (3 * x, mask.flip(0))]).mismatches == 0
+    assert all(layer.snr_db > 10 for layer in qat.summary(model, [(x, mask)]).layers)
     noisy = torch.where(KEEP[..., None], x, 100)
     assert model.eval()(noisy, mask)[..., :3, :].equal(model(x, mask)[..., :3, :])
 
