@@ -13,9 +13,9 @@ from qat.errors import QatError, unknown_name
 from qat.files import read_yaml
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "activations": ("int8",),
-    "weights": ("int8",),
-    "target": ("reference", "micro"),
+    "activations": ("int8", "int16"),
+    "weights": ("int8", "int4"),
+    "target": ("reference", "xnnpack", "micro"),
     "range_estimator": ("ema",),
     "recurrent_lowering": ("auto", "fused", "unrolled", "loop"),
     "fixed_output_ranges": (True, False),
@@ -75,9 +75,11 @@ class Rule(_Checked):
 class Config(_Checked):
     """The settings of `prepare`.
 
+    `activations` is "int8" or "int16", and `weights` "int8" or "int4".
     `target` names the arithmetic that `eval()` reproduces: "reference" is LiteRT's reference
-    kernels, and "micro" is TensorFlow Lite Micro. `recurrent_lowering` chooses the form of LSTMs
-    and GRUs in the file, which is also the arithmetic that is trained.
+    kernels, "xnnpack" its default interpreter, and "micro" TensorFlow Lite Micro.
+    `recurrent_lowering` chooses the form of LSTMs and GRUs in the file, which is also the
+    arithmetic that is trained.
     `allow_float` accepts ops that have no integer kernel. `fixed_output_ranges=False` requantizes
     sigmoid, softmax and their kind to an observed range.
     `per_channel_dense=False` gives each Linear one weight scale. Whatever depends on an

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qat.errors import QatWarning
-from qat.ops.recurrent.cell import MOST_UNROLLED_STEPS, Cell, choose_form, form_at
+from qat.ops.recurrent.cell import MOST_UNROLLED_STEPS, choose_form, form_at
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import Pack, Unpack
 from qat.ops.shape import Concatenate
@@ -26,6 +26,7 @@ _OPENERS = {
         "from ai_edge_litert.interpreter import Interpreter, OpResolverType",
         "Interpreter({!r}, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)",
     ),
+    "xnnpack": ("from ai_edge_litert.interpreter import Interpreter", "Interpreter({!r})"),
     "micro": ("from tflite_micro import runtime", "runtime.Interpreter.from_file({!r})"),
 }
 
@@ -101,10 +102,8 @@ def _recurrent_notes(prepared: Prepared, lowered: Lowered) -> list[str]:
     config, notes = prepared.config, []
     for step in lowered.plan.steps_of(Recurrent):
         assert step.layer is not None
-        cell, steps = Cell(*step.layer.settings), lowered.values[step.index].shape[0]
-        form, reason = choose_form(
-            cell, config.target, config.recurrent_lowering, step.layer.quantized
-        )
+        steps = lowered.values[step.index].shape[0]
+        form, reason = choose_form(step.layer, config.recurrent_lowering)
         if form == "portable":
             reason += f", and sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
         notes.append(f"{step.name} is lowered as {form_at(step.layer, steps)!r}: {reason}")

@@ -143,7 +143,7 @@ def _row(lowered: Lowered, step: Step, total: Tensor | None) -> LayerSummary:
         zero_point=tensor.q.zero_point if tensor.quantization else None,
         clipped=clipped,
         snr_db=snr_db,
-        bytes=sum(t.data.nbytes for t in constants if t.data is not None),
+        bytes=sum(len(t.content()) for t in constants),
         operations=sum(node.operator.operations(node) for node in nodes),
     )
 

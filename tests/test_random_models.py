@@ -94,7 +94,10 @@ def test_random_model(seed, target, device):
     model, x = randomize_norms(RandomModel(rng, x)).to(device).eval(), x.to(device)
     expected = copy.deepcopy(model)(x)
 
-    qat.prepare(model, config=qat.Config(target=target, per_channel_dense=seed % 3 > 0))
+    wide = [qat.Rule("layers.0", activations="int16")] if model.layers and seed % 4 == 1 else []
+    activations = "int16" if seed % 4 == 0 else "int8"
+    config = qat.Config(activations, "int8", target, wide, per_channel_dense=seed % 3 > 0)
+    qat.prepare(model, config=config)
     qat.calibrate(model, [x])
     for real, actual in zip(expected, model(x), strict=True):
         assert (actual - real).abs().mean() <= 0.05 * real.abs().max() + 0.01

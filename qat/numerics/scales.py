@@ -56,6 +56,11 @@ class Quantization:
         return torch.int8 if self.bits == 8 else torch.int16
 
     @property
+    def reach(self) -> int:
+        """The greatest distance from real zero, in steps, at any zero point."""
+        return INT8_STEPS if self.bits == 8 else -INT16_MIN
+
+    @property
     def limits(self) -> tuple[int, int]:
         return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
 
@@ -107,6 +112,10 @@ class Format(Enum):
     INT16 = "int16"
     INT16_POWER = "int16 at a power of two"
 
+    @staticmethod
+    def plain(bits: int) -> "Format":
+        return Format.INT16 if bits == 16 else Format.INT8
+
     @property
     def bits(self) -> int:
         return 16 if self in (Format.INT16, Format.INT16_POWER) else 8
@@ -127,20 +136,30 @@ class Format(Enum):
         return torch.stack([scale, -highest - 1, highest], dim=-1)
 
 
-def constant_grid(constant: Tensor) -> Tensor:
+def constant_grid(constant: Tensor, bits: int = 8) -> Tensor:
     """The grid over a constant's own range."""
-    return activation_grid(*constant.detach().float().aminmax())
+    return Format.plain(bits).grid(*constant.detach().float().aminmax())
+
+
+def weight_limit(bits: int) -> int:
+    return 2 ** (bits - 1) - 1
 
 
 def weight_scales(
-    peak: Tensor, mass: Tensor, bias: Tensor, input_scale: Tensor | float, per_channel: bool
+    peak: Tensor,
+    mass: Tensor,
+    bias: Tensor,
+    input_scale: Tensor | float,
+    per_channel: bool,
+    bits: int = 8,
 ) -> Tensor:
-    """Symmetric int8 scales, widened until no input can overflow the int32 accumulator.
+    """Symmetric scales, widened until no input can overflow the int32 accumulator.
 
-    `peak` and `mass` are the largest and the sum of each output channel's absolute weights.
+    `peak` and `mass` are the largest and the sum of each output channel's absolute weights. For
+    an int16 input, pass the scale that int8 would have: its int64 sums then have room to spare.
     """
     worst_sum = bias.abs() / input_scale + INT8_STEPS * mass
-    scales = torch.maximum(peak / INT8_MAX, worst_sum / _ACCUMULATOR_BUDGET)
+    scales = torch.maximum(peak / weight_limit(bits), worst_sum / _ACCUMULATOR_BUDGET)
     scales = scales.clamp(min=WEIGHT_SCALE_FLOOR)
     return scales if per_channel else scales.amax(0, keepdim=True)
 

@@ -111,25 +111,58 @@ def int16_tanh(scale: float) -> Tensor:
     return upper.where(~is_negative, -upper)
 
 
-@functools.lru_cache(maxsize=64)
-def int16_rsqrt(source: float, result: float) -> Tensor:
-    """LiteRT's: 513 knots in float32, each moved by half the error at the middle of its span."""
-    scales = torch.tensor([[source], [result]], dtype=torch.float32, device="cpu")
-    (least, greatest), (lowest, highest) = scales * scales.new_tensor([INT16_MIN, INT16_MAX])
-    step, gain = (greatest - least) / 512, scales.new_tensor(65536) / (highest - lowest)
-
-    def levels(x: Tensor) -> Tensor:
-        return (torch.ones_like(x) / x.sqrt()).where(x > 0, highest) * gain
-
+def _knotted(
+    function: Callable[[Tensor], Tensor], least: Tensor, greatest: Tensor, gain: Tensor | float
+) -> Tensor:
+    """513 knots in the type of `least`, each moved by half the error at the middle of its span."""
+    step = (greatest - least) / 512
     places = least + torch.arange(513, device="cpu") * step
-    exact, middles = levels(places), round_away(levels(places[:-1] + step / 2))
+    exact, middles = function(places) * gain, round_away(function(places[:-1] + step / 2) * gain)
     knots = round_away(exact[:-1])
     knots -= round_away((round_away((exact[1:] + knots) / 2) - middles) / 2)
-    knots = (
-        torch.cat([knots, round_away(levels(greatest))[None]]).clamp(INT16_MIN, INT16_MAX).long()
-    )
+    knots = torch.cat([knots, round_away(function(greatest[None]) * gain)])
+    knots = knots.clamp(INT16_MIN, INT16_MAX).long()
     index, fraction = 256 + (_every_int16() >> 7), _every_int16() & 127
     return knots[index] + (((knots[index + 1] - knots[index]) * fraction + 64) >> 7)
+
+
+def _between(
+    function: Callable[[Tensor], Tensor], source: float, result: float, zero_point: int = 0
+) -> Tensor:
+    """A table from one int16 scale to another, made in float32."""
+    scales = torch.tensor([source, result], dtype=torch.float32, device="cpu")
+    ends = scales.new_tensor([INT16_MIN, INT16_MAX])
+    (least, greatest), (lowest, highest) = scales[0] * (ends - zero_point), scales[1] * ends
+    return _knotted(function, least, greatest, scales.new_tensor(65536) / (highest - lowest))
+
+
+@functools.lru_cache(maxsize=64)
+def int16_table(function: Callable[[Tensor], Tensor], source: float, result: float) -> Tensor:
+    return _between(function, source, result)
+
+
+@functools.lru_cache(maxsize=64)
+def int16_rsqrt(source: float, result: float) -> Tensor:
+    def rsqrt(x: Tensor) -> Tensor:
+        return (torch.ones_like(x) / x.sqrt()).where(x > 0, x.new_tensor(result) * INT16_MAX)
+
+    return _between(rsqrt, source, result)
+
+
+@functools.cache
+def int16_softmax(in_float32: bool) -> tuple[Tensor, Tensor]:
+    """exp over -10 to 0, and 1 / (1 + x) over 0 to 1."""
+
+    def reciprocal(x: Tensor) -> Tensor:
+        return (1 + x).reciprocal()
+
+    if in_float32:
+        return (
+            _between(exp, 10 / 65535, 2 / 65535, INT16_MAX),
+            _between(reciprocal, 1 / 65535, 2 / 65535, INT16_MIN),
+        )
+    least, zero, one = torch.tensor([-10, 0, 1], dtype=torch.float64, device="cpu")
+    return _knotted(torch.exp, least, zero, 32768), _knotted(reciprocal, zero, one, 32768)
 
 
 def _interpolated_logistic(scale: float, bits: int) -> tuple[Tensor, Tensor]:

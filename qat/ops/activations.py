@@ -1,5 +1,6 @@
 """Sigmoid, tanh, softmax and their kind, whose output ranges the runtime fixes."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class FixedRange(Op):
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
         (x,) = job.operands
-        result = self.emit(builder, x.tensor, job.output and self.fixed)
+        result = self.emit(builder, x.tensor, job.output and self.fixed_at(job.output.bits))
         return builder.convert(x.held_in(result), job.output)
 
     def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
@@ -66,6 +67,7 @@ class Softmax(FixedRange):
 
 class LogSoftmax(Softmax):
     operator = runtime.LogSoftmax()  # type: ignore[assignment]
+    int16_targets = ()
 
     def compute(self, call: Call) -> Tensor:
         return call.operands[0].log_softmax(call.settings[0])
@@ -73,6 +75,7 @@ class LogSoftmax(Softmax):
 
 class Normalize(Softmax):
     operator = runtime.L2Normalization()  # type: ignore[assignment]
+    int16_targets = ()
     is_probability = False
 
     def compute(self, call: Call) -> Tensor:
@@ -87,8 +90,8 @@ class HardSigmoid(Sigmoid):
 
     def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
         # At the output's scale and a zero point of 0, x / 6 saturates just where it should.
-        centred = output and Quantization(output.scales)
-        sixth = builder.scalar("sixth", 1 / 6, output and Quantization((1 / 6 / 127,)))
+        centred = output and replace(output, zero_point=0)
+        sixth = builder.scalar("sixth", 1 / 6, centred and replace(centred, scales=(1 / 6 / 127,)))
         slope = builder.emit(ops.Mul(), [x, sixth], x.shape, centred, helper=True)
         inputs = [slope, builder.scalar("half", 0.5, output)]
         return builder.emit_clamped(ops.Add(), inputs, x.shape, output, (0, 1))

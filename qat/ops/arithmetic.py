@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import INT8_STEPS, shift_safe_scale
+from qat.numerics.scales import Quantization, shift_safe_scale
 from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
 from qat.ops.constants import lower_constant
 from qat.tflite.builder import Builder
@@ -22,9 +22,9 @@ class Binary(Op):
     def combine(self, first: Any, second: Any) -> Tensor:
         raise NotImplementedError
 
-    def least_scale(self, first: float, second: float) -> float:
-        """The least output scale that the kernel can reach from these input scales."""
-        return max(first, second) * 2.0 ** (2 - runtime.ADD_HEADROOM_BITS[8])
+    def least_scale(self, first: Quantization, second: Quantization) -> float:
+        """The least output scale that the kernel can reach from these inputs."""
+        return max(first.scale, second.scale) * 2.0 ** (2 - runtime.ADD_HEADROOM_BITS[first.bits])
 
     def compute(self, call: Call) -> Tensor:
         terms: list[Any] = list(call.operands)
@@ -38,9 +38,9 @@ class Binary(Op):
         if job.layer.settings:
             number, position = job.layer.settings
             scalar = torch.tensor(float(number), dtype=torch.float32, device="cpu")
-            terms.insert(position, lower_constant(builder, scalar, job.layer.quantized))
+            terms.insert(position, lower_constant(builder, scalar, job.layer))
         if output:
-            output = output.widened_to(self.least_scale(*(term.tensor.q.scale for term in terms)))
+            output = output.widened_to(self.least_scale(*(term.tensor.q for term in terms)))
 
         shape = tuple(torch.broadcast_shapes(*(term.shape for term in terms)))
         terms = [
@@ -96,8 +96,8 @@ class Mul(Binary):
     def combine(self, first: Any, second: Any) -> Tensor:
         return first * second
 
-    def least_scale(self, first: float, second: float) -> float:
-        return shift_safe_scale(INT8_STEPS**2, first * second)
+    def least_scale(self, first: Quantization, second: Quantization) -> float:
+        return shift_safe_scale(first.reach**2, first.scale * second.scale)
 
 
 class Extremum(Binary):
@@ -114,7 +114,7 @@ class Extremum(Binary):
     def combine(self, first: Any, second: Any) -> Tensor:
         return getattr(torch, self.name)(first, second)
 
-    def least_scale(self, first: float, second: float) -> float:
+    def least_scale(self, first: Quantization, second: Quantization) -> float:
         return 0
 
     def lower(self, builder: Builder, job: Lowering) -> Value:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import INT8_STEPS, shift_safe_scale
+from qat.numerics.scales import shift_safe_scale
 from qat.ops.base import Call, Lowering, Op, composite, spelled
 from qat.ops.masking import masked
 from qat.tflite.builder import Builder
@@ -34,7 +34,7 @@ class Matmul(Op):
         order = (*range(rank - 2), rank - 1, rank - 2) if swaps else plain_order(rank)
         inputs = [builder.arrange(a), builder.arrange(b, order)]
         output = job.output and job.output.widened_to(
-            shift_safe_scale(INT8_STEPS**2 * a.shape[-1], a.tensor.q.scale * b.tensor.q.scale)
+            shift_safe_scale(job.output.reach**2 * a.shape[-1], a.tensor.q.scale * b.tensor.q.scale)
         )
         stored = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         result = builder.emit_clamped(BatchMatMul(swaps), inputs, stored, output, job.layer.bounds)

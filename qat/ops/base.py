@@ -13,6 +13,7 @@ from torch.overrides import _pop_mode_temporarily
 from qat.numerics.scales import Format, Quantization
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
+from qat.tflite.ops.activations import INT16_UNIT
 
 
 class Uncovered(Exception):
@@ -39,6 +40,7 @@ class Op:
     takes_integers = False
     has_integer_form = True
     targets: tuple[str, ...] = ("reference", "micro")
+    int16_targets = targets
     is_singular = False  # whether its value or slope is infinite where the last operand is zero
     inner_formats: tuple[Format, ...] = ()  # of tensors inside it whose ranges are observed
 
@@ -49,6 +51,9 @@ class Op:
     def site_settings(self, call: Call) -> tuple[Any, ...]:
         """The settings that tell this call from others, the same in training and evaluation."""
         return call.settings
+
+    def fixed_at(self, bits: int) -> Quantization | None:
+        return self.fixed and (INT16_UNIT if bits == 16 else self.fixed)
 
     def adds_values(self, settings: tuple[Any, ...]) -> bool:
         """Whether a result that shares its input's scale can still lie outside its range."""
@@ -105,6 +110,8 @@ class Layer(NamedTuple):
     quantized: bool
     target: str = "reference"
     form: str = ""  # of a recurrent layer
+    bits: int = 8
+    weight_bits: int = 8
 
 
 class Lowering(NamedTuple):

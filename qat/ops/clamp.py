@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import INT8_STEPS, shift_safe_scale
+from qat.numerics.scales import shift_safe_scale
 from qat.ops.base import Call, Lowering, Op, Uncovered, spelled
 from qat.tflite.builder import Bounds, Builder
 from qat.tflite.layout import Value
@@ -33,7 +33,7 @@ class Clamp(Op):
         (x,) = job.operands
         low, high = job.layer.bounds
         output = job.output and job.output.widened_to(
-            shift_safe_scale(INT8_STEPS, x.tensor.q.scale)
+            shift_safe_scale(x.tensor.q.reach, x.tensor.q.scale)
         )
         if low == 0:
             x, low = x.held_in(builder.emit(Relu(), [x.tensor], x.tensor.shape, output)), -math.inf

@@ -5,6 +5,7 @@ from torch import Tensor
 from qat.errors import QatError
 from qat.kernels.fake_quant import fake_quantize
 from qat.numerics.scales import Quantization, constant_grid
+from qat.ops.base import Layer
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 
@@ -18,18 +19,18 @@ def require_finite(builder: Builder, constant: Tensor | None) -> None:
         raise NonFiniteConstant(f"{builder.scope}: the weights or constants hold NaN or infinity")
 
 
-def fake_quantize_constant(constant: Tensor) -> Tensor:
+def fake_quantize_constant(constant: Tensor, bits: int) -> Tensor:
     if not constant.is_floating_point() or constant.numel() <= 1:
         return constant  # a single value is one end of its own grid
-    return fake_quantize(constant, constant_grid(constant))[0]
+    return fake_quantize(constant, constant_grid(constant, bits))[0]
 
 
-def lower_constant(builder: Builder, constant: Tensor, quantized: bool) -> Value:
+def lower_constant(builder: Builder, constant: Tensor, layer: Layer) -> Value:
     data = constant.detach().float().reshape(constant.shape or (1,))
     quantization = None
-    if quantized:
+    if layer.quantized:
         require_finite(builder, data)
-        quantization = Quantization.from_grid(constant_grid(data).tolist())
+        quantization = Quantization.from_grid(constant_grid(data, layer.bits).tolist())
         data = quantization.quantize(data)
     tensor = builder.constant(f"{builder.scope}/constant", data, quantization)
     return Value.stored(tensor).reshaped(constant.shape)

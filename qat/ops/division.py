@@ -17,6 +17,7 @@ class Div(Op):
     """The divisor is the last operand. With only one, the setting is the number to divide."""
 
     saves_operands = is_singular = True
+    int16_targets = ()
     inner_formats = (Format.INT8,)
 
     def compute(self, call: Call) -> Tensor:

@@ -28,7 +28,7 @@ def lower_layer(
     values = [
         x
         if isinstance(x, Value)
-        else lower_constant(builder, OPS[layer.op].constant_operand(i, x), layer.quantized)
+        else lower_constant(builder, OPS[layer.op].constant_operand(i, x), layer)
         for i, x in enumerate(operands)
     ]
     parameters = [None if p is None else with_float64(p) for p in parameters]

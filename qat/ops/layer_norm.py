@@ -59,7 +59,8 @@ class LayerNorm(Op):
             real, q = real.detach().float().flatten(), at(scale)
             return builder.constant(f"{builder.scope}.{name}", q.quantize(real) if q else real, q)
 
-        step = source.q.scale / 128 if is_integer else 1
+        # Room for a difference from the mean, which may span the input's whole range.
+        step = source.q.scale * 2.0 ** (source.q.bits - 15) if is_integer else 1
         centred = builder.convert(Value.stored(source), at(step)).tensor
         axes = builder.indices("axes", [len(column) - 1])
         if self.centres:
@@ -74,7 +75,7 @@ class LayerNorm(Op):
         result = emit(ops.Mul(), math.sqrt(size) / INT16_MAX, centred, inverse)
 
         weight, bias = job.parameters
-        reach = INT16_MAX if job.output is None else job.output.scale * 255
+        reach = INT16_MAX if job.output is None else job.output.scale * job.output.reach
         step = (reach + (0 if bias is None else float(bias.abs().max()))) / INT16_MAX
         weight = torch.ones(1) if weight is None else weight
         peak = max(float(weight.abs().max()), 2.0**-20)

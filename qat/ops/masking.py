@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import Quantization, activation_grid
+from qat.numerics.scales import Format, Quantization
 from qat.ops.arithmetic import ADD
 from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, primitive, spelled
 from qat.ops.constants import lower_constant
@@ -65,7 +65,7 @@ class Mask(Op):
             raise Uncovered("a mask that comes from an argument and also adds a bias")
         q = x.quantization and _extended(x.tensor.q, biases, x.shape[-1])
         if biases:
-            operands = [x, lower_constant(builder, biases[0], job.layer.quantized)]
+            operands = [x, lower_constant(builder, biases[0], job.layer)]
             x = ADD.lower(
                 builder,
                 job._replace(layer=job.layer._replace(settings=()), operands=operands, output=q),
@@ -96,7 +96,7 @@ def _extended(q: Quantization, biases: list[Tensor], count: int) -> Quantization
     least, greatest = map(float, biases[0].aminmax()) if biases else (0, 0)
     ends = scale * lowest + least - _MARGIN - math.log(count), scale * highest + greatest
     return Quantization.from_grid(
-        activation_grid(*torch.tensor(ends, dtype=torch.float32, device="cpu")).tolist()
+        Format.plain(q.bits).grid(*torch.tensor(ends, dtype=torch.float32, device="cpu")).tolist()
     )
 
 

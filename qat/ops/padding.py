@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
 from qat.ops.indexing import select
-from qat.tflite import ops
+from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, cheapest_order
 
@@ -38,9 +38,25 @@ class Pad(Op):
         )
         if mode == "constant":
             return Value.stored(builder.pad(tensor, stored, value or 0), order)
+        if builder.target == "micro" and tensor.dtype == "int16":  # it has no such MIRROR_PAD
+            for axis, pair in enumerate(stored):
+                tensor = _reflected(builder, tensor, axis, *pair)
+            return Value.stored(tensor, order)
         shape = [size + sum(pair) for size, pair in zip(tensor.shape, stored, strict=True)]
         inputs = [tensor, builder.indices("padding", stored)]
         return Value.stored(builder.emit(ops.MirrorPad(), inputs, shape, x.quantization), order)
+
+
+def _reflected(
+    builder: Builder, x: graph.Tensor, axis: int, before: int, after: int
+) -> graph.Tensor:
+    def mirrored(span: range) -> list[graph.Tensor]:
+        block = [span if other == axis else range(n) for other, n in enumerate(x.shape)]
+        return [builder.reverse(builder.slice(x, block), axis)] if span else []
+
+    last = x.shape[axis] - 1
+    parts = [*mirrored(range(1, before + 1)), x, *mirrored(range(last - after, last))]
+    return builder.concatenate(parts, axis)
 
 
 PAD = Pad("pad")

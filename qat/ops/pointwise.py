@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.numerics.scales import INT8_MAX, INT8_MIN, INT8_STEPS, Quantization, shift_safe_scale
+from qat.ops.activations import HARD_SIGMOID, SIGMOID
 from qat.ops.arithmetic import MUL
 from qat.ops.base import Call, Lowering, Op, Uncovered, spelled
 from qat.ops.constants import lower_constant
@@ -16,8 +17,12 @@ from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
-from qat.tflite.ops.activations import PROBABILITY
 from qat.tflite.ops.pointwise import FLOAT_ONLY, Tabulated
+
+_INT16_TARGETS = {
+    **dict.fromkeys(("abs", "rsqrt", "hardswish", "silu", "leaky_relu"), Op.targets),
+    "gelu": ("reference",),
+}
 
 
 class Pointwise(Op):
@@ -30,6 +35,7 @@ class Pointwise(Op):
         self, name: str, function: Callable[..., Tensor], operator: Callable[..., Operator] | None
     ) -> None:
         super().__init__(name)
+        self.int16_targets = _INT16_TARGETS.get(name, ())
         self.function, self.operator = function, operator
 
     def compute(self, call: Call) -> Tensor:
@@ -47,9 +53,13 @@ class Pointwise(Op):
         if output and isinstance(operator, Tabulated) and builder.target == "micro":
             return look_up(builder, x, output, lambda real: self.function(real, *settings))
         if output and isinstance(operator, ops.HardSwish):
+            if output.bits == 16:  # the kernel is for int8 alone
+                gate = HARD_SIGMOID.emit(builder, x, HARD_SIGMOID.fixed_at(16))
+                output = output.widened_to(MUL.least_scale(x.q, gate.q))
+                return builder.emit(ops.Mul(), [x, gate], x.shape, output)
             output = output.widened_to(x.q.scale / 127)
         elif output and not isinstance(operator, Tabulated):
-            output = output.widened_to(shift_safe_scale(INT8_STEPS**2, x.q.scale / INT8_STEPS))
+            output = output.widened_to(shift_safe_scale(x.q.reach, x.q.scale))
         return builder.emit(operator, [x], x.shape, output)
 
 
@@ -90,8 +100,10 @@ class Silu(Pointwise):
     def emit(
         self, builder: Builder, x: graph.Tensor, output: Quantization | None, *settings: Any
     ) -> graph.Tensor:
-        gate = builder.emit(ops.Logistic(), [x], x.shape, output and PROBABILITY, helper=True)
-        output = output and output.widened_to(MUL.least_scale(x.q.scale, gate.q.scale))
+        gate = builder.emit(
+            ops.Logistic(), [x], x.shape, output and SIGMOID.fixed_at(output.bits), helper=True
+        )
+        output = output and output.widened_to(MUL.least_scale(x.q, gate.q))
         return builder.emit(ops.Mul(), [x, gate], x.shape, output)
 
 
@@ -133,6 +145,7 @@ class Prelu(Op):
     """The parameter holds one slope, or one for each channel."""
 
     absorbs_clamp = False
+    int16_targets = ()
 
     def compute(self, call: Call) -> Tensor:
         assert call.parameters[0] is not None
@@ -144,7 +157,7 @@ class Prelu(Op):
         order = x.nearest_order()
         source = builder.arrange(x, order)
         shape = [weight.numel() if axis == 1 else 1 for axis in order]
-        slopes = lower_constant(builder, weight.reshape(shape), job.layer.quantized).tensor
+        slopes = lower_constant(builder, weight.reshape(shape), job.layer).tensor
         output = job.output and job.output.widened_to(
             shift_safe_scale(INT8_STEPS**2, source.q.scale * max(slopes.q.scale, 1 / INT8_STEPS))
         )

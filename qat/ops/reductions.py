@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import INT8_STEPS, shift_safe_scale
+from qat.numerics.scales import shift_safe_scale
 from qat.ops.arithmetic import MAXIMUM, MINIMUM
 from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, composite, spelled
 from qat.tflite import ops
@@ -34,7 +34,7 @@ class Reduction(Op):
             output = x.quantization
         elif output:
             step = x.tensor.q.scale / (count if self.operator is ops.Mean else 1)
-            output = output.widened_to(shift_safe_scale(INT8_STEPS * count, step))
+            output = output.widened_to(shift_safe_scale(output.reach * count, step))
         left = [axis for axis in order if keep or axis not in axes]
         stored = [1 if axis in axes else x.shape[axis] for axis in left]
         inputs = [
@@ -61,6 +61,7 @@ class Reduction(Op):
 class Extreme(Reduction):
     rule = ScaleRule.SAME
     rounds = False
+    int16_targets = ("reference",)
 
 
 class Position(Op):

@@ -20,6 +20,7 @@ class Resize(Op):
 
     rule = ScaleRule.SAME
     absorbs_clamp = False
+    int16_targets = ("reference",)
 
     def compute(self, call: Call) -> Tensor:
         return F.interpolate(call.operands[0], *call.settings)
@@ -40,6 +41,8 @@ class Resize(Op):
 
 class Shuffle(Movement):
     """The setting is the factor. PyTorch and the runtime order a block's channels differently."""
+
+    int16_targets = ()
 
     def compute(self, call: Call) -> Tensor:
         return getattr(F, self.name)(call.operands[0], *call.settings)

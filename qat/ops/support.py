@@ -7,12 +7,13 @@ from qat.ops.recurrent.layer import FINAL_STATE, Recurrent
 from qat.ops.recurrent.packing import REPACK
 from qat.ops.reductions import Position
 from qat.ops.shape import REQUANTIZE
+from qat.ops.weighted import Convolution, Linear
 
 _TARGETS = "reference", "micro"
 _INTRODUCTION = """# Covered ops
 
 Generated from the library's registry by `python -m qat.ops.support`. Module, functional, method and
-in-place spellings give the same file. A cell gives the type of the op's results on that target;
+in-place spellings give the same file. A cell gives the types of the op's results on that target;
 `float` needs `Config(allow_float=True)`. Any other op, or an option that is not covered, is an
 error at `prepare` that names it.
 """
@@ -21,6 +22,8 @@ _NOTES = """
   `index` for numbers, slices and `narrow`; `clamp` for ReLU, ReLU6 and hardtanh; and `mul` also for
   `neg`, `square` and division by a number.
 - A batch norm after a layer with weights is folded into it. A clamp fuses into the op before it.
+- With int16 activations, int4 weights need target `reference` and no groups. An embedding's
+  table stays int8.
 - Layer norm is computed in int16. `sqrt`, `reciprocal` and `div` look up a table, as do `exp`,
   `log`, `elu` and `gelu` on `micro`.
 - `pad` is constant or reflecting, and `interpolate` nearest or linear. A transposed convolution has
@@ -40,8 +43,13 @@ def _precision(op: Op, target: str) -> str:
     if target not in op.targets:
         return "no"
     if isinstance(op, Recurrent):
-        return "int8 or int16" if op.name == "lstm" else "int16"
-    return "int32" if isinstance(op, Position) else "int8" if op.has_integer_form else "float"
+        return ("int8, int16" if op.name == "lstm" else "int16") + "; int4 weights" * (
+            target != "micro"
+        )
+    if isinstance(op, Position) or not op.has_integer_form:
+        return "int32" if op.has_integer_form else "float"
+    is_wide = target in op.int16_targets and op.name != "embedding"
+    return "int8" + ", int16" * is_wide + "; int4 weights" * isinstance(op, (Linear, Convolution))
 
 
 def support_page() -> str:

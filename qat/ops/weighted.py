@@ -10,10 +10,9 @@ from torch import Tensor
 
 from qat.numerics.fixed_point import round_away
 from qat.numerics.scales import (
-    INT8_MAX,
-    INT8_STEPS,
     Quantization,
     shift_safe_scale,
+    weight_limit,
     weight_scales,
 )
 from qat.ops.base import Call, Layer, Lowering, Op, Uncovered, per_axis, spelled
@@ -46,6 +45,11 @@ def fold_terms(
     return gain, shift if beta is None else shift + beta
 
 
+def _scales(layer: Layer, peak: Tensor, mass: Tensor, bias: Tensor, step: Tensor | float) -> Tensor:
+    step = step * 2 ** (layer.bits - 8)
+    return weight_scales(peak, mass, bias, step, layer.per_channel, layer.weight_bits)
+
+
 def weight_grids(
     layer: Layer, parameters: Sequence[Tensor | None], input_scale: Tensor, axis: int
 ) -> Tensor:
@@ -60,13 +64,13 @@ def weight_grids(
     gain, bias = fold_terms(magnitudes, parameters[1:], layer.norm_eps)
     input_scale = input_scale.where(input_scale > 0, math.inf)
     if gain is None:
-        steps = weight_scales(peak, mass, bias, input_scale, layer.per_channel).expand_as(peak)
+        steps = _scales(layer, peak, mass, bias, input_scale).expand_as(peak)
     else:
         gain = gain.abs()
-        steps = weight_scales(peak * gain, mass * gain, bias, input_scale, layer.per_channel) / gain
+        steps = _scales(layer, peak * gain, mass * gain, bias, input_scale) / gain
         # A gain near zero rounds a whole channel away. It could then never learn a larger gain.
-        steps = steps.where(steps <= 2 * peak, peak / INT8_MAX)
-    limit = torch.full_like(steps, INT8_MAX)
+        steps = steps.where(steps <= 2 * peak, peak / weight_limit(layer.weight_bits))
+    limit = torch.full_like(steps, weight_limit(layer.weight_bits))
     return torch.stack([steps, -limit, limit], dim=1)
 
 
@@ -85,22 +89,24 @@ def layer_constants(
     if output:
         input_scale = job.operands[0].tensor.q.scale
         peak, mass = rows.abs().amax(1), rows.abs().sum(1)
-        scales = (
-            weight_scales(peak, mass, bias, input_scale, job.layer.per_channel).float().double()
-        )
+        scales = _scales(job.layer, peak, mass, bias, input_scale).float().double()
         sum_scales = scales * input_scale
         rows, bias = round_away(rows / scales[:, None]), round_away(bias / sum_scales)
-        largest = (bias.abs() + INT8_STEPS * rows.abs().sum(1)).tolist()
+        largest = (bias.abs() + output.reach * rows.abs().sum(1)).tolist()
         each_scale = sum_scales.expand_as(bias).tolist()
         output = output.widened_to(max(map(shift_safe_scale, largest, each_scale)))
-        rows, bias = rows.to(torch.int8), bias.int()
+        if output.bits == 16:
+            output = output.widened_to(max(each_scale) / 127)
+        rows, bias = rows.to(torch.int8), bias.long() if output.bits == 16 else bias.int()
         weight_quantization = Quantization(tuple(scales.tolist()), axis=channel_axis)
         bias_quantization = Quantization(tuple(sum_scales.tolist()))
     else:
         rows, bias = rows.float(), bias.float()
     weights = to_layout(rows.reshape(original.shape))
     return (
-        builder.constant(f"{builder.scope}.weight", weights, weight_quantization),
+        builder.weights(
+            f"{builder.scope}.weight", weights, weight_quantization, job.layer.weight_bits
+        ),
         builder.constant(f"{builder.scope}.bias", bias, bias_quantization),
         output,
     )
@@ -127,12 +133,18 @@ class Linear(Weighted):
         return F.linear(call.operands[0], weight, bias)
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,) = job.operands
+        (x,), layer = job.operands, job.layer
+        if layer.weight_bits == 4 and layer.per_channel and layer.target == "micro":
+            # Its FULLY_CONNECTED takes one scale for int4, and its CONV_2D gives the same bits.
+            weights, bias, output = layer_constants(builder, job, lambda w: w[:, None, None], 0)
+            shape = 1, 1, math.prod(x.shape[:-1]), bias.size
+            inputs = [builder.arrange(x.reshaped((*shape[:3], x.shape[-1]))), weights, bias]
+            result = builder.emit_clamped(Conv2d(), inputs, shape, output, layer.bounds)
+            return Value.stored(result).reshaped((*x.shape[:-1], bias.size))
         weights, bias, output = layer_constants(builder, job, lambda weight: weight, 0)
-        shape = (*x.shape[:-1], weights.shape[0])
-        operator = FullyConnected(keep_num_dims=len(shape) != 2)
-        inputs = [builder.arrange(x), weights, bias]
-        return Value.stored(builder.emit_clamped(operator, inputs, shape, output, job.layer.bounds))
+        operator = FullyConnected(keep_num_dims=len(x.shape) != 2)
+        inputs, stored = [builder.arrange(x), weights, bias], (*x.shape[:-1], bias.size)
+        return Value.stored(builder.emit_clamped(operator, inputs, stored, output, layer.bounds))
 
 
 class Convolution(Weighted):

@@ -14,12 +14,13 @@ from qat.ops.base import OPS, Layer, Movement, Uncovered
 from qat.ops.clamp import CLAMP, compose
 from qat.ops.masking import MASK
 from qat.ops.norm import BATCH_NORM
-from qat.ops.recurrent.cell import Cell, choose_form
+from qat.ops.recurrent.cell import Cell
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import PACK
 from qat.ops.weighted import LINEAR, Weighted
 from qat.plan.masks import can_follow
 from qat.plan.naming import name_events, with_fusions
+from qat.plan.precision import with_precision
 from qat.plan.recording import Event, Recording
 from qat.plan.scales import assign_scales
 from qat.plan.scope import describe
@@ -28,7 +29,8 @@ from qat.plan.sites import Entry, Plan, Site, SiteKey, Step
 _NO_RULE = Rule("*")
 _MOST_PROBLEMS_SHOWN = 40
 _NOT_FOR_SOFTMAX = "a mask, or a constant near minus infinity, is covered only before a softmax"
-_NO_KERNEL = "has no integer kernel"
+_IN_FLOAT = "Config(allow_float=True) runs what has no integer kernel in float."
+_OTHER_TYPES = "Change the layer, the target, Config.recurrent_lowering, or the types by a Rule."
 
 
 @dataclass
@@ -67,7 +69,7 @@ def make_plan(recording: Recording, modules: Mapping[str, nn.Module], config: Co
         steps,
         range_names,
         [chain_of[event].step.index for event in ends],
-        config.fixed_output_ranges,
+        config,
     )
 
     index = {event: position for position, event in enumerate(live)}
@@ -146,7 +148,7 @@ def _fuse(
         elif event.op and quantized and not event.op.has_integer_form:
             quantized = False
             if not config.allow_float:
-                event.problem = f"{event.op.name} {_NO_KERNEL}"
+                event.problem, event.way_out = f"{event.op.name} has no integer kernel", _IN_FLOAT
 
         step = Step(count, event.name, is_integer=event.is_integer)
         count += 1
@@ -158,10 +160,12 @@ def _fuse(
             )
             bounds = event.settings if event.op is CLAMP else UNBOUNDED
             per_channel = dense or event.op is not LINEAR
-            step.layer = Layer(
-                *(event.op.name, event.settings, bounds, None, per_channel),
-                *(quantized, config.target, _form(event, config, rule)),
-            )
+            options = bounds, None, per_channel, quantized, config.target
+            step.layer = Layer(event.op.name, event.settings, *options)
+            try:
+                step.layer = with_precision(step.layer, config, rule)
+            except Uncovered as reason:
+                event.problem, event.way_out = str(reason), _OTHER_TYPES
             step.inputs = tuple(
                 chain_of[x].step.index if isinstance(x, Event) else None for x in event.operands
             )
@@ -170,19 +174,6 @@ def _fuse(
                 step.inputs = tuple(index for index in step.inputs if index is not None)
         chain_of[event] = _Chain([event], step)
     return chain_of
-
-
-def _form(event: Event, config: Config, rule: Rule) -> str:
-    if not isinstance(event.op, Recurrent):
-        return ""
-    cell = Cell(*event.settings)
-    try:
-        return choose_form(cell, config.target, config.recurrent_lowering, rule.quantize)[0]
-    except Uncovered as reason:
-        raise QatError(
-            f"cannot quantize {describe(event.path)}: {reason}. Change the layer, the target or "
-            "Config.recurrent_lowering."
-        ) from None
 
 
 def _absorb(chain: _Chain, event: Event, rule: Rule) -> bool:
@@ -257,13 +248,9 @@ def _refuse_problems(live: list[Event], config: Config) -> None:
     shown = list(dict.fromkeys(problems))
     if len(shown) > _MOST_PROBLEMS_SHOWN:
         shown[_MOST_PROBLEMS_SHOWN:] = [f"and {len(shown) - _MOST_PROBLEMS_SHOWN} more"]
-    ways = []
-    if any(_NO_KERNEL in problem for problem in problems):
-        ways.append("Config(allow_float=True) runs what has no integer kernel in float.")
-    if not all(_NO_KERNEL in problem for problem in problems):
-        ways.append(
-            "Use covered ops there, or move that part out of the model. For a loss, list the "
-            f"argument that holds the labels in Config.training_inputs, now "
-            f"{config.training_inputs}."
-        )
+    usual = (
+        "Use covered ops there, or move that part out of the model. For a loss, list the argument "
+        f"that holds the labels in Config.training_inputs, now {config.training_inputs}."
+    )
+    ways = dict.fromkeys(event.way_out or usual for event in live if event.problem)
     raise QatError(f"cannot quantize the model: {'; '.join(shown)}. {' '.join(ways)}")

@@ -58,6 +58,7 @@ class Event:
     is_masking: bool = False
     mask: Event | None = None  # unless that is a constant
     problem: str | None = None
+    way_out: str = ""
     source_line: str = ""
     stack: tuple[tuple[int, Any], ...] = ()
 

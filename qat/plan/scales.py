@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from qat.config import Config
 from qat.kernels.fake_quant import UNBOUNDED
 from qat.numerics.scales import Format, Quantization
 from qat.ops.activations import FixedRange
 from qat.ops.base import OPS, Layer, Movement, Op, ScaleRule
+from qat.ops.embedding import EMBEDDING
 from qat.ops.exact import encode
 from qat.ops.recurrent.cell import Kind, scale_kinds
 from qat.ops.recurrent.layer import FINAL_STATE, Recurrent
@@ -16,10 +18,10 @@ from qat.plan.sites import Step
 
 
 def assign_scales(
-    steps: list[Step], range_names: list[str], outputs: Iterable[int], fixed_ranges: bool
+    steps: list[Step], range_names: list[str], outputs: Iterable[int], config: Config
 ) -> None:
     """Steps for the tensors inside recurrent layers, and for changes of type, are appended."""
-    _Assigner(steps, range_names, set(outputs), fixed_ranges).run()
+    _Assigner(steps, range_names, set(outputs), config).run()
 
 
 def _op(step: Step) -> Op | None:
@@ -32,9 +34,9 @@ def _is_quantized(step: Step) -> bool:
 
 class _Assigner:
     def __init__(
-        self, steps: list[Step], range_names: list[str], outputs: set[int], fixed_ranges: bool
+        self, steps: list[Step], range_names: list[str], outputs: set[int], config: Config
     ) -> None:
-        self.fixed_ranges = fixed_ranges
+        self.config = config
         self.steps, self.range_names, self.outputs = steps, range_names, outputs
         self.readers: dict[int | None, list[Step]] = defaultdict(list)
         for step in steps:
@@ -51,7 +53,7 @@ class _Assigner:
                 self._type_given_states(step)
         for step in steps:
             if step.is_integer and step.layer:
-                step.inputs = tuple(self._as_int8(index, step.layer) for index in step.inputs)
+                step.inputs = tuple(self._converted(index, step.layer, 8) for index in step.inputs)
             if step.is_integer or (step.layer is None and step.has_kind):
                 continue
             if _is_quantized(step):
@@ -105,21 +107,30 @@ class _Assigner:
 
     def _observe(self, step: Step) -> None:
         step.observes, step.rounds = self.range_names[step.index], True
+        step.format = Format.plain(self._wanted_bits(step))
 
     def _append(self, name: str) -> Step:
         self.steps.append(Step(len(self.steps), name, is_implied=True))
         self.groups.append([self.steps[-1]])
         return self.steps[-1]
 
-    def _as_int8(self, index: int | None, like: Layer) -> int | None:
-        if index is None or self.steps[index].bits == 8:
+    def _converted(self, index: int | None, like: Layer, bits: int) -> int | None:
+        if index is None or self.steps[index].is_integer or self.steps[index].bits == bits:
             return index
         if index not in self.conversions:
-            step = self.conversions[index] = self._append(f"{self.steps[index].name}/int8")
+            step = self.conversions[index] = self._append(f"{self.steps[index].name}/int{bits}")
             step.layer = Layer(REQUANTIZE.name, (), UNBOUNDED, None, True, True, like.target)
             step.encoded_layer, step.inputs = encode(step.layer), (index,)
-            step.observes, step.rounds = f"{self.range_names[index]} as int8", True
+            step.observes, step.rounds = f"{self.range_names[index]} as int{bits}", True
+            step.format = Format.plain(bits)
         return self.conversions[index].index
+
+    def _wanted_bits(self, step: Step) -> int:
+        """An input, or a float layer's output, has the widest type that is asked of its readers."""
+        if step.layer and step.layer.quantized:
+            return 8 if _op(step) is EMBEDDING else step.layer.bits  # its table is its weights
+        wanted = [r.layer.bits for r in self.readers[step.index] if r.layer and r.layer.quantized]
+        return max(wanted, default=int(self.config.activations.removeprefix("int")))
 
     def _assign(self, step: Step) -> None:
         layer, op = step.layer, _op(step)
@@ -136,9 +147,11 @@ class _Assigner:
                 self._observe_after_packing(step)
         else:
             if op is not CONCATENATE:
-                step.inputs = tuple(self._as_int8(index, layer) for index in step.inputs)
+                step.inputs = tuple(
+                    self._converted(index, layer, layer.bits) for index in step.inputs
+                )
             step.encoded_layer = encode(layer)
-            step.fixed = op.fixed if self.fixed_ranges else None
+            step.fixed = op.fixed_at(layer.bits) if self.config.fixed_output_ranges else None
             step.rounds = op.rounds or layer.bounds != UNBOUNDED
             for number, kind in enumerate(op.inner_formats):
                 part = self._append(f"{step.name}/inner")
@@ -162,7 +175,7 @@ class _Assigner:
     def _share(self, step: Step, sources: list[Step | None]) -> None:
         if sources[0] and len({source and source.kind for source in sources}) == 1:
             step.fixed, step.format = sources[0].fixed, sources[0].format
-        else:  # all but plain int8 operands are requantized, to a range that covers them
+        else:  # operands of another kind are requantized, to a range that covers them
             self._observe(step)
         for source in sources:
             if source and not source.fixed and source.kind == step.kind:
@@ -171,7 +184,7 @@ class _Assigner:
     def _assign_recurrent(self, step: Step, layer: Layer) -> None:
         step.encoded_layer = encode(layer)
         if layer.form == "fused":
-            step.inputs = self._as_int8(step.inputs[0], layer), *step.inputs[1:]
+            step.inputs = self._converted(step.inputs[0], layer, 8), *step.inputs[1:]
         kinds = scale_kinds(layer)
         parts = [step, *(self._append(f"{step.name}/{name}") for name in list(kinds)[1:])]
         step.inner = tuple(part.index for part in parts[1:])

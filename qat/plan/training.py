@@ -116,7 +116,7 @@ class FakeQuantPass(Pass):
         if None not in step.inputs or step.is_integer:
             return call
         operands = [
-            fake_quantize_constant(x) if source is None else x
+            fake_quantize_constant(x, step.bits) if source is None else x
             for source, x in zip(step.inputs, call.operands, strict=True)
         ]
         return Call(call.op, tuple(operands), call.settings, (), call.inplace)

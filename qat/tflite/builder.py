@@ -79,6 +79,13 @@ class Builder:
         dtype = str(data.dtype).removeprefix("torch.")
         return Tensor(self.unique(name), tuple(data.shape), dtype, quantization, data)
 
+    def weights(
+        self, name: str, data: torch.Tensor, quantization: Quantization | None, bits: int
+    ) -> Tensor:
+        tensor = self.constant(name, data, quantization)
+        tensor.dtype = f"int{bits}" if quantization else tensor.dtype
+        return tensor
+
     def indices(self, name: str, values: Sequence[object] | int) -> Tensor:
         data = torch.tensor(values, dtype=torch.int32, device="cpu")
         return self.constant(f"{self.scope}/{name}", data)
@@ -155,7 +162,7 @@ class Builder:
         if key not in self._made:
             source, operator = value.tensor, Quantize() if quantization else Dequantize()
             if source.quantization and quantization:
-                safe = shift_safe_scale(2**source.q.bits - 1, source.q.scale)
+                safe = shift_safe_scale(source.q.reach, source.q.scale)
                 if quantization.scale < safe:  # too far for one 32-bit shift
                     source = self.convert(value, quantization.widened_to(2 * safe)).tensor
             self._made[key] = self.emit(operator, [source], source.shape, quantization, helper=True)

@@ -30,6 +30,16 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def content(self) -> bytes:
+        """The constant as a file holds it. int4 has two values a byte, the low half first."""
+        if self.data is None:
+            return b""
+        data = self.data.cpu().flatten()
+        if self.dtype == "int4":
+            pairs = torch.cat([data, data.new_zeros(len(data) % 2)]).view(-1, 2)
+            data = (pairs[:, 0] & 15) | (pairs[:, 1] << 4)
+        return data.numpy().tobytes()
+
     @property
     def q(self) -> Quantization:
         """The quantization of a tensor that must have one."""

@@ -24,7 +24,7 @@ from qat.tflite.schema import (
     option_name,
 )
 
-_RUNNABLE_TYPES = ("bool", "int8", "int16", "int32", "int64", "float32")
+_RUNNABLE_TYPES = ("bool", "int4", "int8", "int16", "int32", "int64", "float32")
 
 
 @dataclass
@@ -72,7 +72,9 @@ class StoredModel:
             if tensor.dtype not in _RUNNABLE_TYPES:
                 raise QatError(f"tensor {tensor.name!r} is {tensor.dtype}, which cannot be run")
             if tensor in self.constants:
-                array = np.frombuffer(self.constants[tensor], tensor.dtype)
+                array = np.frombuffer(self.constants[tensor], tensor.dtype.replace("int4", "int8"))
+                if tensor.dtype == "int4":
+                    array = np.stack([array << 4 >> 4, array >> 4], axis=1).ravel()[: tensor.size]
                 tensor.data = torch.from_numpy(array.reshape(tensor.shape).copy())
         return graph
 

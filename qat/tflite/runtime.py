@@ -84,4 +84,6 @@ class MicroRuntime:
 
 
 def open_on(target: str, content: bytes, keep_all: bool = False) -> Runtime | MicroRuntime:
-    return (MicroRuntime if target == "micro" else Runtime)(content, keep_all=keep_all)
+    if target == "micro":
+        return MicroRuntime(content, keep_all=keep_all)
+    return Runtime(content, reference=target == "reference", keep_all=keep_all)

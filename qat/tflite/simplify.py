@@ -140,9 +140,7 @@ def _share_constants(graph: Graph) -> None:
     def shared(t: Tensor) -> Tensor:
         if t.data is None:
             return t
-        return known.setdefault(
-            (t.shape, t.dtype, t.quantization, t.data.cpu().numpy().tobytes()), t
-        )
+        return known.setdefault((t.shape, t.dtype, t.quantization, t.content()), t)
 
     for node in graph.walk():
         node.inputs = list(map(shared, node.inputs))

@@ -26,7 +26,7 @@ def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
     numbers = {id(each): number for number, each in enumerate(graphs)}
     indices = [{tensor: i for i, tensor in enumerate(each.tensors())} for each in graphs]
     # Buffer 0 is empty by convention. Equal constants share one buffer.
-    contents = {tensor: _content(tensor) for index in indices for tensor in index}
+    contents = {tensor: tensor.content() for index in indices for tensor in index}
     note = json.dumps(metadata or {}, sort_keys=True).encode()
     note += b" " * (-len(note) % BUFFER_ALIGNMENT)
     buffers = {data: i for i, data in enumerate(dict.fromkeys([b"", *contents.values(), note]))}
@@ -80,10 +80,6 @@ class _PackedBuffer:
         if self.vector is not None:
             schema.BufferAddData(builder, self.vector)
         return schema.BufferEnd(builder)
-
-
-def _content(tensor: Tensor) -> bytes:
-    return b"" if tensor.data is None else tensor.data.cpu().numpy().tobytes()
 
 
 def _code(node: Node) -> tuple[int, int]:

@@ -167,8 +167,16 @@ def quantize(case, kind):
 
 
 def softmax(case, kind):
-    x = case.x((*case.shape(case.int(1, 3)), case.int(1, 300)), case.q(octaves=9))
-    return case.emit(kind(case.random.choice([1.0, 0.5])), [x], x.shape, PROBABILITY)
+    x = case.x(
+        (*case.shape(case.int(1, 3)), case.int(1, 300)),
+        case.q(0.05 if case.bits == 8 else 2**-12, 9),
+    )
+    return case.emit(
+        kind(case.random.choice([1.0, 0.5])),
+        [x],
+        x.shape,
+        PROBABILITY if case.bits == 8 else INT16_UNIT,
+    )
 
 
 def reshape(case, _):
@@ -234,7 +242,10 @@ def matmul(case, kind):
     a, swaps = case.x((*batch, rows, depth)), bool(case.int(0, 1))
     b = case.x((*(n if case.int(0, 2) else 1 for n in batch), *(depth, columns)[:: 1 - 2 * swaps]))
     return case.emit(
-        kind(swaps), [a, b], (*batch, rows, columns), case.q(300 * a.q.scale * b.q.scale, 1)
+        kind(swaps),
+        [a, b],
+        (*batch, rows, columns),
+        case.q(2**case.bits * a.q.scale * b.q.scale, 1),
     )
 
 
@@ -353,6 +364,9 @@ INT16 = {
     *("CONV_2D", "ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "MEAN", "RSQRT", "LOGISTIC", "TANH"),
     *("QUANTIZE", "DEQUANTIZE", "RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "SPLIT", "PAD"),
     *("CONCATENATION", "DYNAMIC_UPDATE_SLICE", "REVERSE_V2", "BROADCAST_TO"),
+    *("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "BATCH_MATMUL", "SOFTMAX", "GELU"),
+    *("MAX_POOL_2D", "AVERAGE_POOL_2D", "RELU", "LEAKY_RELU", "ABS", "SUM"),
+    *("REDUCE_MAX", "REDUCE_MIN", "PADV2", "SELECT_V2"),
 }
 
 
@@ -374,7 +388,8 @@ def random_input(tensor):
     ("code", "bits"), [(c, b) for c in MAKERS for b in (8, 16) if b == 8 or c in INT16]
 )
 def test_operator_equals_the_runtime(code, bits, target, device):
-    if target == "micro" and code in TABULATED:
+    is_wide_extreme = code.startswith("REDUCE") and bits == 16
+    if target == "micro" and (code in TABULATED or is_wide_extreme):
         pytest.skip("there is no such kernel")
     for seed in range(40):
         case = Case(seed, target, bits)

@@ -57,16 +57,19 @@ class Weights(NamedTuple):
         return (first + second, zeros) if cell.is_lstm else (first, second)
 
 
-def choose_form(cell: Cell, target: str, wanted: str, quantized: bool) -> tuple[str, str]:
+def choose_form(layer: Layer, wanted: str) -> tuple[str, str]:
     """The form and the reason for it. "portable" is unrolled or a loop, by the length."""
+    cell = Cell(*layer.settings)
     extras = [name for name in ("peepholes", "cifg", "layer_norm") if getattr(cell, name)]
     extras += ["a projection"] * cell.projects
     obstacle = None
-    if not quantized:
+    if not layer.quantized:
         obstacle = "a rule keeps it in float"
     elif not cell.is_lstm:
         obstacle = "there is no fused GRU"
-    elif target == "micro" and extras:
+    elif (layer.bits, layer.weight_bits) != (8, 8):
+        obstacle = "the fused op takes only int8 activations and weights"
+    elif layer.target == "micro" and extras:
         obstacle = f"the fused op of target 'micro' cannot have {' or '.join(extras)}"
 
     if obstacle and (wanted == "fused" or cell.layer_norm):
@@ -104,14 +107,16 @@ def scale_kinds(layer: Layer) -> dict[str, Kind]:
     return kinds
 
 
-def row_scales(weight: Tensor, bias: Tensor | None, grid: Tensor | None, groups: int) -> Tensor:
+def row_scales(
+    weight: Tensor, bias: Tensor | None, grid: Tensor | None, groups: int, bits: int
+) -> Tensor:
     """A scale for each row, the same within each of `groups`, for an input on `grid`."""
     magnitudes = weight.detach().abs()
     bias = magnitudes.new_zeros(len(weight)) if bias is None else bias.detach()
     # An int16 input's bias is an int64, with room to spare at the scale of an int8 input.
     step = math.inf if grid is None else grid[0] * (grid[2] - grid[1]) / INT8_STEPS
     step = step.where(step > 0, math.inf) if isinstance(step, Tensor) else step
-    scales = weight_scales(magnitudes.amax(1), magnitudes.sum(1), bias, step, per_channel=True)
+    scales = weight_scales(magnitudes.amax(1), magnitudes.sum(1), bias, step, True, bits)
     return scales.view(groups, -1).amax(1).repeat_interleave(len(weight) // groups)
 
 
@@ -126,9 +131,11 @@ def matrix_scales(
     groups = len(cell.gates) if fused else len(weights.input)
     first, second = (None, None) if cell.layer_norm else weights.biases(cell)
     scales = [
-        row_scales(weights.input, first, x_grid, groups),
-        row_scales(weights.recurrent, second, h_grid, groups),
+        row_scales(weights.input, first, x_grid, groups, layer.weight_bits),
+        row_scales(weights.recurrent, second, h_grid, groups, layer.weight_bits),
     ]
     if (projection := weights.projection) is not None:
-        scales.append(row_scales(projection, None, None, 1 if fused else len(projection)))
+        scales.append(
+            row_scales(projection, None, None, 1 if fused else len(projection), layer.weight_bits)
+        )
     return scales

@@ -108,6 +108,7 @@ class _Stepper:
     ) -> None:
         self.builder, self.cell = builder, Cell(*layer.settings)
         self.sum, self.unit = x and PORTABLE_SUM, x and INT16_UNIT
+        self.weight_bits = layer.weight_bits
         self.hidden = hidden = scales.get("hidden")
         # Exactly 128 times each int8 level, which leaves room for the zero point.
         self.x = Quantization((x.scale / 128,), bits=16) if x and x.bits == 8 else x
@@ -157,7 +158,9 @@ class _Stepper:
             each = [Quantization(tuple(scales.tolist())) for scales in (steps, steps * x.scale)]
         scope = self.builder.scope
         return [
-            self.builder.constant(f"{scope}.weight_{name}", data[0][:, None, None], each[0]),
+            self.builder.weights(
+                f"{scope}.weight_{name}", data[0][:, None, None], each[0], self.weight_bits
+            ),
             self.builder.constant(f"{scope}.bias_{name}", data[1], each[1]),
         ]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from qat.kernels.fake_quant import fake_quantize
 from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
-from qat.numerics.scales import INT8_MAX, INT16_MAX
+from qat.numerics.scales import INT16_MAX, weight_limit
 from qat.ops.base import Call, Layer
 from qat.ops.recurrent.cell import GATE_NAMES, PORTABLE_SUM, Cell, Weights, matrix_scales
 from qat.tflite.ops.lstm import GATE_SCALE
@@ -22,7 +22,7 @@ def round_weights(layer: Layer, call: Call, x_grid: Tensor, h_grid: Tensor) -> C
     rounded = {}
     scales = matrix_scales(layer, weights, x_grid, h_grid)
     for name, steps in zip(("input", "recurrent", "projection"), scales, strict=False):
-        limit = torch.full_like(steps, INT8_MAX)
+        limit = torch.full_like(steps, weight_limit(layer.weight_bits))
         grids = torch.stack([steps, -limit, limit], dim=1).float()
         rounded[name] = fake_quantize(getattr(weights, name), grids, axis=0)[0]
     return call._replace(parameters=weights._replace(**rounded))

@@ -82,7 +82,7 @@ class Softmax(FixedRange):
             node.require(self.beta * node.inputs[0].q.scale > 2**-26, "an input scale over 2**-26")
 
     def may_abort(self, node: Node) -> bool:
-        return node.output.quantization is not None and node.output.shape[-1] >= SOFTMAX_SUM_LIMIT
+        return node.output.dtype == "int8" and node.output.shape[-1] >= SOFTMAX_SUM_LIMIT
 
     def aborts(self, node: Node, x: torch.Tensor) -> bool:
         return bool((self._terms(node, x)[1] >= SOFTMAX_SUM_LIMIT << 19).any())
@@ -94,11 +94,24 @@ class Softmax(FixedRange):
         return exponentials, fixed_point.shift_right(exponentials, 12).sum(dim=-1, keepdim=True)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        if node.output.dtype == "int16":
+            return self._run_int16(node, values[0].long())
         exponentials, total = self._terms(node, values[0])
         bits = fixed_point.bit_length(total)
         reciprocal = functions.reciprocal_of_one_plus((total << 32 >> bits) - 2**31)
         shares = fixed_point.high_multiply(exponentials, reciprocal)
         return to_output(node, fixed_point.shift_right(shares, bits + 3))
+
+    def _run_int16(self, node: Node, x: torch.Tensor) -> torch.Tensor:
+        exp, reciprocal = tables.int16_softmax(in_float32=node.target == "micro")
+        multiplier = self.beta * node.inputs[0].q.scale / (10 / 65535)
+        scaled = fixed_point.rescale(x - x.amax(dim=-1, keepdim=True), multiplier)
+        terms = tables.look_up(exp, fixed_point.saturate(scaled + 32767, 16))
+        total = terms.sum(dim=-1, keepdim=True)
+        bits = fixed_point.bit_length(total)
+        fraction = fixed_point.saturate((((total << (31 - bits)) + 2**13) >> 14) - 98304, 16)
+        shares = terms * tables.look_up(reciprocal, fraction) + (1 << (bits - 2))
+        return to_output(node, shares >> (bits - 1))
 
     def _scaled(self, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Each distance below the peak with 26 fraction bits, and whether the kernel keeps it."""

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 
-from qat.numerics.fixed_point import apply_multiplier, rescale, split_number
+from qat.numerics.fixed_point import apply_multiplier, apply_short_multiplier, rescale, split_number
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import Fusing, centered, require_one_quantization, to_output
 
@@ -130,6 +130,7 @@ class Mean(Operator):
 @dataclass(frozen=True)
 class Sum(Mean):
     code = "SUM"
+    int16_version = 2
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         sums = centered(node, 0, values[0]).sum(dim=values[1].reshape(-1).tolist())
@@ -142,6 +143,7 @@ class ReduceMax(Mean):
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
+        node.require(node.target != "micro" or node.output.dtype != "int16", "int8 or float")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0].amax(values[1].reshape(-1).tolist())
@@ -170,4 +172,8 @@ class BatchMatMul(Operator):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         a, b = (centered(node, index, x).double() for index, x in enumerate(values))
-        return to_output(node, rescale(a @ (b.mT if self.adj_y else b), Mul.multiplier(node)))
+        sums = (a @ (b.mT if self.adj_y else b)).long()
+        apply = apply_short_multiplier if node.output.dtype == "int16" else apply_multiplier
+        return to_output(
+            node, apply(sums, *map(sums.new_tensor, split_number(Mul.multiplier(node))))
+        )

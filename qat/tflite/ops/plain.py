@@ -37,7 +37,7 @@ class Cast(Operator):
 @dataclass(frozen=True)
 class Select(Operator):
     code = "SELECT_V2"
-    int8_version = 1
+    int8_version = int16_version = 1
 
     def check(self, node: Node) -> None:
         same = all(tensor.quantization == node.output.quantization for tensor in node.inputs[1:])

@@ -45,6 +45,7 @@ class Abs(Pointwise):
 class LeakyRelu(Pointwise):
     code = "LEAKY_RELU"
     options_table = "LeakyReluOptions"
+    int16_version = 2
 
     alpha: float = 0.0
 
@@ -165,6 +166,9 @@ class Gelu(Tabulated):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         function = tables.tanh_gelu if self.approximate else tables.gelu
+        if node.output.dtype == "int16":
+            table = tables.int16_table(function, node.inputs[0].q.scale, node.output.q.scale)
+            return tables.look_up(table, values[0]).short()
         return tables.look_up(
             tables.int8_table(function, node.inputs[0].q, node.output.q), values[0]
         )

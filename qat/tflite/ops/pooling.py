@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from qat.numerics.scales import INT8_MIN
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import Windowed, require_one_quantization
 
@@ -28,7 +27,9 @@ class MaxPool2d(Pool2d):
     code = "MAX_POOL_2D"
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        windows = self.windows(values[0], self.filter_height, self.filter_width, INT8_MIN)
+        windows = self.windows(
+            values[0], self.filter_height, self.filter_width, node.output.q.limits[0]
+        )
         return self.activate(node, windows.amax(dim=(4, 5)))
 
 
@@ -45,4 +46,4 @@ class AveragePool2d(Pool2d):
             for terms in (x, torch.ones_like(x[:1, :, :, :1]))
         )
         means = sums.sign() * ((sums.abs() + counts // 2) // counts)
-        return self.activate(node, means.to(torch.int8))
+        return self.activate(node, means.to(x.dtype))

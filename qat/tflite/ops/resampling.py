@@ -22,10 +22,12 @@ class ResizeNearest(_Resampling):
     code = "RESIZE_NEAREST_NEIGHBOR"
     options_table = "ResizeNearestNeighborOptions"
 
+    int16_version = 4
+
     half_pixel_centers: bool = False
 
     def version(self, node: Node) -> int:
-        return 3 if self.half_pixel_centers else super().version(node)
+        return max(super().version(node), 3 if self.half_pixel_centers else 1)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x = values[0]

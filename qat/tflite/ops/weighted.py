@@ -35,9 +35,10 @@ def _multipliers(node: Node, device: torch.device) -> tuple[torch.Tensor, ...]:
     return _ratios(node.inputs[0].q, node.inputs[1].q, node.output.q, device)
 
 
-def _rescaled(node: Node, sums: torch.Tensor) -> torch.Tensor:
+def _rescaled(node: Node, sums: torch.Tensor, source: int = 0) -> torch.Tensor:
+    _, *multipliers = _ratios(node.inputs[source].q, node.inputs[1].q, node.output.q, sums.device)
     apply = apply_short_multiplier if node.output.dtype == "int16" else apply_multiplier
-    return to_output(node, apply(sums.long(), *_multipliers(node, sums.device)[1:]))
+    return to_output(node, apply(sums.long(), *multipliers))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,9 @@ class _Convolution(Windowed):
 
     def operations(self, node: Node) -> int:
         return node.output.size * node.inputs[1].size // node.output.shape[3]
+
+    def version(self, node: Node) -> int:
+        return 7 if node.inputs[1].dtype == "int4" else super().version(node)
 
     def check(self, node: Node) -> None:
         node.require(len(node.inputs) == 3, "a bias")
@@ -75,7 +79,7 @@ class Conv2d(_Convolution):
 
     def version(self, node: Node) -> int:
         grouped = node.inputs[0].shape[3] != node.inputs[1].shape[3]
-        return 6 if grouped else super().version(node)
+        return max(super().version(node), 6 if grouped else 1)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, bias = values
@@ -100,6 +104,7 @@ class DepthwiseConv2d(_Convolution):
 
     code = "DEPTHWISE_CONV_2D"
     options_table = "DepthwiseConv2DOptions"
+    int16_version = 5
 
     depth_multiplier: int = 1
 
@@ -122,11 +127,14 @@ class FullyConnected(Fusing):
     code = "FULLY_CONNECTED"
     options_table = "FullyConnectedOptions"
     int8_version = 4
+    int16_version = 7
 
     keep_num_dims: bool = False
 
     def version(self, node: Node) -> int:
-        return 5 if self.keep_num_dims else super().version(node)
+        if node.inputs[1].dtype == "int4":
+            return 13 if node.output.dtype == "int16" else 10
+        return max(super().version(node), 5 if self.keep_num_dims else 1)
 
     def operations(self, node: Node) -> int:
         return node.output.size * node.inputs[1].shape[1]
@@ -166,5 +174,4 @@ class TransposeConv(Windowed):
             before *= self.padding == Padding.SAME
             amounts += [-before, before + size - sums.shape[axis + 1]]
         sums = F.pad(sums, amounts).permute(0, 2, 3, 1).round().long() + bias
-        _, *multipliers = _ratios(node.inputs[2].q, node.inputs[1].q, node.output.q, x.device)
-        return self.activate(node, to_output(node, apply_multiplier(sums, *multipliers)))
+        return self.activate(node, _rescaled(node, sums, source=2))
