@@ -10,13 +10,15 @@ from typing import Any, Self
 from torch import nn
 
 from qat.errors import QatError, unknown_name
-from qat.files import read_yaml
+from qat.files import read_yaml, write_yaml
+
+VERSION = 1  # of the YAML form
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "activations": ("int8", "int16"),
     "weights": ("int8", "int4"),
     "target": ("reference", "xnnpack", "micro"),
-    "range_estimator": ("ema",),
+    "range_estimator": ("ema", "minmax", "percentile", "mse", "learned"),
     "recurrent_lowering": ("auto", "fused", "unrolled", "loop"),
     "fixed_output_ranges": (True, False),
     "allow_float": (True, False),
@@ -80,6 +82,7 @@ class Config(_Checked):
     kernels, "xnnpack" its default interpreter, and "micro" TensorFlow Lite Micro.
     `recurrent_lowering` chooses the form of LSTMs and GRUs in the file, which is also the
     arithmetic that is trained.
+    `range_estimator` is "ema", "minmax", "percentile", "mse" or "learned".
     `allow_float` accepts ops that have no integer kernel. `fixed_output_ranges=False` requantizes
     sigmoid, softmax and their kind to an observed range.
     `per_channel_dense=False` gives each Linear one weight scale. Whatever depends on an
@@ -112,8 +115,19 @@ class Config(_Checked):
         """Read the same fields from a file. Each rule is a mapping with a `match` glob."""
         return config_from_mapping(read_yaml(path))
 
+    def to_yaml(self, path: str | os.PathLike[str]) -> None:
+        """Write the file that `from_yaml` reads back. Its rules must match by name."""
+        if classes := [rule.match for rule in self.rules if not isinstance(rule.match, str)]:
+            raise QatError(f"the rule for {classes[0].__name__} cannot be saved. Match by name.")
+        rules = [{k: v for k, v in vars(rule).items() if v is not None} for rule in self.rules]
+        lists = {"training_inputs": list(self.training_inputs), "rules": rules}
+        write_yaml(path, {"version": VERSION, **vars(self), **lists})
+
 
 def config_from_mapping(fields: Mapping[Any, Any]) -> Config:
+    fields = dict(fields)
+    if (version := fields.pop("version", VERSION)) not in (VERSION, str(VERSION)):
+        raise QatError(f"the config has version {version!r}, and this release reads {VERSION}")
     rules = fields.get("rules") or []
     if not isinstance(rules, list) or not all(isinstance(r, dict) and "match" in r for r in rules):
         raise QatError("rules must be a list of mappings, each with a 'match' key")

@@ -1,5 +1,6 @@
 """Reading settings and writing results."""
 
+import io
 import os
 import secrets
 from pathlib import Path
@@ -33,6 +34,14 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         return YAML(typ="safe", pure=True).load(text)
     except (YAMLError, ValueError) as error:  # ValueError: a date that does not exist
         raise QatError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def write_yaml(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
+    from ruamel.yaml import YAML
+
+    yaml, text = YAML(), io.BytesIO()
+    yaml.dump(content, text)
+    write_atomically(path, text.getvalue())
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from torch import nn
 from qat.batches import as_arguments, each_batch
 from qat.config import Config
 from qat.errors import QatError
+from qat.plan.calibration import Calibration
 from qat.plan.install import install, prepared_state, unwrapped
-from qat.plan.ranges import Ranges
 from qat.plan.scope import evaluating
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -35,23 +35,20 @@ def prepare(model: Model, example_inputs: Any = None, config: Config | None = No
 
 
 def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
-    """Set each range to the extremes that the float model reaches on `batches`.
+    """Set each range from what the float model reaches on all of `batches`.
 
     Weights, batch-norm statistics and the model's mode do not change. A batch is a tensor, a tuple
     or a dict; labels that `forward` does not take are left out.
     """
     prepared = prepared_state(model)
-    found = prepared.calibration = Ranges()
+    found = prepared.calibration = Calibration(prepared.config.range_estimator)
     try:
         with torch.no_grad(), evaluating(prepared.model):
             for arguments in each_batch(prepared, batches):
                 prepared.model(*arguments.args, **arguments.kwargs)
     finally:
         prepared.calibration = None
-    rows = found.as_dict()
-    if unknown := [name for name, row in rows.items() if row[2] == 0]:
-        raise QatError(f"every batch was empty or held NaN or infinity at {unknown[0]!r}")
-    prepared.ranges.load({**prepared.ranges.as_dict(), **rows})
+    prepared.ranges.load({**prepared.ranges.as_dict(), **found.rows()})
 
 
 def freeze(model: nn.Module, ranges: bool = True, batch_norm: bool = True) -> None:
@@ -61,5 +58,7 @@ def freeze(model: nn.Module, ranges: bool = True, batch_norm: bool = True) -> No
     """
     prepared = prepared_state(model)
     prepared.ranges_frozen, prepared.norm_frozen = bool(ranges), bool(batch_norm)
+    if prepared.ranges.learned:
+        prepared.ranges.learned.hold(bool(ranges))
     if ranges:
         prepared.follower = None

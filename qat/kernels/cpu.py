@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qat.kernels.cpu_scalars import as_array, from_rank, narrow, to_rank, widen
 from qat.kernels.cpu_threads import launch
-from qat.kernels.memory import elementwise_buffers, prefer_huge_pages
+from qat.kernels.memory import elementwise_buffers, laid_out_as, prefer_huge_pages
 
 # Python's error model would test every divisor for zero, which stops vectorization.
 _serial = numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -31,6 +31,15 @@ def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     arrays = as_array(gradient), as_array(passes), as_array(result)
     launch(_mask, _mask_in_parallel, gradient.numel(), *arrays)
     return result
+
+
+def step_gradient(
+    gradient: Tensor, x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    x, result, _, run = elementwise_buffers(x, axis)
+    arrays = as_array(laid_out_as(x, gradient)), as_array(x), as_array(result), grids.numpy()
+    total = launch(_step_all, _step_in_parallel, x.numel(), *arrays, run, low, high)
+    return result, grids.new_tensor(total)
 
 
 @_serial
@@ -144,3 +153,91 @@ def _mask_in_parallel(threads: int, gradient: ndarray, passes: ndarray, result: 
 def _share(count: int, threads: int, thread: int) -> tuple[np.int64, np.int64]:
     index = np.int64(thread)  # prange counts in uint64, which mixes with int64 to give floats
     return count * index // threads, count * (index + 1) // threads
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc"})
+def _dot(first: ndarray, second: ndarray) -> float32:
+    total = float32(0)
+    for i in range(len(second)):
+        total += widen(first[i]) * second[i]
+    return total
+
+
+@_serial
+def _step_run(
+    gradient: ndarray,
+    x: ndarray,
+    result: ndarray,
+    slopes: ndarray,
+    grid: ndarray,
+    low: float32,
+    high: float32,
+) -> None:
+    scale, lowest, highest = grid[0], grid[1], grid[2]
+    zero = narrow(float32(0), result)
+    for i in range(len(x)):
+        value, upstream = widen(x[i]), gradient[i]
+        clamped = low if value < low else value
+        clamped = high if clamped > high else clamped
+        steps = clamped / scale
+        level = np.trunc(steps + np.copysign(float32(0.49999997), steps))
+        kept = lowest if level < lowest else level
+        kept = highest if kept > highest else kept
+        rounds = (abs(clamped) < float32(np.inf)) & (scale != 0)
+        passes = (value > low) & (value < high) & ((kept == level) | (not rounds))
+        result[i] = upstream if passes else zero
+        slope = kept * scale - (clamped if kept == level else float32(0))
+        slopes[i] = slope if rounds else float32(0)
+
+
+@_serial
+def _step_span(
+    gradient: ndarray,
+    x: ndarray,
+    result: ndarray,
+    grids: ndarray,
+    run: int,
+    low: float,
+    high: float,
+    start: int,
+    stop: int,
+) -> float:
+    total, slopes = 0.0, np.empty(2048, float32)  # summed while they are in the cache
+    while start < stop:
+        end = min(stop, (start // run + 1) * run, start + len(slopes))
+        part, grid = slice(start, end), grids[start // run % len(grids)]
+        _step_run(gradient[part], x[part], result[part], slopes, grid, float32(low), float32(high))
+        total += _dot(gradient[part], slopes[: end - start])
+        start = end
+    return total
+
+
+@_serial
+def _step_all(
+    gradient: ndarray,
+    x: ndarray,
+    result: ndarray,
+    grids: ndarray,
+    run: int,
+    low: float,
+    high: float,
+) -> float:
+    return _step_span(gradient, x, result, grids, run, low, high, np.int64(0), len(x))
+
+
+@_parallel
+def _step_in_parallel(
+    threads: int,
+    gradient: ndarray,
+    x: ndarray,
+    result: ndarray,
+    grids: ndarray,
+    run: int,
+    low: float,
+    high: float,
+) -> float:
+    total = 0.0
+    for thread in numba.prange(threads):
+        start, stop = _share(len(x), threads, thread)
+        total += _step_span(gradient, x, result, grids, run, low, high, start, stop)
+    return total

@@ -17,17 +17,24 @@ _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def fake_quantize(
-    x: Tensor, grids: Tensor, axis: int | None = None, bounds: tuple[float, float] = UNBOUNDED
+    x: Tensor,
+    grids: Tensor,
+    axis: int | None = None,
+    bounds: tuple[float, float] = UNBOUNDED,
+    log_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Clamp `x` to `bounds` and round it to a grid, or to one grid per index of `axis`.
 
     Returns the result, in the type and memory layout of `x`, and a [channels, 2] float32 tensor
     with the least and greatest clamped values: both NaN for a channel that is not all finite.
     Values that are not finite, and all values where the scale is zero, are clamped only.
-    The gradient passes where neither `bounds` nor the ends of the grid were hit.
+    The gradient passes where neither `bounds` nor the ends of the grid were hit. `log_scale` is a
+    scalar whose value is not read: it takes the gradient for the logarithm of the grids' scales.
     """
     grids = grids if grids.dim() == 2 else grids[None]
-    if not is_eager(x):
+    if log_scale is not None and log_scale.requires_grad and x.numel():
+        result, seen = _Learning.apply(x, log_scale, grids, axis, bounds)
+    elif not is_eager(x):
         result, _, seen = torch.ops.qat.fake_quantize(x, grids, axis, *bounds)
     elif x.requires_grad and torch.is_grad_enabled():
         result, seen = _Eager.apply(x, grids, axis, bounds)
@@ -59,6 +66,23 @@ class _Eager(torch.autograd.Function):
             mask = _mask_gradient if direct else torch.ops.qat.mask_gradient
             gradient = mask(gradient, *ctx.saved_tensors)
         return gradient, None, None, None
+
+
+class _Learning(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, _: Tensor, grids: Tensor, axis: int | None, bounds: tuple[float, float]
+    ) -> tuple[Tensor, Tensor]:
+        result, _, seen = torch.ops.qat.fake_quantize(x, grids, axis, *bounds)
+        ctx.save_for_backward(x, grids)
+        ctx.mark_non_differentiable(seen)
+        ctx.options = axis, *bounds
+        return result, seen
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = torch.ops.qat.step_gradient(gradient, *ctx.saved_tensors, *ctx.options)
+        return *gradients, None, None, None
 
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
@@ -112,6 +136,13 @@ def _mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     return _backend(gradient.device.type, gradient.dtype).mask_gradient(gradient, passes)
 
 
+def _step_gradient(
+    gradient: Tensor, x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    backend, axis = _backend(x.device.type, x.dtype), None if axis is None else axis % x.dim()
+    return backend.step_gradient(gradient, x, grids.contiguous(), axis, low, high)
+
+
 def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(output[1])
     ctx.mark_non_differentiable(*output[1:])
@@ -143,4 +174,13 @@ torch.library.register_autograd(
     "qat::mask_gradient",
     lambda ctx, gradient: (torch.ops.qat.mask_gradient(gradient, *ctx.saved_tensors), None),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+)
+
+_library.define(
+    "step_gradient(Tensor gradient, Tensor x, Tensor grids, int? axis, float low, float high)"
+    " -> (Tensor, Tensor)"
+)
+_library.impl("step_gradient", _step_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "qat::step_gradient", lambda _, x, grids, *__: (torch.empty_like(x), grids.new_empty(()))
 )

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from qat.kernels.memory import elementwise_buffers, flat
+from qat.kernels.memory import elementwise_buffers, flat, laid_out_as
 from qat_triton_kernels.fake_quant import launch_fake_quantize
 from qat_triton_kernels.mask_gradient import launch_mask_gradient
+from qat_triton_kernels.step_gradient import launch_step_gradient
 
 
 def fake_quantize(
@@ -22,3 +23,12 @@ def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     with torch.cuda.device_of(gradient):
         launch_mask_gradient(flat(gradient), flat(passes), flat(result))
     return result
+
+
+def step_gradient(
+    gradient: Tensor, x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    x, result, _, run = elementwise_buffers(x, axis)
+    buffers = flat(laid_out_as(x, gradient)), flat(x), flat(result)
+    with torch.cuda.device_of(x):
+        return result, launch_step_gradient(*buffers, grids, run, low, high)

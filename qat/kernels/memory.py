@@ -24,13 +24,18 @@ def flat(x: Tensor) -> Tensor:
     return x.detach().as_strided((x.numel(),), (1,))
 
 
+def laid_out_as(like: Tensor, x: Tensor) -> Tensor:
+    if x.stride() == like.stride():
+        return x
+    return torch.empty_like(like, dtype=x.dtype).copy_(x)
+
+
 def elementwise_buffers(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor, Tensor, int]:
     """`x` without gaps, a result and a mask in the same layout, and the length of a run.
 
     A run is a stretch of memory that belongs to one channel.
     """
     result = torch.empty_like(x)
-    if result.stride() != x.stride():
-        x = torch.empty_like(x).copy_(x)
+    x = laid_out_as(result, x)
     run = x.numel() if axis is None or x.shape[axis] == 1 else x.stride(axis)
     return x, result, torch.empty_like(result, dtype=torch.bool), run

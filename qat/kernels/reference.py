@@ -34,3 +34,17 @@ def fake_quantize(
 
 def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     return torch.empty_like(gradient).copy_(gradient.where(passes, 0))
+
+
+def step_gradient(
+    gradient: Tensor, x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `x` and of the logarithm of the scales.
+
+    Inside the grid, the result moves with the scale by its rounding error; outside, as a whole.
+    """
+    result, passes, _ = fake_quantize(x.float(), grids, axis, low, high)
+    clamped = x.float().clamp(low, high)
+    inside = fake_quantize(clamped, grids, axis, -torch.inf, torch.inf)[1]
+    slope = (result - clamped * inside).where(clamped.isfinite(), 0)
+    return torch.empty_like(x).copy_(gradient.where(passes, 0)), (gradient.float() * slope).sum()

@@ -112,6 +112,7 @@ class Layer(NamedTuple):
     form: str = ""  # of a recurrent layer
     bits: int = 8
     weight_bits: int = 8
+    clips_weights: bool = False  # to the range with the least error, and not to their extremes
 
 
 class Lowering(NamedTuple):

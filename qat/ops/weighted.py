@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.numerics.estimators import weight_reach
 from qat.numerics.fixed_point import round_away
 from qat.numerics.scales import (
     Quantization,
@@ -51,7 +52,11 @@ def _scales(layer: Layer, peak: Tensor, mass: Tensor, bias: Tensor, step: Tensor
 
 
 def weight_grids(
-    layer: Layer, parameters: Sequence[Tensor | None], input_scale: Tensor, axis: int
+    layer: Layer,
+    parameters: Sequence[Tensor | None],
+    input_scale: Tensor,
+    axis: int,
+    learned: Tensor | None,
 ) -> Tensor:
     """The grids that training rounds a layer's weights to, one for each output channel.
 
@@ -60,7 +65,8 @@ def weight_grids(
     """
     assert parameters[0] is not None
     magnitudes = parameters[0].detach().float().abs().movedim(axis, 0).flatten(1)
-    peak, mass = magnitudes.amax(1), magnitudes.sum(1)
+    peak = weight_reach(magnitudes, layer.weight_bits, layer.clips_weights, learned)
+    mass = magnitudes.sum(1)
     gain, bias = fold_terms(magnitudes, parameters[1:], layer.norm_eps)
     input_scale = input_scale.where(input_scale > 0, math.inf)
     if gain is None:
@@ -88,10 +94,13 @@ def layer_constants(
     output, weight_quantization, bias_quantization = job.output, None, None
     if output:
         input_scale = job.operands[0].tensor.q.scale
-        peak, mass = rows.abs().amax(1), rows.abs().sum(1)
+        magnitudes, bits = rows.abs(), job.layer.weight_bits
+        peak = weight_reach(magnitudes, bits, job.layer.clips_weights, job.extra)
+        mass = magnitudes.sum(1)
         scales = _scales(job.layer, peak, mass, bias, input_scale).float().double()
         sum_scales = scales * input_scale
         rows, bias = round_away(rows / scales[:, None]), round_away(bias / sum_scales)
+        rows = rows.clamp_(-weight_limit(bits), weight_limit(bits))
         largest = (bias.abs() + output.reach * rows.abs().sum(1)).tolist()
         each_scale = sum_scales.expand_as(bias).tolist()
         output = output.widened_to(max(map(shift_safe_scale, largest, each_scale)))
@@ -113,7 +122,7 @@ def layer_constants(
 
 
 class Weighted(Op):
-    """Parameters are the weight and the bias."""
+    """Parameters are the weight and the bias. `extra` may hold the weights' learned step."""
 
     has_weights = True
     weight_axis = 0  # of the output channels

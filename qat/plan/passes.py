@@ -14,8 +14,10 @@ from qat.config import Config
 from qat.ops.base import SPELLINGS, Call, Uncovered, is_composite, parse
 from qat.ops.masking import MASK
 from qat.ops.norm import BATCH_NORM
+from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import PACK
 from qat.ops.shape import REQUANTIZE, TRANSPARENT
+from qat.ops.weighted import Weighted
 from qat.plan.masks import is_shortcut
 from qat.plan.matching import Claim, Matcher
 from qat.plan.ranges import Ranges
@@ -29,6 +31,7 @@ from qat.plan.structure import tensors_in
 class ModelState(Owner, Protocol):
     config: Config
     ranges: Ranges
+    ranges_frozen: bool
     norm_frozen: bool
     rounds_every_output: bool
     ignores_lengths: bool
@@ -73,6 +76,16 @@ class Pass(Interceptor):
         modules = self.state.modules
         norm = [None if at is None else getattr(modules[at[0]], at[1]) for at in step.norm]
         return [*call.parameters, *norm]
+
+    def with_learned(self, step: Step, call: Call) -> Call:
+        """The call with the learned step of its weights, if they have one."""
+        learned, name = self.state.ranges.learned, step.weights_name
+        if learned is None or name not in learned.places:
+            return call
+        value = learned.values()[learned.places[name]].clone()
+        if isinstance(call.op, Recurrent):
+            return call._replace(parameters=(*call.parameters[:-1], value))
+        return call._replace(extra=value) if isinstance(call.op, Weighted) else call
 
     def run(self, arguments: Arguments) -> Any:
         if not torch.compiler.is_compiling():
@@ -127,7 +140,8 @@ class Pass(Interceptor):
             call = PACK.at_full_length(call)
         site = self._find_site(call)
         if site is not None:
-            result = self._watched(site, self.run_site(site, self._converted(site, call)))
+            own_call = self.with_learned(site.step, self._converted(site, call))
+            result = self._watched(site, self.run_site(site, own_call))
             result = call.operands[0].copy_(result) if call.inplace else result
         else:
             result = (

@@ -16,6 +16,8 @@ def with_precision(layer: Layer, config: Config, rule: Rule) -> Layer:
         bits, weight_bits = (int(name.removeprefix("int")) for name in asked)
         has_matrix = isinstance(op, (Weighted, Recurrent)) or op is EMBEDDING
         layer = layer._replace(bits=bits, weight_bits=weight_bits if has_matrix else 8)
+        if has_matrix and op is not EMBEDDING:
+            layer = layer._replace(clips_weights=config.range_estimator in ("mse", "learned"))
     if layer.bits == 16 and layer.target not in op.int16_targets:
         raise Uncovered(f"{op.name} has no int16 kernel on target {layer.target!r}")
     if layer.weight_bits == 4:

@@ -18,9 +18,11 @@ from qat.config import Config
 from qat.errors import QatError, QatWarning
 from qat.plan import checkpoint
 from qat.plan.averaging import Follower, Seen
+from qat.plan.calibration import Calibration
 from qat.plan.compiling import eager_unless_inlined, run_eagerly
 from qat.plan.distributed import share_after_this_call
 from qat.plan.evaluation import ExactPass
+from qat.plan.learning import Learned
 from qat.plan.planner import make_plan
 from qat.plan.ranges import Ranges
 from qat.plan.recording import record
@@ -49,7 +51,8 @@ class Prepared:
         self.ranges_frozen = self.norm_frozen = False
         self.seen = Seen(self.ranges)
         self.follower: Follower | None = None  # of a deep copy, until it trains by itself
-        self.calibration: Ranges | None = None  # where calls put their ranges during `calibrate`
+        self.calibration: Calibration | None = None  # while `calibrate` runs
+        self.is_delayed = False  # whether training only observes, and does not round yet
         self.ignores_lengths = False  # whether sequences are packed at full length, as in a file
         self.modules: dict[str, nn.Module] = {}
         self.scopes: dict[str, Scope] = {}
@@ -106,7 +109,12 @@ class Prepared:
         recording = record(root, Arguments(args, kwargs), training_inputs)
         plan = make_plan(recording, self.modules, self.config)
         self.ranges.add(plan.range_names)
+        if self.ranges.learned:
+            self.ranges.learned.warn_of_strangers(plan.learnable_names)
         return plan
+
+    def reconfigure(self, config: Config) -> None:
+        self.config, self._by_shapes, self._by_flags = config, {}, {}
 
     def plan_for(self, arguments: Arguments, refresh: bool = False) -> Plan:
         compiling = torch.compiler.is_compiling()
@@ -164,6 +172,8 @@ class Prepared:
             self.attach()
         if not (scope.module.training and torch.compiler.is_compiling()):
             self.catch_up()
+        if self.ranges.learned is not None and not torch.compiler.is_compiling():
+            self.ranges.learned.check_optimizer(self.model)
         if scope.module.training:
             self.follower = None
             share_after_this_call()
@@ -212,7 +222,8 @@ class Prepared:
     def _train(self, plan: Plan, scope: Scope, arguments: Arguments) -> Any:
         may_repeat = not plan.trained and not torch.compiler.is_compiling()
         undo = snapshot(self.model, self.ranges.table.device) if may_repeat else None
-        run = FakeQuantPass(self, plan, scope)
+        kind = FloatPass if self.is_delayed else FakeQuantPass
+        run = kind(self, plan, scope, strict=False)
         result = run.run(arguments)
         if not scope.path and self._path_changed(run, arguments):
             return result
@@ -223,10 +234,11 @@ class Prepared:
             # A training-only use of a module was quantized before it could be known as one.
             if undo is not None and not run.checkpointed:
                 undo()
-                run = FakeQuantPass(self, plan, scope)
+                run = kind(self, plan, scope, strict=False)
                 result = run.run(arguments)
                 losers = run.matcher.losers()
-        self.ranges.update(run.observations(losers), self.ranges_frozen)
+        widen = self.config.range_estimator == "minmax"
+        self.ranges.update(run.observations(losers), self.ranges_frozen, widen)
         if not scope.path and not (plan.trained and plan.unmet == run.unseeded):
             plan.trained, plan.unmet = True, run.unseeded
         return result
@@ -274,8 +286,7 @@ class Prepared:
         result = run.run(arguments)
         if run.matcher.kept_to(plan.entries[scope.path].sites, None if scope.path else result):
             if self.calibration is not None:
-                self.calibration.add(plan.range_names)
-                self.calibration.widen(run.observations([]))
+                self.calibration.add(plan.range_names, run.observations([]), run.tails)
             return result
         if scope.path:
             _warn(
@@ -293,12 +304,16 @@ class Prepared:
 
     def stored(self) -> dict[str, Tensor]:
         self.catch_up()
-        state = checkpoint.Stored(self.ranges.as_dict(), self.ranges_frozen, self.norm_frozen)
-        return checkpoint.encode(state)
+        learned = self.ranges.learned.as_dict() if self.ranges.learned else {}
+        return checkpoint.encode(
+            checkpoint.Stored(self.ranges.as_dict(), self.ranges_frozen, self.norm_frozen, learned)
+        )
 
     def restore(self, state: checkpoint.Stored) -> None:
         self.ranges.load(state.ranges)
         self.ranges_frozen, self.norm_frozen = state.ranges_frozen, state.norm_frozen
+        if learned := self.ranges.learned:
+            learned.held = learned.as_tensor(state.learned) if state.ranges_frozen else None
         for plan in self.plans():
             plan.trained = False
 
@@ -313,12 +328,16 @@ class Prepared:
             "config": self.config,
             "by_hand": self.by_hand,
             "state": state,
+            "parameters": self.model._parameters,
             "last_arguments": tuple(last) if last and is_plain else None,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Prepared.__init__(self, state["model"], state["config"], state["by_hand"])
-        self.restore(checkpoint.decode(state["state"]))
+        stored = checkpoint.decode(state["state"])
+        if stored.learned:
+            self.ranges.learned = Learned(stored.learned, state["parameters"])
+        self.restore(stored)
         self.seen.arguments = state["last_arguments"] and Arguments(*state["last_arguments"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Prepared:

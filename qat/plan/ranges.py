@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from qat.numerics.estimators import learned_factor
 from qat.numerics.scales import Format
+from qat.plan.learning import Learned
 from qat.plan.sites import Plan
 
 # As batch norm's, so that ranges keep up with its statistics.
@@ -22,6 +24,7 @@ class Ranges:
         self.rows: dict[str, int] = {}
         self.table = torch.zeros(0, 3, dtype=torch.float32, device="cpu")
         self.touched = False  # whether any row may be known, without asking the device
+        self.learned: Learned | None = None
 
     def add(self, names: Iterable[str]) -> None:
         for name in names:
@@ -62,7 +65,13 @@ class Ranges:
                 members = torch.stack([self.table[self.rows[name]] for name in step.ranges])
                 table.append(torch.cat([members[:, :1].amin(0), members[:, 1:].amax(0)])[None])
         whole, formats = torch.cat(table), {step.format.name: None for step in plan.steps}
-        observed = {name: torch.ops.qat.range_grids(whole, name).unbind() for name in formats}
+        learned = None
+        if self.learned is not None:  # a group takes the step of its first member
+            values, zero = self.learned.as_dict(), whole.new_zeros(())
+            learned = torch.stack([values.get(names[0], zero).to(zero) for names in position])
+        observed = {
+            name: torch.ops.qat.range_grids(whole, name, learned).unbind() for name in formats
+        }
         grids: list[Tensor | None] = []
         for step in plan.steps:
             if step.fixed is not None:  # filled on the device, since a copy would wait for it
@@ -72,8 +81,8 @@ class Ranges:
                 grids.append(rows[position[step.ranges]] if step.ranges else None)
         return grids
 
-    def update(self, seen: Mapping[str, Tensor], frozen: bool) -> None:
-        """Move each range towards a batch's. A frozen one only takes its first."""
+    def update(self, seen: Mapping[str, Tensor], frozen: bool = False, widen: bool = False) -> None:
+        """Move each range towards a batch's, or `widen` it. A frozen one only takes its first."""
         batch = self._by_row(seen)
         old, count = self.table[:, :2], self.table[:, 2:]
         usable = batch.isfinite().all(dim=1, keepdim=True)
@@ -81,16 +90,11 @@ class Ranges:
             usable = usable & (count == 0)
         # A plain mean at first, so that the first batch does not linger.
         weight = (count + 1).reciprocal().clamp(min=MOMENTUM)
-        new = torch.cat([old * (1 - weight) + batch * weight, count + 1], dim=1)
-        self.table.copy_(new.where(usable, self.table))
-        self.touched = True
-
-    def widen(self, seen: Mapping[str, Tensor]) -> None:
-        """Extend each range to cover a batch's."""
-        batch = self._by_row(seen)
-        old, count = self.table[:, :2], self.table[:, 2:]
-        new = torch.cat([union(old, batch).where(count > 0, batch), count + 1], dim=1)
-        self.table.copy_(new.where(batch.isfinite().all(dim=1, keepdim=True), self.table))
+        if widen:
+            new = union(old, batch).where(count > 0, batch)
+        else:
+            new = old * (1 - weight) + batch * weight
+        self.table.copy_(torch.cat([new, count + 1], dim=1).where(usable, self.table))
         self.touched = True
 
     def _by_row(self, seen: Mapping[str, Tensor]) -> Tensor:
@@ -104,13 +108,15 @@ def union(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([first[:, :1].minimum(second[:, :1]), first[:, 1:].maximum(second[:, 1:])], 1)
 
 
-def _range_grids(table: Tensor, format: str) -> Tensor:
+def _range_grids(table: Tensor, format: str, learned: Tensor | None) -> Tensor:
     low, high, count = table.unbind(1)
+    if learned is not None:
+        low, high = low * learned_factor(learned), high * learned_factor(learned)
     return Format[format].grid(low, high).where(count[:, None] > 0, 0)
 
 
 # An op of its own, because `torch.compile` could otherwise change the last bit of a scale.
 _library = torch.library.Library("qat", "FRAGMENT")
-_library.define("range_grids(Tensor table, str format) -> Tensor")
+_library.define("range_grids(Tensor table, str format, Tensor? learned) -> Tensor")
 _library.impl("range_grids", _range_grids, "CompositeExplicitAutograd")
-torch.library.register_fake("qat::range_grids", lambda table, _: table.new_empty(table.shape))
+torch.library.register_fake("qat::range_grids", lambda table, *_: table.new_empty(table.shape))

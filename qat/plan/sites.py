@@ -45,6 +45,11 @@ class Step:
         return self.kind.bits
 
     @property
+    def weights_name(self) -> str | None:
+        """The name under which the step of its weights may be learned."""
+        return f"{self.name} weights" if self.layer and self.layer.clips_weights else None
+
+    @property
     def has_kind(self) -> bool:
         return self.fixed is not None or self.observes is not None
 
@@ -88,6 +93,11 @@ class Plan:
     @property
     def range_names(self) -> list[str]:
         return [step.observes for step in self.steps if step.observes]
+
+    @property
+    def learnable_names(self) -> list[str]:
+        ranges = [s.ranges[0] for s in self.steps if s.ranges and s.format is Format.INT8]
+        return [*ranges, *filter(None, (step.weights_name for step in self.steps))]
 
     def steps_of(self, kind: type[Op] | tuple[type[Op], ...]) -> list[Step]:
         return [step for step in self.steps if step.layer and isinstance(OPS[step.layer.op], kind)]

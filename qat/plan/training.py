@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, straight_through
+from qat.numerics.estimators import range_from_tails, tails
+from qat.numerics.scales import Format
 from qat.ops.activations import LOG_SOFTMAX
 from qat.ops.base import Call
 from qat.ops.clamp import CLAMP
@@ -15,6 +17,7 @@ from qat.ops.pointwise import SQRT
 from qat.ops.recurrent.cell import scale_kinds
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.simulation import round_weights, simulate
+from qat.ops.shape import REQUANTIZE
 from qat.ops.weighted import Weighted, weight_grids
 from qat.plan.passes import ModelState, Pass, compute
 from qat.plan.ranges import union
@@ -35,6 +38,12 @@ class FakeQuantPass(Pass):
         unmet = plan.unmet if plan.trained else range(len(plan.steps))
         self.unseeded = {index for index in unmet if not strict}
         self.rounds_probabilities = strict or state.rounds_every_output
+        learned, estimator = state.ranges.learned, state.config.range_estimator
+        self._handles = {} if learned is None else learned.handles()
+        self.takes_tails = estimator in ("percentile", "mse") and not (
+            strict or state.ranges_frozen
+        )
+        self.tails: list[tuple[str, Tensor, int]] = []  # kept in calibration only
         self._weight_grids: dict[int, Tensor] = {}
         self._seen: list[tuple[str, tuple[Any, ...], Tensor]] = []
 
@@ -60,12 +69,15 @@ class FakeQuantPass(Pass):
         if not (site.last and step.rounds):
             return compute(call)
         if call.op is CLAMP:
-            return self.round(step, call.operands[0], call.settings)
+            return self.round(step, self._unshared(call.operands[0]), call.settings)
+        if call.op is REQUANTIZE:
+            return self.round(step, self._unshared(call.operands[0]))
         result = compute(call)
         if isinstance(result, tuple):
             return self.round(step, result[0]), *result[1:]
         if call.op is EMBEDDING and (table := call.parameters[0]) is not None:
-            self.round(step, table.detach())  # the range covers rows that this batch lacks, too
+            # The range covers rows that this batch lacks, too.
+            self.round(step, table.detach(), may_clip=False)
             return self.round(step, result, observe=False)
         if call.op.fixed is None:
             return self.round(step, result)
@@ -88,7 +100,8 @@ class FakeQuantPass(Pass):
             for name, part in parts.items():
                 self._seed(part, _range_of(values[name]))
         grids = {name: self.grid_of(part.index) for name, part in parts.items()}
-        call = round_weights(step.layer, call, self.grid_of(step.inputs[0]), grids["hidden"])
+        x_grid, handle = self.grid_of(step.inputs[0]), self._handles.get(step.weights_name or "")
+        call = round_weights(step.layer, call, x_grid, grids["hidden"], handle)
         results, values = simulate(call, step.layer, grids)
         self.note_parts(step, values)
         return results
@@ -109,7 +122,11 @@ class FakeQuantPass(Pass):
             assert weight is not None
             if step.index not in self._weight_grids:
                 self._weight_grids[step.index] = self._weight_grid(step, call)
-            weight, _ = fake_quantize(weight, self._weight_grids[step.index], call.op.weight_axis)
+            grids, handle = (
+                self._weight_grids[step.index],
+                self._handles.get(step.weights_name or ""),
+            )
+            weight, _ = fake_quantize(weight, grids, call.op.weight_axis, log_scale=handle)
             return Call(call.op, call.operands, call.settings, (weight, bias))
         if call.op.is_singular:
             return self._off_zero(step, call)
@@ -134,7 +151,7 @@ class FakeQuantPass(Pass):
         assert isinstance(call.op, Weighted)
         input_scale = self.grid_of(step.inputs[0])[0].to(call.operands[0].device)
         return weight_grids(
-            step.layer, self.parameters_of(step, call), input_scale, call.op.weight_axis
+            step.layer, self.parameters_of(step, call), input_scale, call.op.weight_axis, call.extra
         )
 
     def grid_of(self, index: int | None) -> Tensor:
@@ -143,14 +160,34 @@ class FakeQuantPass(Pass):
         return grid
 
     def round(
-        self, step: Step, x: Tensor, bounds: tuple[float, float] = UNBOUNDED, observe: bool = True
+        self,
+        step: Step,
+        x: Tensor,
+        bounds: tuple[float, float] = UNBOUNDED,
+        observe: bool = True,
+        may_clip: bool = True,
     ) -> Tensor:
         if step.index in self.unseeded:
             self._seed(step, fake_quantize(x.detach(), x.new_zeros(3).float(), None, bounds)[1])
-        result, seen = fake_quantize(x, self.grid_of(step.index).to(x.device), None, bounds)
-        if observe:
+        is_plain = step.format is Format.INT8 and bool(step.ranges)
+        handle = self._handles.get(step.ranges[0]) if is_plain and may_clip else None
+        result, seen = fake_quantize(x, self.grid_of(step.index).to(x.device), None, bounds, handle)
+        if observe and step.observes is not None and not self.is_repeat:
+            if self.takes_tails and is_plain and may_clip and x.numel():
+                seen = self._from_tails(step.observes, tails(x, bounds), x.numel(), seen)
             self._note(step, seen)
         return result
+
+    def _from_tails(self, name: str, reach: Tensor, count: int, extremes: Tensor) -> Tensor:
+        if self.matcher.strict:
+            self.tails.append((name, reach, count))
+            return extremes
+        found = range_from_tails(self.state.config.range_estimator, reach, count)
+        return found.where(extremes.isfinite(), extremes)
+
+    def _unshared(self, x: Tensor) -> Tensor:
+        """A learned step's gradient reads `x`, which the model is free to overwrite."""
+        return x.clone() if self._handles and torch.is_grad_enabled() else x
 
     def _seed(self, step: Step, seen: Tensor) -> None:
         self.unseeded.discard(step.index)
@@ -171,8 +208,10 @@ def _range_of(values: list[Tensor]) -> Tensor:
 class FloatPass(FakeQuantPass):
     """Computes what the float model does, and notes each output's range."""
 
-    def __init__(self, state: ModelState, plan: Plan, scope: Scope) -> None:
-        super().__init__(state, plan, scope, strict=True)
+    def __init__(self, state: ModelState, plan: Plan, scope: Scope, strict: bool = True) -> None:
+        super().__init__(state, plan, scope, strict)
+        self.unseeded, self._handles = set(), {}
+        self.takes_tails = state.config.range_estimator in ("percentile", "mse")
         self.grids = [None if grid is None else torch.zeros_like(grid) for grid in self.grids]
 
     def round_constants(self, step: Step, call: Call) -> Call:

@@ -223,6 +223,6 @@ def test_spellings_train_to_the_same_file(name):
 
 def test_an_infinite_constant_is_refused():
     model = calibrated(Net(lambda m, x: x + m.offset, offset=torch.zeros(3)), torch.randn(2, 3))
-    model.offset[0] = -math.inf
+    model.offset[0] = math.inf
     with pytest.raises(qat.QatError, match="add with a constant that holds NaN or infinity"):
         exported(model)

@@ -13,16 +13,17 @@ def through_a_view(m, x):
 
 
 REFUSALS = {
-    r"cumsum is not covered yet, in module '0' \(.*test_recording.py:\d+\)": (
-        lambda m, x: m.a(x).cumsum(1)
+    r"cumprod is not covered yet, in module '0' \(.*test_recording.py:\d+\)": (
+        lambda m, x: m.a(x).cumprod(1)
     ),
-    r"erf is not covered.*; sin is not covered": lambda m, x: m.a(x.erf()).sin(),
+    r"erf is not covered.*; sin has no integer kernel": lambda m, x: m.a(x.erf()).sin(),
     r"reads a tensor's value with __bool__ \(.*test_recording.py:\d+\)": (
         lambda m, x: m.a(x) if x.mean() > 0 else x
     ),
     "reads a tensor's value with numpy": lambda m, x: m.a(torch.from_numpy(x.numpy())),
     "random even in eval mode": lambda m, x: m.a(x + torch.randn_like(x)),
-    "constant that holds NaN or infinity": lambda m, x: m.a(x) + torch.tensor(-torch.inf),
+    "constant that holds NaN or infinity": lambda m, x: m.a(x) + torch.tensor(torch.inf),
+    "only before a softmax": lambda m, x: m.a(x) + torch.tensor(-torch.inf),
     "as torch.int64": lambda m, x: m.a(x).long() + 1,
     "in place through a view": through_a_view,
 }

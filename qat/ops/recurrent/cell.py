@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qat.numerics.estimators import weight_reach
 from qat.numerics.scales import INT8_STEPS, Format, Quantization, weight_scales
 from qat.ops.base import Layer, Uncovered
 
@@ -49,6 +50,7 @@ class Weights(NamedTuple):
     projection: Tensor | None = None
     peepholes: Tensor | None = None  # of the input, forget and output gates
     norm: Tensor | None = None
+    learned: Tensor | None = None  # the step of the matrices
 
     def biases(self, cell: Cell) -> tuple[Tensor, Tensor]:
         """Of the input and recurrent products. An LSTM's two are added into the first."""
@@ -108,7 +110,12 @@ def scale_kinds(layer: Layer) -> dict[str, Kind]:
 
 
 def row_scales(
-    weight: Tensor, bias: Tensor | None, grid: Tensor | None, groups: int, bits: int
+    layer: Layer,
+    weight: Tensor,
+    bias: Tensor | None,
+    grid: Tensor | None,
+    groups: int,
+    learned: Tensor | None,
 ) -> Tensor:
     """A scale for each row, the same within each of `groups`, for an input on `grid`."""
     magnitudes = weight.detach().abs()
@@ -116,7 +123,8 @@ def row_scales(
     # An int16 input's bias is an int64, with room to spare at the scale of an int8 input.
     step = math.inf if grid is None else grid[0] * (grid[2] - grid[1]) / INT8_STEPS
     step = step.where(step > 0, math.inf) if isinstance(step, Tensor) else step
-    scales = weight_scales(magnitudes.amax(1), magnitudes.sum(1), bias, step, True, bits)
+    peak = weight_reach(magnitudes, layer.weight_bits, layer.clips_weights, learned)
+    scales = weight_scales(peak, magnitudes.sum(1), bias, step, True, layer.weight_bits)
     return scales.view(groups, -1).amax(1).repeat_interleave(len(weight) // groups)
 
 
@@ -131,11 +139,10 @@ def matrix_scales(
     groups = len(cell.gates) if fused else len(weights.input)
     first, second = (None, None) if cell.layer_norm else weights.biases(cell)
     scales = [
-        row_scales(weights.input, first, x_grid, groups, layer.weight_bits),
-        row_scales(weights.recurrent, second, h_grid, groups, layer.weight_bits),
+        row_scales(layer, weights.input, first, x_grid, groups, weights.learned),
+        row_scales(layer, weights.recurrent, second, h_grid, groups, weights.learned),
     ]
     if (projection := weights.projection) is not None:
-        scales.append(
-            row_scales(projection, None, None, 1 if fused else len(projection), layer.weight_bits)
-        )
+        groups = 1 if fused else len(projection)
+        scales.append(row_scales(layer, projection, None, None, groups, weights.learned))
     return scales

@@ -98,9 +98,8 @@ def constants(
 
     def add(slot: int, name: str, real: Tensor, scale: float, dtype: torch.dtype) -> float:
         q = Quantization((scale,), bits=16 if dtype == torch.int16 else 8)
-        result[slot] = builder.constant(
-            f"{builder.scope}.{name}", round_away(real / q.scale).to(dtype), q
-        )
+        levels = round_away(real / q.scale).clamp(-torch.iinfo(dtype).max, torch.iinfo(dtype).max)
+        result[slot] = builder.constant(f"{builder.scope}.{name}", levels.to(dtype), q)
         return q.scale
 
     def vector_scale(real: Tensor) -> float:

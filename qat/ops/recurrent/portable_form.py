@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qat.numerics.fixed_point import round_away
-from qat.numerics.scales import Format, Quantization
+from qat.numerics.scales import Format, Quantization, weight_limit
 from qat.ops.base import Layer
 from qat.ops.recurrent.cell import PORTABLE_SUM, Cell, Weights, form_at, matrix_scales
 from qat.tflite import graph, ops
@@ -150,9 +150,9 @@ class _Stepper:
         data = weight.float(), bias.float()
         each: Sequence[Quantization | None] = None, None
         if steps is not None and x:
-            steps = steps.float().double()
+            steps, limit = steps.float().double(), weight_limit(self.weight_bits)
             data = (
-                round_away(weight / steps[:, None]).to(torch.int8),
+                round_away(weight / steps[:, None]).clamp(-limit, limit).to(torch.int8),
                 round_away(bias / (steps * x.scale)).long(),
             )
             each = [Quantization(tuple(scales.tolist())) for scales in (steps, steps * x.scale)]

@@ -16,7 +16,9 @@ from qat.ops.recurrent.cell import GATE_NAMES, PORTABLE_SUM, Cell, Weights, matr
 from qat.tflite.ops.lstm import GATE_SCALE
 
 
-def round_weights(layer: Layer, call: Call, x_grid: Tensor, h_grid: Tensor) -> Call:
+def round_weights(
+    layer: Layer, call: Call, x_grid: Tensor, h_grid: Tensor, log_scale: Tensor | None = None
+) -> Call:
     """Vectors are int16 or wider in the file, and are left as they are."""
     weights = Weights(*call.parameters)  # type: ignore[arg-type]
     rounded = {}
@@ -24,7 +26,7 @@ def round_weights(layer: Layer, call: Call, x_grid: Tensor, h_grid: Tensor) -> C
     for name, steps in zip(("input", "recurrent", "projection"), scales, strict=False):
         limit = torch.full_like(steps, weight_limit(layer.weight_bits))
         grids = torch.stack([steps, -limit, limit], dim=1).float()
-        rounded[name] = fake_quantize(getattr(weights, name), grids, axis=0)[0]
+        rounded[name] = fake_quantize(getattr(weights, name), grids, 0, log_scale=log_scale)[0]
     return call._replace(parameters=weights._replace(**rounded))
 
 

@@ -228,7 +228,7 @@ def test_a_rule_keeps_a_layer_in_float(kind, steps, tmp_path):
     x = torch.randn(steps, 2, 5)
     calibrated(model, x, config=qat.Config(rules=[qat.Rule("rnn", quantize=False)]))
     report = qat.export(model, tmp_path / "m.tflite")
-    assert any("rnn.l0 runs in float" in note for note in report.notes)
+    assert any(f"rnn.l0 ({kind.__name__.lower()}) runs in float" in note for note in report.notes)
     assert qat.verify(model, report.path, [x]).max_lsb <= 1
 
 
