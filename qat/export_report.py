@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qat.errors import QatWarning
+from qat.errors import QatError, QatWarning
 from qat.ops.recurrent.cell import MOST_UNROLLED_STEPS, choose_form, form_at
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import Pack, Unpack
@@ -18,7 +18,10 @@ from qat.plan.prepared import Prepared
 from qat.plan.scope import Arguments
 from qat.plan.sites import Step
 from qat.tflite import graph
+from qat.tflite.arena import measure_arena
+from qat.tflite.c_array import is_source, prefix
 from qat.tflite.ops.activations import SOFTMAX_SUM_LIMIT, Softmax
+from qat.tflite.runtime import installed
 
 _FEWEST_LEVELS = 16
 _OPENERS = {
@@ -27,8 +30,16 @@ _OPENERS = {
         "Interpreter({!r}, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)",
     ),
     "xnnpack": ("from ai_edge_litert.interpreter import Interpreter", "Interpreter({!r})"),
-    "micro": ("from tflite_micro import runtime", "runtime.Interpreter.from_file({!r})"),
+    "micro": (
+        "from tflite_micro import runtime",
+        "runtime.Interpreter.from_file({!r}, arena_size={})",
+    ),
 }
+_SOURCE_OPENER = (
+    "{0}_resolver resolver;",
+    "{0}_add_ops(resolver);",
+    "tflite::MicroInterpreter interpreter(tflite::GetModel({0}_data), resolver, arena, size);",
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,9 @@ class ExportReport:
 
     For a streaming file, `states` maps each state's input to the output that feeds it at the next
     call. A sequence starts with each state filled with its zero point.
+
+    `arena_bytes` is TensorFlow Lite Micro's tensor arena, if that is the target and is installed.
+    It is measured with this host's 64-bit pointers, so a 32-bit device needs somewhat less.
     """
 
     path: str
@@ -64,8 +78,13 @@ class ExportReport:
     ops: dict[str, int]
     notes: tuple[str, ...]
     states: dict[str, str]
+    arena_bytes: int | None
 
     def __str__(self) -> str:
+        opener = [line.format(self.path, self.arena_bytes) for line in _OPENERS[self.target]]
+        if is_source(self.path):
+            opener = [line.format(prefix(self.path)) for line in _SOURCE_OPENER]
+        arena = f"  arena  {self.arena_bytes or 0:,} bytes with 64-bit pointers; less with 32-bit"
         return "\n".join(
             [
                 f"{self.path}: {self.bytes:,} bytes",
@@ -76,26 +95,44 @@ class ExportReport:
                     for old, new in self.states.items()
                 ),
                 "  ops    " + ", ".join(f"{count} {name}" for name, count in self.ops.items()),
+                *([arena] if self.arena_bytes else []),
                 *(f"  note   {note}" for note in self.notes),
                 f"Made for target {self.target!r}. Open it with:",
-                *(f"  {line.format(self.path)}" for line in _OPENERS[self.target]),
+                *(f"  {line}" for line in opener),
             ]
         )
 
 
 def make_report(
-    path: str, size: int, prepared: Prepared, lowered: Lowered, example: Arguments
+    path: str, content: bytes, prepared: Prepared, lowered: Lowered, example: Arguments
 ) -> ExportReport:
+    arena, arena_notes = _arena(content) if prepared.config.target == "micro" else (None, [])
     return ExportReport(
         path=path,
-        bytes=size,
+        bytes=len(content),
         target=prepared.config.target,
         inputs=tuple(_info(*item) for item in lowered.graph.inputs.items()),
         outputs=tuple(_info(*item) for item in lowered.graph.outputs.items()),
         ops=dict(Counter(node.operator.code for node in lowered.graph.walk())),
-        notes=(*_recurrent_notes(prepared, lowered), *_notes(prepared, lowered, example)),
+        notes=(
+            *_recurrent_notes(prepared, lowered),
+            *_notes(prepared, lowered, example),
+            *arena_notes,
+        ),
         states=dict(lowered.states),
+        arena_bytes=arena,
     )
+
+
+def _arena(content: bytes) -> tuple[int | None, list[str]]:
+    if "micro" not in installed():
+        return None, ["the arena is not measured, since the tflite-micro package is not installed"]
+    try:
+        return measure_arena(content), []
+    except QatError as error:
+        note = f"the arena is not measured. {error}"
+        warnings.warn(note, QatWarning, stacklevel=4)
+        return None, [note]
 
 
 def _recurrent_notes(prepared: Prepared, lowered: Lowered) -> list[str]:

@@ -18,6 +18,7 @@ from qat.plan.scope import Arguments, Interceptor, Scope
 from qat.plan.structure import tensors_in
 from qat.streaming import Timeline, find_timeline
 from qat.tflite import graph
+from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
 
 
@@ -37,7 +38,8 @@ def export(
     PyTorch's order and shapes, unless `channels_last` moves the channels of feature maps to the
     last axis. `io="float"` adds QUANTIZE and DEQUANTIZE at the ends. With `streaming`, the file
     takes one frame, and the recurrent layers' states are its last inputs and outputs.
-    `dynamic_batch` lets LiteRT resize the batch.
+    `dynamic_batch` lets LiteRT resize the batch. A path that ends in `.h` or `.cc` gets the file
+    as a C array, with its op resolver for TensorFlow Lite Micro.
     """
     from qat.tflite.writer import serialize  # here, because training needs no LiteRT
 
@@ -46,6 +48,12 @@ def export(
         raise QatError(f"io={io!r} is not supported. Use 'int' or 'float'.")
     if not isinstance(path, (str, os.PathLike)):
         raise QatError(f"the second argument is the file's path, not {type(path).__name__}")
+    if is_source(path) and prepared.config.target != "micro":
+        raise QatError(
+            "a C array is for TensorFlow Lite Micro, where a file made for target "
+            f"{prepared.config.target!r} rounds differently or crashes. Prepare the model with "
+            "Config(target='micro'), or export a .tflite file."
+        )
     require_data(prepared)
     if example_inputs is None:
         example = last_seen(prepared)
@@ -91,8 +99,12 @@ def export(
             "kept between calls, cannot be exported. Compute them with tensor ops."
         )
     _check_hooks(prepared, example)
+    report = make_report(os.fspath(path), content, prepared, lowered, example)
+    if is_source(path):
+        ends = [*(f"input {t}" for t in report.inputs), *(f"output {t}" for t in report.outputs)]
+        content = to_source(path, content, report.ops, report.arena_bytes, [*ends, *report.notes])
     write_atomically(path, content)
-    return make_report(os.fspath(path), len(content), prepared, lowered, example)
+    return report
 
 
 def _stream(lowered: Lowered, timeline: Timeline) -> Stream:

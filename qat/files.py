@@ -14,6 +14,9 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     destination = Path(os.path.realpath(path))
     scratch = destination.parent / f".qat-{secrets.token_hex(8)}.tmp"
     try:
+        if destination.exists() and not destination.is_file():  # a rename would replace a device
+            kind = "Is a directory" if destination.is_dir() else "Not a regular file"
+            raise QatError(f"cannot write {path}: {kind}")
         destination.parent.mkdir(parents=True, exist_ok=True)
         try:
             with scratch.open("xb") as file:

@@ -1,11 +1,12 @@
 """`verify`: `model.eval()` against the real runtime."""
 
+import contextlib
 import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,16 +22,35 @@ from qat.plan.prepared import Prepared
 from qat.plan.scope import Arguments
 from qat.plan.structure import plain_tensors
 from qat.tflite import graph
-from qat.tflite.executor import trace
+from qat.tflite.checksum import is_intact
+from qat.tflite.isolated import RuntimeFailure, isolated
 from qat.tflite.ops import Softmax
+from qat.tflite.runtime import Runtime, installed
+
+if TYPE_CHECKING:
+    from qat.tflite.reader import StoredModel
+
+
+@dataclass(frozen=True)
+class Distance:
+    """How far a runtime is from the target. If it cannot run the file, there is only `failure`."""
+
+    mismatches: int | None
+    max_lsb: int | None
+    failure: str | None = None
+
+    def __str__(self) -> str:
+        if self.mismatches:
+            return f"differs from the target in {self.mismatches:,}{_extent(self.max_lsb)}"
+        return self.failure or "equals the target"
 
 
 @dataclass(frozen=True)
 class VerifyReport:
     """Output elements compared, how many differ, and by how many steps at most.
 
-    `mismatches` and `max_lsb` compare `eval()` with the target. The `default_` figures compare
-    LiteRT's default interpreter with the target, and are None if it cannot run the file.
+    `mismatches` and `max_lsb` compare `eval()` with the target. `others` compares each other
+    installed runtime with the target.
     """
 
     elements: int
@@ -38,8 +58,7 @@ class VerifyReport:
     max_lsb: int
     first_differing_layer: str | None
     target: str
-    default_mismatches: int | None
-    default_max_lsb: int | None
+    others: dict[str, Distance]
 
     def __str__(self) -> str:
         text = f"{self.mismatches:,} of {self.elements:,} elements differ on target {self.target!r}"
@@ -47,13 +66,7 @@ class VerifyReport:
             text += _extent(self.max_lsb)
         if self.first_differing_layer:
             text += f", first at {self.first_differing_layer}"
-        if self.default_mismatches is None:
-            return f"{text}. LiteRT's default interpreter cannot run the file."
-        return (
-            f"{text}. LiteRT's default interpreter differs from the target in "
-            f"{self.default_mismatches:,}"
-            f"{_extent(self.default_max_lsb) if self.default_mismatches else ''}."
-        )
+        return "\n".join([f"{text}.", *(f"  {n:9}  {each}" for n, each in self.others.items())])
 
 
 def _extent(max_lsb: int | None) -> str:
@@ -66,13 +79,44 @@ class _Difference:
     mismatches: int = 0
     max_lsb: int = 0
 
-    def add(self, first: Tensor, second: Tensor, step: float | None) -> None:
-        differs = first != second
-        self.elements += differs.numel()
-        if differs.any():
-            self.mismatches += int(differs.sum())
-            steps = ((first - second).abs().nan_to_num(0, 0) / step).max() if step else 0
-            self.max_lsb = max(self.max_lsb, round(float(steps)), 1 if step else 0)
+    def add(self, firsts: list[Tensor], seconds: list[Tensor], steps: list[float | None]) -> None:
+        for first, second, step in zip(firsts, seconds, steps, strict=False):
+            differs = first != second
+            self.elements += differs.numel()
+            if differs.any():
+                self.mismatches += int(differs.sum())
+                lsb = ((first - second).abs().nan_to_num(0, 0) / step).max() if step else 0
+                self.max_lsb = max(self.max_lsb, round(float(lsb)), 1 if step else 0)
+
+
+class _Other(contextlib.ExitStack):
+    """A runtime that is not the target. Its failure is a finding, and no error."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        super().__init__()
+        self._difference, self._failure = _Difference(), ""
+        try:
+            self._runtime = Runtime(self.enter_context(isolated(name, content, foreign=True)).ask)
+        except RuntimeFailure as error:
+            self._failure = str(error)
+
+    def compare(
+        self,
+        feeder: Feeder,
+        pieces: list[list[Tensor]],
+        wanted: list[Tensor],
+        steps: list[float | None],
+    ) -> None:
+        if not self._failure:
+            try:
+                self._difference.add(wanted, feeder.run(self._runtime, pieces, wanted), steps)
+            except QatError as error:
+                self._failure = str(error)
+
+    def distance(self) -> Distance:
+        if self._failure:
+            return Distance(None, None, self._failure)
+        return Distance(self._difference.mismatches, self._difference.max_lsb)
 
 
 def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any]) -> VerifyReport:
@@ -80,27 +124,56 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
 
     Batches may have any size: they are fed to the file in pieces of its own batch size.
     A streaming file takes each sequence frame by frame. Packed sequences count as full length.
+    Each runtime has a process of its own, so one that aborts does not end the caller's.
     """
     from qat.tflite.reader import read  # here, because training needs no LiteRT
-    from qat.tflite.runtime import Runtime, open_on
 
     prepared = prepared_state(model)
     require_data(prepared)
     if any(p.dtype in (torch.float16, torch.bfloat16) for p in prepared.model.parameters()):
         raise QatError("a 16-bit model rounds what eval() returns. Verify model.float().")
-    stored, root = read(path), prepared.root
-    file, moved_ranks = (
-        stored.graph(prepared.config.target),
-        stored.metadata.get("channels_last_ranks", ()),
-    )
-    feeder, target = Feeder(file, stored.metadata), open_on(prepared.config.target, stored.content)
+    stored = read(path)
+    if not is_intact(stored.content):  # a damaged size or loop count could take any time or memory
+        raise QatError(
+            f"{path} is damaged, or another program has written it: it lacks the checksum of "
+            "qat.export. Verify the file as it was exported."
+        )
+    file, target = stored.graph(prepared.config.target), prepared.config.target
     try:
-        default: Runtime | None = Runtime(stored.content, reference=False)
-    except QatError:
-        default = None
+        with isolated(target, stored.content) as child, contextlib.ExitStack() as stack:
+            others = {
+                name: stack.enter_context(_Other(name, stored.content))
+                for name in installed()
+                if name != target
+            }
+            return _compare(prepared, stored, file, batches, Runtime(child.ask), others)
+    except RuntimeFailure as error:
+        raise QatError(f"{error}{_likely_cause(file, stored.metadata, target)}") from None
 
-    ours, theirs, first_layer = _Difference(), _Difference(), None
-    lowered, steps = None, _output_steps(file)
+
+def _likely_cause(file: graph.Graph, metadata: dict[str, Any], target: str) -> str:
+    if metadata["target"] != target:
+        return f". The file was made for target {metadata['target']!r}; export it again."
+    for node in file.walk():
+        if isinstance(node.operator, Softmax) and node.operator.may_abort(node):
+            return (
+                f". It would abort where the softmax {node.output.name} is wide and flat. "
+                "Export the logits instead."
+            )
+    return ""
+
+
+def _compare(
+    prepared: Prepared,
+    stored: "StoredModel",
+    file: graph.Graph,
+    batches: Iterable[Any],
+    target: Runtime,
+    others: dict[str, _Other],
+) -> VerifyReport:
+    root, feeder = prepared.root, Feeder(file, stored.metadata)
+    moved_ranks = stored.metadata["channels_last_ranks"]
+    ours, first_layer, lowered, steps = _Difference(), None, None, _output_steps(file)
     for arguments, axes in _with_axes(prepared, each_batch(prepared, batches, file.inputs), feeder):
         given = root.plain_tensors(arguments)
         lowered = lowered or _lower_like(feeder, prepared, arguments, axes, moved_ranks)
@@ -125,18 +198,14 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
         pieces = feeder.split(
             inputs, [orders[n].index(axes[n]) if n in axes else None for n in names]
         )
-        _refuse_aborts(file, feeder, pieces)
         actual, before = feeder.run(target, pieces, expected), ours.mismatches
-        for want, got, step in zip(expected, actual, steps, strict=False):
-            ours.add(want, got, step)
-        others = feeder.run(default, pieces, expected) if default else []
-        for got, other, step in zip(actual, others, steps, strict=False):
-            theirs.add(got, other, step)
+        ours.add(expected, actual, steps)
+        for other in others.values():
+            other.compare(feeder, pieces, actual, steps)
         if ours.mismatches > before and first_layer is None:
-            runtime = open_on(prepared.config.target, stored.content, keep_all=True)
-            first_layer = first_differing_layer(
-                lowered.graph, file, _traces(runtime, feeder, pieces)
-            )
+            with isolated(prepared.config.target, stored.content, keep_all=True) as child:
+                traces = _traces(Runtime(child.ask), feeder, pieces)
+                first_layer = first_differing_layer(lowered.graph, file, traces)
 
     return VerifyReport(
         elements=ours.elements,
@@ -144,8 +213,7 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
         max_lsb=ours.max_lsb,
         first_differing_layer=first_layer,
         target=prepared.config.target,
-        default_mismatches=theirs.mismatches if default else None,
-        default_max_lsb=theirs.max_lsb if default else None,
+        others={name: other.distance() for name, other in others.items()},
     )
 
 
@@ -171,31 +239,8 @@ def _with_axes(
             yield root.map(parts.get, arguments, unpack=True), axes
 
 
-def _refuse_aborts(file: graph.Graph, feeder: Feeder, pieces: list[list[Tensor]]) -> None:
-    """Look with the executor for a softmax at which the runtime would end the process."""
-    risky = [
-        (n.operator, n)
-        for n in file.nodes
-        if isinstance(n.operator, Softmax) and n.operator.may_abort(n)
-    ]
-
-    def rehearse(inputs: Sequence[Tensor]) -> list[Tensor]:
-        values = trace(file, inputs)
-        for softmax, node in risky:
-            if softmax.aborts(node, values[node.inputs[0]]):
-                raise QatError(
-                    f"{node.output.name}: on these batches the softmax is so wide and flat that "
-                    "the runtime would abort the process. Export the logits instead."
-                )
-        return [values[tensor] for tensor in file.outputs.values()]
-
-    if risky and all(any(t.dtype != "float32" for t in (*n.inputs, n.output)) for n in file.nodes):
-        for piece in pieces:
-            feeder.call(rehearse, piece)
-
-
 def _traces(
-    runtime: Any, feeder: Feeder, pieces: list[list[Tensor]]
+    runtime: Runtime, feeder: Feeder, pieces: list[list[Tensor]]
 ) -> Iterator[dict[str, Tensor]]:
     for piece in pieces:
         feeder.call(runtime, piece)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qat.errors import QatError
 from qat.numerics.scales import Quantization
+from qat.tflite.c_array import from_source, is_source
+from qat.tflite.checksum import is_intact
 from qat.tflite.graph import Graph, Node, Tensor
 from qat.tflite.ops import OPERATORS, While
 from qat.tflite.schema import (
@@ -25,6 +28,8 @@ from qat.tflite.schema import (
 )
 
 _RUNNABLE_TYPES = ("bool", "int4", "int8", "int16", "int32", "int64", "float32")
+# What the generated classes and NumPy raise on bytes that are not what they should be.
+_DAMAGE = struct.error, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 @dataclass
@@ -53,8 +58,14 @@ class StoredModel:
     constants: dict[Tensor, bytes]
     metadata: dict[str, Any]
 
-    def graph(self, target: str = "reference", number: int = 0) -> Graph:
-        """A subgraph, by default the main one, ready for the executor."""
+    def graph(self, target: str = "reference") -> Graph:
+        """The main subgraph, ready for the executor."""
+        try:
+            return self._graph(target, 0)
+        except _DAMAGE as error:
+            raise QatError("the file is damaged: its options or constants do not fit") from error
+
+    def _graph(self, target: str, number: int) -> Graph:
         stored = self.subgraphs[number]
         graph = Graph(
             [_node(operator, target) for operator in stored.operators],
@@ -67,7 +78,7 @@ class StoredModel:
                 called = dataclasses.astuple(node.operator)
                 if not all(number < inner < len(self.subgraphs) for inner in called):
                     raise QatError("a WHILE must call subgraphs that come after its own")
-                node.subgraphs = [self.graph(target, inner) for inner in called]
+                node.subgraphs = [self._graph(target, inner) for inner in called]
         for tensor in graph.tensors():
             if tensor.dtype not in _RUNNABLE_TYPES:
                 raise QatError(f"tensor {tensor.name!r} is {tensor.dtype}, which cannot be run")
@@ -80,87 +91,118 @@ class StoredModel:
 
 
 def read(path: str | os.PathLike[str]) -> StoredModel:
+    """A `.tflite` file, or the C array that `export` has made of one."""
     try:
-        content = Path(path).read_bytes()
+        with Path(path).open("rb") as file:
+            content = file.read(8)  # enough to turn down a file of another kind, however large
+            if content[4:] == FILE_IDENTIFIER or is_source(path):
+                content += file.read()
     except OSError as error:
         raise QatError(f"cannot read {path}: {error.strerror}") from error
-    return parse(content, str(path))
+    return parse(from_source(content, str(path)) if is_source(path) else content, str(path))
 
 
 def parse(content: bytes, name: str = "the model") -> StoredModel:
     if content[4:8] != FILE_IDENTIFIER:
         raise QatError(f"{name} is not a TFLite file, or is truncated: it has no TFL3 header")
+    if is_intact(content) is False:
+        raise QatError(f"{name} is damaged: it fails its checksum. Export or copy it again.")
     try:
-        return _parse(content)
-    except (struct.error, LookupError, TypeError, ValueError) as error:
+        return _Parser(content).model()
+    except _DAMAGE as error:
         raise QatError(
             f"{name} is truncated or damaged: its tables do not fit its {len(content):,} bytes. "
             "Export or copy it again."
         ) from error
 
 
-def _parse(content: bytes) -> StoredModel:
-    model = schema.ModelT.InitFromPackedBuf(content, 0)
-    buffers = [_buffer(content, buffer) for buffer in _items(model.buffers)]
-    codes = [_operator_name(code) for code in _items(model.operatorCodes)]
-    constants: dict[Tensor, bytes] = {}
-    subgraphs = []
-    for subgraph in model.subgraphs:
-        tensors = [_tensor(tensor) for tensor in _items(subgraph.tensors)]
-        for tensor, stored in zip(tensors, _items(subgraph.tensors), strict=True):
-            if stored.buffer and buffers[stored.buffer]:
-                constants[tensor] = buffers[stored.buffer]
+class _Parser:
+    """Reads table by table, and never much more than the file holds, whatever its lengths say."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self._allowance = 4 * len(content)  # a writer may share strings and vectors
+        self._constants: dict[Tensor, bytes] = {}
+
+    def model(self) -> StoredModel:
+        model = schema.Model.GetRootAs(self._content)
+        buffers = [self._buffer(buffer) for buffer in self._tables(model, "Buffers")]
+        codes = [self._code(code) for code in self._tables(model, "OperatorCodes")]
+        subgraphs = [self._subgraph(s, buffers, codes) for s in self._tables(model, "Subgraphs")]
+        notes = {self._text(m.Name()): m.Buffer() for m in self._tables(model, "Metadata")}
+        metadata = json.loads(buffers[notes[METADATA_NAME]]) if METADATA_NAME in notes else {}
+        if not (subgraphs and isinstance(metadata, dict)):
+            raise ValueError("no model")
+        return StoredModel(self._content, subgraphs, self._constants, metadata)
+
+    def _subgraph(self, subgraph: Any, buffers: list[bytes], codes: list[str]) -> StoredSubgraph:
+        tensors = [self._tensor(tensor, buffers) for tensor in self._tables(subgraph, "Tensors")]
+
+        def select(table: Any, field: str) -> list[Tensor]:
+            return [tensors[i] for i in self._numbers(table, field) if i >= 0]  # -1 is absent
+
         operators = [
             StoredOperator(
-                codes[operator.opcodeIndex],
-                operator.builtinOptions,
-                _select(tensors, operator.inputs),
-                _select(tensors, operator.outputs),
-                [slot for slot, index in enumerate(_items(operator.inputs)) if index >= 0],
-                _select(tensors, operator.intermediates),
+                codes[operator.OpcodeIndex()],
+                schema.BuiltinOptionsCreator(
+                    operator.BuiltinOptionsType(), operator.BuiltinOptions()
+                ),
+                select(operator, "Inputs"),
+                select(operator, "Outputs"),
+                [slot for slot, i in enumerate(self._numbers(operator, "Inputs")) if i >= 0],
+                select(operator, "Intermediates"),
             )
-            for operator in _items(subgraph.operators)
+            for operator in self._tables(subgraph, "Operators")
         ]
-        ends = _select(tensors, subgraph.inputs), _select(tensors, subgraph.outputs)
-        subgraphs.append(StoredSubgraph(_text(subgraph.name), tensors, operators, *ends))
-    notes = [buffers[m.buffer] for m in _items(model.metadata) if _text(m.name) == METADATA_NAME]
-    return StoredModel(content, subgraphs, constants, json.loads(notes[0]) if notes else {})
+        ends = select(subgraph, "Inputs"), select(subgraph, "Outputs")
+        return StoredSubgraph(self._text(subgraph.Name()), tensors, operators, *ends)
 
+    def _tensor(self, stored: Any, buffers: list[bytes]) -> Tensor:
+        dtype = TYPE_NAMES.get(stored.Type(), f"type_{stored.Type()}")
+        tensor = Tensor(self._text(stored.Name()), tuple(self._numbers(stored, "Shape")), dtype)
+        if len(tensor.shape) > 64:  # NumPy's limit; the product of a million sizes takes minutes
+            raise ValueError("too many axes")
+        tensor.is_variable = stored.IsVariable()
+        if (q := stored.Quantization()) and (scales := self._numbers(q, "Scale")):
+            zero_point, *_ = self._numbers(q, "ZeroPoint") or [0]
+            axis, bits = q.QuantizedDimension(), 16 if dtype == "int16" else 8
+            tensor.quantization = Quantization(tuple(scales), zero_point, axis, bits)
+        if stored.Buffer() and buffers[stored.Buffer()]:
+            self._constants[tensor] = buffers[stored.Buffer()]
+        return tensor
 
-def _items(vector: Any) -> list[Any]:
-    return [] if vector is None else list(vector)
+    def _buffer(self, buffer: Any) -> bytes:
+        if buffer.Offset() > 1:  # large models keep their constants after the flatbuffer
+            self._spend(buffer.Size())
+            end = buffer.Offset() + buffer.Size()
+            if end > len(self._content):
+                raise ValueError("past the end")
+            return self._content[buffer.Offset() : end]
+        return buffer.DataAsNumpy().tobytes() if self._spend(buffer.DataLength()) else b""
 
+    def _code(self, code: Any) -> str:
+        number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+        name = OPERATOR_NAMES.get(number, f"BUILTIN_{number}")
+        return f"CUSTOM:{self._text(code.CustomCode())}" if name == "CUSTOM" else name
 
-def _text(stored: bytes | None) -> str:
-    return (stored or b"").decode(errors="replace")
+    def _tables(self, table: Any, field: str) -> Iterator[Any]:
+        count = getattr(table, f"{field}Length")()
+        self._spend(8 * count)  # an offset, and the least that a table takes
+        return map(getattr(table, field), range(count))
 
+    def _numbers(self, table: Any, field: str) -> list[Any]:
+        is_filled = self._spend(4 * getattr(table, f"{field}Length")())
+        return getattr(table, f"{field}AsNumpy")().tolist() if is_filled else []
 
-def _select(tensors: list[Tensor], indices: Any) -> list[Tensor]:
-    return [tensors[index] for index in _items(indices) if index >= 0]  # -1 is an absent input
+    def _text(self, stored: bytes | None) -> str:
+        self._spend(len(stored or b""))
+        return (stored or b"").decode(errors="replace")
 
-
-def _buffer(content: bytes, buffer: schema.BufferT) -> bytes:
-    if buffer.offset > 1:  # large models keep their constants after the flatbuffer
-        return np.frombuffer(content, np.uint8, buffer.size, buffer.offset).tobytes()
-    return b"" if buffer.data is None else buffer.data.tobytes()
-
-
-def _operator_name(code: schema.OperatorCodeT) -> str:
-    number = max(code.builtinCode, code.deprecatedBuiltinCode)
-    name = OPERATOR_NAMES.get(number, f"BUILTIN_{number}")
-    return f"CUSTOM:{_text(code.customCode)}" if name == "CUSTOM" else name
-
-
-def _tensor(stored: schema.TensorT) -> Tensor:
-    dtype = TYPE_NAMES.get(stored.type, f"type_{stored.type}")
-    tensor = Tensor(_text(stored.name), tuple(map(int, _items(stored.shape))), dtype)
-    tensor.is_variable = stored.isVariable
-    if stored.quantization and (scales := _items(stored.quantization.scale)):
-        zero_point, *_ = _items(stored.quantization.zeroPoint) or [0]
-        axis = stored.quantization.quantizedDimension
-        bits = 16 if dtype == "int16" else 8
-        tensor.quantization = Quantization(tuple(scales), int(zero_point), axis, bits)
-    return tensor
+    def _spend(self, size: int) -> int:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise ValueError("more than the file holds")
+        return size
 
 
 def _node(stored: StoredOperator, target: str) -> Node:

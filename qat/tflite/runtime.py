@@ -1,89 +1,53 @@
-"""The real interpreters. Each is called again and again with no reset."""
+"""The real interpreters on PyTorch tensors."""
 
-import contextlib
-from collections.abc import Sequence
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from qat.errors import QatError
-from qat.tflite.reader import parse
+from qat.tflite import interpreters
+
+TITLES = {
+    "reference": "LiteRT's reference interpreter",
+    "xnnpack": "LiteRT's default interpreter",
+    "micro": "TensorFlow Lite Micro",
+}
 
 
 class Runtime:
-    """LiteRT, on its reference kernels or as the default interpreter."""
+    """An interpreter, reached through `ask(method, *arguments)`."""
 
-    def __init__(self, content: bytes, *, reference: bool = True, keep_all: bool = False) -> None:
-        resolver = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
-        try:
-            self._interpreter = Interpreter(
-                model_content=content,
-                experimental_op_resolver_type=resolver,
-                experimental_preserve_all_tensors=keep_all,
-            )
-            self._interpreter.allocate_tensors()
-        except (RuntimeError, ValueError) as error:
-            raise QatError(f"LiteRT cannot load the file: {error}") from error
-        self._inputs = [detail["index"] for detail in self._interpreter.get_input_details()]
-        self._outputs = [detail["index"] for detail in self._interpreter.get_output_details()]
+    def __init__(self, ask: Callable[..., Any]) -> None:
+        self._ask = ask
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        for index, value in zip(self._inputs, inputs, strict=True):
-            self._interpreter.set_tensor(index, value.cpu().contiguous().numpy())
-        self._interpreter.invoke()
-        return [self._tensor(index) for index in self._outputs]
+        arrays = [value.cpu().contiguous().numpy() for value in inputs]
+        return [torch.tensor(array, device="cpu") for array in self._ask("run", arrays)]
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor's value after the last call, by name. Needs `keep_all`."""
-        values = {}
-        for detail in self._interpreter.get_tensor_details():
-            with contextlib.suppress(ValueError):  # scratch space, or a loop's unread result
-                values[detail["name"]] = self._tensor(detail["index"])
-        return values
-
-    def _tensor(self, index: int) -> torch.Tensor:
-        return torch.as_tensor(self._interpreter.get_tensor(index))
+        return {name: torch.tensor(x, device="cpu") for name, x in self._ask("tensors").items()}
 
 
-class MicroRuntime:
-    """TensorFlow Lite Micro's portable kernels."""
-
-    def __init__(self, content: bytes, *, keep_all: bool = False) -> None:
-        try:
-            from tflite_micro import runtime
-        except ImportError as error:
-            raise QatError(
-                "running target 'micro' needs the tflite-micro package, which exists for Linux "
-                f"x86-64 ({error}). Install it with: pip install tflite-micro"
-            ) from error
-        subgraphs = parse(content).subgraphs
-        self._main = subgraphs[0]
-        # Room for every tensor at once, and for each kernel's own data.
-        arena = 2**16 + sum(8 * t.size + 1024 for part in subgraphs for t in part.tensors)
-        kinds = runtime.InterpreterConfig
-        config = kinds.kPreserveAllTensors if keep_all else kinds.kAllocationRecording
-        try:
-            self._interpreter = runtime.Interpreter(content, [], arena, config)
-        except RuntimeError as error:
-            raise QatError(f"TensorFlow Lite Micro cannot load the file: {error}") from error
-
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        for index, value in enumerate(inputs):
-            self._interpreter.set_input(value.cpu().contiguous().numpy(), index)
-        self._interpreter.invoke()
-        count = len(self._main.outputs)
-        return [torch.tensor(self._interpreter.get_output(index)) for index in range(count)]
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """Every tensor's value after the last call, by name. Needs `keep_all`."""
-        return {
-            tensor.name: torch.tensor(self._interpreter.GetTensor(index, 0)["tensor_data"])
-            for index, tensor in enumerate(self._main.tensors)
-            if tensor.name and tensor.size
-        }
+def installed() -> list[str]:
+    return [name for name in TITLES if name != "micro" or importlib.util.find_spec("tflite_micro")]
 
 
-def open_on(target: str, content: bytes, keep_all: bool = False) -> Runtime | MicroRuntime:
-    if target == "micro":
-        return MicroRuntime(content, keep_all=keep_all)
-    return Runtime(content, reference=target == "reference", keep_all=keep_all)
+def require_installed(target: str) -> None:
+    if target not in installed():
+        raise QatError(
+            f"running target {target!r} needs the tflite-micro package, which exists for Linux "
+            "x86-64. Install it with: pip install tflite-micro"
+        )
+
+
+def open_on(target: str, content: bytes, keep_all: bool = False) -> Runtime:
+    """The file on a runtime in this process, which an abort would end."""
+    require_installed(target)
+    try:
+        interpreter = interpreters.load(target, content, keep_all)
+    except (ImportError, RuntimeError, ValueError) as error:
+        raise QatError(f"{TITLES[target]} cannot load the file: {error}") from error
+    return Runtime(lambda method, *arguments: getattr(interpreter, method)(*arguments))

@@ -2,39 +2,46 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import flatbuffers
 from ai_edge_litert import schema_py_generated as schema
 
+from qat.errors import QatError
+from qat.tflite.checksum import with_checksum
 from qat.tflite.graph import Graph, Node, Tensor
 from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, option_name
+from qat.tflite.validation import validate
 
 BUFFER_ALIGNMENT = 16
+MOST_BYTES = 2**31 - 1  # a flatbuffer's offsets have 32 bits and a sign
 _SCHEMA_VERSION = 3
 # Codes above this do not fit the schema's original one-byte field.
 _LAST_BYTE_CODE = 127
 
 
 def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
+    validate(graph)
     nodes = list(graph.walk())
-    for node in nodes:
-        node.operator.check(node)
-
     graphs = [graph, *(subgraph for node in nodes for subgraph in node.subgraphs)]
     numbers = {id(each): number for number, each in enumerate(graphs)}
     indices = [{tensor: i for i, tensor in enumerate(each.tensors())} for each in graphs]
     # Buffer 0 is empty by convention. Equal constants share one buffer.
-    contents = {tensor: tensor.content() for index in indices for tensor in index}
+    contents = _contents(tensor for index in indices for tensor in index)
     note = json.dumps(metadata or {}, sort_keys=True).encode()
     note += b" " * (-len(note) % BUFFER_ALIGNMENT)
     buffers = {data: i for i, data in enumerate(dict.fromkeys([b"", *contents.values(), note]))}
     codes = list(dict.fromkeys(map(_code, nodes)))
 
-    builder = flatbuffers.Builder(sum(map(len, buffers)) + 1024)
-    # A flatbuffer is built back to front. With the note last, any truncation shows.
-    packed = [_PackedBuffer(builder, data) for data in reversed(buffers)][::-1]
+    # Ample room for the tables, since the builder grows by doubling.
+    tables = sum(1024 + 12 * len(t.q.scales if t.quantization else ()) for t in contents)
+    size = sum(map(len, buffers)) + tables + 1024 * len(nodes)
+    require_room(size)
+    builder = flatbuffers.Builder(size)
+    # A flatbuffer is built back to front. The last buffer is room for the checksum.
+    in_order = [*buffers, bytes(BUFFER_ALIGNMENT)]
+    packed = [_PackedBuffer(builder, data) for data in reversed(in_order)][::-1]
     model = schema.ModelT(
         version=_SCHEMA_VERSION,
         description="exact-qat",
@@ -65,7 +72,26 @@ def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
         ],
     )
     builder.Finish(model.Pack(builder), FILE_IDENTIFIER)
-    return bytes(builder.Output())
+    return with_checksum(builder.Output())
+
+
+def require_room(size: int) -> None:
+    if size > MOST_BYTES:
+        raise QatError(
+            f"the file would take {size:,} bytes or more, and a flatbuffer holds {MOST_BYTES:,}. "
+            "Use int4 weights, or export the model in parts."
+        )
+
+
+def _contents(tensors: Iterable[Tensor]) -> dict[Tensor, bytes]:
+    """Each tensor's bytes. Equal ones are held once, and too many are refused on the way."""
+    contents, distinct, total = {}, {b"": b""}, 0
+    for tensor in tensors:
+        data = tensor.content()
+        total += 0 if data in distinct else len(data)
+        require_room(total)
+        contents[tensor] = distinct.setdefault(data, data)
+    return contents
 
 
 class _PackedBuffer:

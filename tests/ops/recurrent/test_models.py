@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import qat
 from qat.plan.structure import map_tensors, tensors_in
 from qat.tflite.reader import parse
-from qat.tflite.runtime import Runtime
+from qat.tflite.runtime import open_on
 from tests.helpers import (
     Net,
     assert_exact,
@@ -215,7 +215,7 @@ def test_the_default_interpreter_reads_the_cell_after_the_op_has_written_it():
     inputs = torch.randn(6, 1, 5), *states_for(nn.LSTM, 1, 1, 8)
     content = exported(calibrated(model, *inputs), inputs, io="float")
     torch.testing.assert_close(
-        Runtime(content, reference=False)(inputs)[0], model(*inputs), rtol=0, atol=0.02
+        open_on("xnnpack", content)(inputs)[0], model(*inputs), rtol=0, atol=0.02
     )
 
 

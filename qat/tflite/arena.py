@@ -1,0 +1,34 @@
+"""The size of the tensor arena, measured on TensorFlow Lite Micro itself."""
+
+import re
+
+from qat.tflite.isolated import RuntimeFailure, isolated
+
+_STEP = 256
+
+
+def measure_arena(content: bytes) -> int:
+    """A size in which the file loads, within 256 bytes or 2% of the least."""
+    with isolated("micro", content) as child:
+        child.ask("print_allocations")
+        if not (found := re.search(r"Arena allocation total (\d+)", child.printed())):
+            raise RuntimeFailure("this release of tflite-micro does not report its arena")
+
+        def fits(steps: int) -> bool:
+            try:
+                child.ask("load", "micro", content, False, steps * _STEP)
+            except RuntimeFailure:
+                if child.process.returncode is not None:
+                    raise
+                return False
+            return True
+
+        # The total leaves out what planning borrows, which may be more than the tensors take.
+        low = int(found[1]) // _STEP
+        high = low + 1
+        while not fits(high):
+            low, high = high, 2 * high
+        while high - low > max(1, high // 50):
+            middle = (low + high) // 2
+            low, high = (low, middle) if fits(middle) else (middle, high)
+        return high * _STEP

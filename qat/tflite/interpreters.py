@@ -1,0 +1,123 @@
+"""The real interpreters on NumPy arrays. Each is called again and again with no reset.
+
+As a script, this serves one of them to `isolated.py`. It imports neither `qat` nor PyTorch, which
+would take seconds to start.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+GREETING = b"ready to interpret\n"
+
+
+class LiteRt:
+    """On its reference kernels, or as the default interpreter."""
+
+    def __init__(self, content: bytes, reference: bool, keep_all: bool) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        resolver = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
+        self._interpreter = Interpreter(
+            model_content=content,
+            experimental_op_resolver_type=resolver,
+            experimental_preserve_all_tensors=keep_all,
+        )
+        self._interpreter.allocate_tensors()
+        self._inputs = [detail["index"] for detail in self._interpreter.get_input_details()]
+        self._outputs = [detail["index"] for detail in self._interpreter.get_output_details()]
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        for index, value in zip(self._inputs, inputs, strict=True):
+            self._interpreter.set_tensor(index, value)
+        self._interpreter.invoke()
+        return [self._interpreter.get_tensor(index) for index in self._outputs]
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        values = {}
+        for detail in self._interpreter.get_tensor_details():
+            with contextlib.suppress(ValueError):  # scratch space, or a loop's unread result
+                values[detail["name"]] = self._interpreter.get_tensor(detail["index"])
+        return values
+
+
+class Micro:
+    """TensorFlow Lite Micro's portable kernels."""
+
+    def __init__(self, content: bytes, keep_all: bool, arena: int | None) -> None:
+        from tflite_micro import runtime
+
+        parts = runtime.convert_bytearray_to_object(content).subgraphs
+        self._main = parts[0]
+        if arena is None:  # room for every tensor at once, and for each kernel's own data
+            arena = 2**16 + sum(8 * _size(t) + 1024 for part in parts for t in part.tensors)
+        kinds = runtime.InterpreterConfig
+        config = kinds.kPreserveAllTensors if keep_all else kinds.kAllocationRecording
+        self._interpreter = runtime.Interpreter(content, [], arena, config)
+
+    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        for index, value in enumerate(inputs):
+            self._interpreter.set_input(value, index)
+        self._interpreter.invoke()
+        return [self._interpreter.get_output(index) for index in range(len(self._main.outputs))]
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        return {
+            tensor.name.decode(): self._interpreter.GetTensor(index, 0)["tensor_data"]
+            for index, tensor in enumerate(self._main.tensors)
+            if tensor.name and _size(tensor)
+        }
+
+    def print_allocations(self) -> None:
+        self._interpreter.print_allocations()
+
+
+def _size(tensor: Any) -> int:
+    return 1 if tensor.shape is None else int(np.prod(tensor.shape))
+
+
+def load(
+    target: str, content: bytes, keep_all: bool = False, arena: int | None = None
+) -> LiteRt | Micro:
+    if target == "micro":
+        return Micro(content, keep_all, arena)
+    return LiteRt(content, target == "reference", keep_all)
+
+
+def _serve() -> None:
+    """Answer each request, a method and its arguments, with an error's text and the result."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort here is an answer
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    replies.write(GREETING)
+    replies.flush()
+    interpreter = None
+    while sys.stdin.buffer.peek(1):
+        method, arguments = pickle.load(sys.stdin.buffer)
+        failure, result = None, None
+        try:
+            if method == "load":
+                interpreter = load(*arguments)
+            elif method == "unload":
+                interpreter = None
+            else:
+                result = getattr(interpreter, method)(*arguments)
+        except Exception as error:
+            failure = str(error) or type(error).__name__
+        del arguments
+        pickle.dump((failure, result), replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -1,0 +1,112 @@
+"""A runtime in a child process, where it can neither end ours nor write to the terminal.
+
+The child is a plain script. `multiprocessing` would either run the user's main module again, or
+fork a process that CUDA and OpenMP have made unsafe to fork.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any, cast
+
+from qat.errors import QatError
+from qat.tflite import interpreters
+from qat.tflite.runtime import TITLES, require_installed
+
+
+class RuntimeFailure(QatError):
+    """A runtime refused the file, failed a call, or took its process down."""
+
+
+class Child:
+    def __init__(self, target: str) -> None:
+        self._title = TITLES[target]
+        path = os.pathsep.join(str(entry) for entry in sys.path if entry)
+        try:
+            self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", interpreters.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+            )
+        except OSError as error:
+            raise RuntimeFailure(f"cannot start a process for {self._title}: {error}") from error
+        self._requests = cast(IO[bytes], self.process.stdin)
+        self._replies = cast(IO[bytes], self.process.stdout)
+        self.stop = weakref.finalize(self, _stop, self.process, self._log)
+        for line in self._replies:  # a site's start-up code may print first
+            if line.endswith(interpreters.GREETING):
+                break
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        try:
+            pickle.dump((method, arguments), self._requests)
+            self._requests.flush()
+            failure, result = pickle.load(self._replies)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            code = self.process.wait()
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            failure = f"it ended its process ({cause})"
+        if failure is None:
+            return result
+        said = [line for line in self.printed().splitlines() if not line.startswith("INFO")]
+        details = " ".join("; ".join([failure.strip(" .\n"), *filter(None, said[:3])]).split())
+        verb = "load" if method == "load" else "run"
+        raise RuntimeFailure(f"{self._title} cannot {verb} the file: {details}")
+
+    def printed(self) -> str:
+        """What the child has printed since this was last asked."""
+        self._log.seek(0)
+        text = self._log.read().decode(errors="replace")
+        self._log.seek(0)
+        self._log.truncate()
+        return text
+
+
+def _stop(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    process.kill()
+    with contextlib.suppress(OSError), process, log:  # leaving closes the pipes and waits
+        pass
+
+
+# A start takes 0.2 s, so a child that is still sound is kept for the next file.
+_idle: dict[tuple[int, str, bool], Child] = {}
+
+
+@contextlib.contextmanager
+def isolated(
+    target: str,
+    content: bytes,
+    *,
+    foreign: bool = False,
+    keep_all: bool = False,
+    arena: int | None = None,
+) -> Iterator[Child]:
+    """A child with the file loaded.
+
+    A `foreign` file was made for another target. It may corrupt the runtime's memory without a
+    crash, so it never shares a child with files that are at home.
+    """
+    require_installed(target)
+    key = os.getpid(), target, foreign  # a fork must not talk to its parent's children
+    child = _idle.pop(key, None)
+    if child is None or child.process.poll() is not None:
+        child = Child(target)
+    try:
+        child.ask("load", target, content, keep_all, arena)
+        yield child
+    except BaseException:
+        child.stop()
+        raise
+    with contextlib.suppress(RuntimeFailure):
+        child.ask("unload")
+        child.printed()
+        _idle[key] = child
