@@ -16,15 +16,18 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["qat", "qat.*"]), *RENAMED],
     package_dir={"qat": "qat", **RENAMED},
-    package_data={"": ["py.typed", "*.yaml"]},
+    package_data={"": ["py.typed", "*.html", "*.yaml"]},
     install_requires=[
         # No bounds, and no Triton: either could make pip replace the user's own torch build.
         # `import qat` checks the version, and GPU builds of torch bring their own Triton.
         "torch",
         "ai-edge-litert>=2.4.1",  # earlier releases round MUL and RELU differently
         "flatbuffers",
+        "jinja2",
         "numba",
         "numpy",
+        "pillow",
+        "protobuf",
         "ruamel.yaml",
         "scikit-learn",
         "soundfile",

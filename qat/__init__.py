@@ -7,6 +7,8 @@ if _torch.__version__ < (2, 11):  # type: ignore[operator]
 
 from qat import nn
 from qat.config import Config, Rule
+from qat.diagnosis.logging import log
+from qat.diagnosis.reporting import report
 from qat.errors import QatError, QatWarning
 from qat.exporting import export
 from qat.summarizing import summary
@@ -21,8 +23,10 @@ __all__ = [
     "calibrate",
     "export",
     "freeze",
+    "log",
     "nn",
     "prepare",
+    "report",
     "summary",
     "verify",
 ]

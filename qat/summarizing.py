@@ -1,43 +1,53 @@
 """`summary`: what each layer has become."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from qat.batches import each_batch, last_seen
+from qat.batches import batch_axes, each_batch, last_seen, resized
+from qat.diagnosis import table
+from qat.diagnosis.isolation import isolated
+from qat.diagnosis.layers import describe
+from qat.diagnosis.measuring import Measurement
+from qat.diagnosis.statistics import real_range
+from qat.errors import QatError
 from qat.exporting import lower, require_data
-from qat.ops.masking import BLOCKING, MASK
-from qat.plan.evaluation import ExactPass
+from qat.numerics.scales import Quantization
+from qat.ops.base import OPS
+from qat.ops.recurrent.layer import Recurrent
 from qat.plan.install import prepared_state
 from qat.plan.lowering import Lowered
 from qat.plan.prepared import Prepared
-from qat.plan.scope import Arguments, evaluating
+from qat.plan.scope import Arguments
 from qat.plan.sites import Step
-from qat.plan.training import FloatPass
+from qat.tflite.graph import Tensor
 
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """One input or layer.
+    """One input, one layer, or one tensor inside a recurrent layer.
 
-    `clipped` is the share of the float model's values outside the range, and `snr_db` compares
-    `eval()` with the float model; both need batches. `operations` is for one example, with a
-    multiply-accumulate counted as one.
+    `dtype`, `scale`, `zero_point` and the range from `low` to `high` are those of its output.
+    `clipped` is the share of the float model's values outside the range, `levels` counts the
+    integers that occur, and `snr_db` compares `eval()` with the float model; these need batches.
+    `operations` is for one example, with a multiply-accumulate counted as one.
     """
 
     name: str
     op: str
+    runs_in_float: bool
     dtype: str
     weight_dtype: str | None
     scale: float | None
     zero_point: int | None
+    low: float | None
+    high: float | None
     clipped: float | None
+    levels: int | None
     snr_db: float | None
     bytes: int
     operations: int
@@ -45,113 +55,122 @@ class LayerSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """Prints as a table."""
+    """Shows as a table, in a terminal or a notebook."""
 
     layers: tuple[LayerSummary, ...]
 
-    def __str__(self) -> str:
-        from tabulate import tabulate  # here, because it is slow to import
+    @property
+    def bytes(self) -> int:
+        return sum(layer.bytes for layer in self.layers)
 
-        headers = (
-            "layer",
-            "op",
-            "type",
-            "weights",
-            "scale",
-            "zero",
-            "clipped",
-            "SNR dB",
-            "bytes",
-            "ops",
-        )
-        totals = sum(x.bytes for x in self.layers), sum(x.operations for x in self.layers)
-        rows = [*(vars(layer).values() for layer in self.layers), ["total", *[None] * 7, *totals]]
-        formats = ["", "", "", "", ".3g", "", ".2%", ".1f"]
-        return tabulate(rows, headers, floatfmt=formats, intfmt=",", disable_numparse=[0])
+    @property
+    def operations(self) -> int:
+        return sum(layer.operations for layer in self.layers)
 
-    __repr__ = __str__
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data. JSON has no infinity, so the `snr_db` of a layer with no error is None."""
+        layers = [
+            {k: None if v in (math.inf, -math.inf) else v for k, v in vars(layer).items()}
+            for layer in self.layers
+        ]
+        return {"layers": layers, "bytes": self.bytes, "operations": self.operations}
+
+    def __repr__(self) -> str:
+        return table.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return table.as_html(self)
 
 
 def summary(model: nn.Module, batches: Iterable[Any] | None = None) -> Summary:
-    """Types, scales, bytes and arithmetic of each layer; with `batches`, clipping and error too."""
-    prepared = prepared_state(model)
+    """Types, ranges, bytes and arithmetic of each layer; with `batches`, clipping and error too.
+
+    Shapes are those of the first batch, or else those last seen, at batch 1.
+    """
+    return examine(prepared_state(model), batches)[0]
+
+
+def examine(
+    prepared: Prepared, batches: Iterable[Any] | None
+) -> tuple[Summary, Measurement, Lowered]:
     require_data(prepared)
-    # By step: elements, clipped elements, signal energy and error energy.
-    totals: dict[int, Tensor] = defaultdict(
-        lambda: torch.zeros(4, dtype=torch.float64, device="cpu")
-    )
-    lowered = None
-    for arguments in () if batches is None else each_batch(prepared, batches):
-        prepared.plan_for(arguments)
-        lowered = lowered or lower(prepared, last_seen(prepared))
-        _measure(prepared, lowered, arguments, totals)
-    lowered = lowered or lower(prepared, last_seen(prepared))
-    return Summary(
-        tuple(
-            _row(lowered, step, totals.get(step.index))
-            for step in lowered.plan.steps
-            if step.index in lowered.values
+    if not (batches is None or hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")):
+        raise QatError(f"batches must be an iterable of batches, not {type(batches).__name__}")
+    if batches is None and prepared.last_arguments is None:
+        raise QatError("the model has not been called, so its shapes are unknown. Pass batches.")
+    measurement, example = Measurement(prepared), None
+    with isolated(prepared):
+        for arguments in () if batches is None else each_batch(prepared, batches):
+            measurement.add(arguments)
+            example = example or arguments
+        lowered = _lower_one(prepared, example)
+        return Summary(tuple(_rows(prepared, lowered, measurement))), measurement, lowered
+
+
+def _lower_one(prepared: Prepared, example: Arguments | None) -> Lowered:
+    try:
+        if example is None:
+            return lower(prepared, last_seen(prepared))
+        example = resized(prepared, example, {}, 0)
+        return lower(prepared, resized(prepared, example, batch_axes(prepared, example), 1))
+    except (RuntimeError, IndexError):  # `forward` needs its batch size
+        given = example or prepared.last_arguments
+        assert given is not None
+        return lower(prepared, resized(prepared, given, {}, 0))
+
+
+def _rows(prepared: Prepared, lowered: Lowered, measurement: Measurement) -> Iterable[LayerSummary]:
+    plan, names = lowered.plan, measurement.names.of(lowered.plan)
+    calls: dict[str, list[Step]] = defaultdict(list)
+    for index in lowered.values:  # in the order in which they run
+        step = plan.steps[index]
+        for part in (index, *step.inner) if _is_recurrent(step) else (index,):
+            calls[names[part]].append(plan.steps[part])
+
+    grids, kept, stored = prepared.ranges.grids(plan), set(lowered.graph.nodes), set[bytes]()
+    for name, steps in calls.items():
+        step, measured = steps[0], measurement.layers.get(name)
+        nodes = [node for s in steps for node in lowered.nodes.get(s.index, ()) if node in kept]
+        read = dict.fromkeys(t for node in nodes for inner in node.walk() for t in inner.inputs)
+        constants = [
+            t for t in read if t.data is not None and (t.quantization or t.dtype == "float32")
+        ]
+        new = {t.content() for t in constants} - stored  # the file holds equal constants once
+        stored |= new
+        if step.index in lowered.values:
+            tensor = lowered.values[step.index].tensor
+            q, dtype = tensor.quantization, tensor.dtype
+        else:
+            grid = grids[step.index]
+            assert grid is not None
+            q = Quantization.from_grid(grid.tolist())
+            dtype = f"int{q.bits}"
+        low, high = real_range(q) if q else (None, None)
+        yield LayerSummary(
+            name=name,
+            op=describe(step),
+            runs_in_float=step.layer is not None and not step.layer.quantized,
+            dtype=dtype,
+            weight_dtype=_weight_type(step, constants),
+            scale=q.scale if q else None,
+            zero_point=q.zero_point if q else None,
+            low=low,
+            high=high,
+            clipped=measured.clipped if measured else None,
+            levels=measured.levels if measured else None,
+            snr_db=measured.snr_db if measured else None,
+            bytes=sum(map(len, new)),
+            operations=sum(node.operator.operations(node) for node in nodes),
         )
-    )
 
 
-def _measure(
-    prepared: Prepared, lowered: Lowered, arguments: Arguments, totals: dict[int, Tensor]
-) -> None:
-    reference: dict[int, Tensor] = {}
-
-    def keep(step: Step, value: Tensor) -> None:
-        reference[step.index] = value.to(torch.float32, copy=True)
-
-    def compare(step: Step, value: Tensor) -> None:
-        real, clipped = reference.pop(step.index), 0
-        if step.layer and step.layer.op == MASK.name:  # minus infinity is no signal, and no error
-            real, value = real[real > BLOCKING], value[real > BLOCKING]
-        if quantization := lowered.values[step.index].quantization:
-            scale, lowest, highest = quantization.grid
-            clipped = int(
-                ((real < (lowest - 0.5) * scale) | (real > (highest + 0.5) * scale)).sum()
-            )
-        energies = float(real.square().sum()), float((value - real).square().sum())
-        totals[step.index] += totals[step.index].new_tensor([real.numel(), clipped, *energies])
-
-    with torch.no_grad(), evaluating(prepared.model):
-        for kind, watch in (FloatPass, keep), (ExactPass, compare):
-            run = kind(prepared, lowered.plan, prepared.root)
-            run.watch = watch
-            run.run(arguments)
+def _is_recurrent(step: Step) -> bool:
+    return step.layer is not None and isinstance(OPS[step.layer.op], Recurrent)
 
 
-def _row(lowered: Lowered, step: Step, total: Tensor | None) -> LayerSummary:
-    tensor, nodes = lowered.values[step.index].tensor, lowered.nodes.get(step.index, [])
-    read = dict.fromkeys(t for node in nodes for inner in node.walk() for t in inner.inputs)
-    constants = [t for t in read if t.data is not None and (t.quantization or t.dtype == "float32")]
-    weights = max(constants, key=lambda constant: constant.size, default=None)
-    clipped = snr_db = None
-    if total is not None:
-        elements, outside, signal, noise = total.tolist()
-        clipped = outside / elements
-        snr_db = math.inf if not noise else 10 * math.log10(signal / noise) if signal else -math.inf
-    return LayerSummary(
-        name=tensor.name
-        if re.fullmatch(rf"{re.escape(step.name)}_\d+", tensor.name)
-        else step.name,
-        op=_describe(step),
-        dtype=tensor.dtype,
-        weight_dtype=weights.dtype if weights else None,
-        scale=tensor.q.scale if tensor.quantization else None,
-        zero_point=tensor.q.zero_point if tensor.quantization else None,
-        clipped=clipped,
-        snr_db=snr_db,
-        bytes=sum(len(t.content()) for t in constants),
-        operations=sum(node.operator.operations(node) for node in nodes),
-    )
-
-
-def _describe(step: Step) -> str:
-    if step.layer is None:
-        return "input"
-    parts = [step.layer.op, *(["batch_norm"] if step.norm else [])]
-    if step.layer.op != "clamp" and step.layer.bounds != (-math.inf, math.inf):
-        parts.append("clamp")
-    return "+".join(parts)
+def _weight_type(step: Step, constants: list[Tensor]) -> str | None:
+    if not (step.layer and OPS[step.layer.op].has_weights and constants):
+        return None
+    if _is_recurrent(step) and step.layer.quantized:  # its largest constant may be a loop's buffer
+        return f"int{step.layer.weight_bits}"
+    return max(constants, key=lambda constant: constant.size).dtype

@@ -1,0 +1,1 @@
+"""Measuring a prepared model against float, and showing the result."""
