@@ -23,6 +23,7 @@ class Stream(NamedTuple):
 
 class Feeder:
     def __init__(self, file: graph.Graph, metadata: Mapping[str, Any]) -> None:
+        self.target = metadata["target"]
         self.stream = stream = Stream(**metadata["stream"]) if "stream" in metadata else None
         inputs, outputs = list(file.inputs.values()), list(file.outputs.values())
         count = stream.states if stream else 0
@@ -44,7 +45,7 @@ class Feeder:
                 size, shape = tensor.shape[batch], list(x.shape)
                 shape[batch] = -shape[batch] % size
                 pieces = list(torch.cat([x, x.new_zeros(shape)], batch).split(size, batch))
-            columns.append([stored_as(tensor, piece) for piece in pieces])
+            columns.append([self._stored_as(tensor, piece) for piece in pieces])
         count = max(map(len, columns))
         return [[column[index % len(column)] for column in columns] for index in range(count)]
 
@@ -52,7 +53,7 @@ class Feeder:
         """The file's outputs. A streaming file takes frame after frame, from zero states."""
         if self.stream is None:
             return runtime(piece)
-        states = [stored_as(tensor, torch.zeros(tensor.shape)) for tensor in self.states]
+        states = [self._stored_as(tensor, torch.zeros(tensor.shape)) for tensor in self.states]
         timed, frames = list(zip(piece, self.stream.inputs, strict=True)), []
         for time in range(max(x.shape[axis] for x, axis in timed if axis is not None)):
             frame = [x if axis is None else x.narrow(axis, time, 1) for x, axis in timed]
@@ -82,6 +83,7 @@ class Feeder:
             results.append(tensor.q.dequantize(values) if tensor.quantization else values)
         return results
 
-
-def stored_as(tensor: graph.Tensor, x: Tensor) -> Tensor:
-    return tensor.q.quantize(x) if tensor.quantization else x.to(getattr(torch, tensor.dtype))
+    def _stored_as(self, tensor: graph.Tensor, x: Tensor) -> Tensor:
+        if tensor.quantization:
+            return tensor.q.quantize(x, self.target)
+        return x.to(getattr(torch, tensor.dtype))

@@ -22,7 +22,7 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(params=["reference", "micro"])
+@pytest.fixture(params=["reference", "xnnpack", "micro"])
 def target(request):
     if request.param == "micro":
         pytest.importorskip("tflite_micro", reason="there is no wheel for this platform")

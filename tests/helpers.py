@@ -104,6 +104,8 @@ def litert_outputs(content, inputs, target="reference"):
         if scale:
             steps = (value / np.float32(scale)).astype(np.float64)
             rounded = np.sign(steps) * np.floor(np.abs(steps) + 0.5)
+            if (target, detail["dtype"]) == ("xnnpack", np.int8):
+                rounded = np.rint(value * (1 / np.float32(scale)))
             limits = np.iinfo(detail["dtype"])
             value = np.clip(rounded + zero, limits.min, limits.max)
         values.append(torch.as_tensor(value.astype(detail["dtype"])))

@@ -104,4 +104,5 @@ def test_random_model(seed, target, device):
 
     if model.layers:
         trained(model, x)
-    assert_exact(model, 2 * torch.randn_like(x[: rng.randint(1, 3)]), io=("int", "float")[seed % 2])
+    io = "float" if seed % 2 and not (wide and target == "xnnpack") else "int"
+    assert_exact(model, 2 * torch.randn_like(x[: rng.randint(1, 3)]), io=io)

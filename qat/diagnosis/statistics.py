@@ -42,7 +42,9 @@ class Statistics:
             low, high = self._ends
             bins = ((real - low) * (BINS / (high - low))).floor_()
             # Rounding must not carry a value across an end of the range.
-            inside = bins.clamp(0, BINS - 1).where(real <= high, bins.clamp(BINS, BINS + MARGIN - 1))
+            inside = bins.clamp(0, BINS - 1).where(
+                real <= high, bins.clamp(BINS, BINS + MARGIN - 1)
+            )
             bins = inside.where(real >= low, bins.clamp(-MARGIN, -1))
             self.counts += _count(bins + MARGIN, len(self.counts))
             if exact is not None:

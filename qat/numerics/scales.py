@@ -81,7 +81,11 @@ class Quantization:
         """The integer nearest to `real`."""
         return int(self.quantize(torch.tensor(real, dtype=torch.float32, device="cpu")))
 
-    def quantize(self, real: Tensor) -> Tensor:
+    def quantize(self, real: Tensor, target: str = "reference") -> Tensor:
+        """As the QUANTIZE of `target` rounds."""
+        if target == "xnnpack" and self.bits == 8:
+            steps = (real.float() * float(1 / np.float32(self.scale))).clamp_(*self.grid[1:])
+            return (steps.round_() + self.zero_point).to(self.dtype)
         # Dividing by a Python number would multiply by its reciprocal on a GPU.
         scale = torch.tensor(self.scale, dtype=torch.float32, device=real.device)
         steps = (real.float() / scale).clamp_(*self.grid[1:])

@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -97,16 +98,23 @@ def series_table(function: Callable[[Tensor, int, int], Tensor], integer_bits: i
     return function(_every_int16(), integer_bits, 16)
 
 
+def special_scale(scale: float, is_tanh: bool) -> float | None:
+    """The power of two that the int16 kernels take a scale close to it for."""
+    exponent = np.log(np.float32(scale)) * (1 / np.log(np.float32(2)))
+    powers = (p for p in (-12, -11)[: 1 + is_tanh] if abs(exponent - p) < 1e-3)
+    return next((2.0**power for power in powers), None)
+
+
 @functools.lru_cache(maxsize=32)
 def int16_logistic(scale: float) -> Tensor:
-    upper, is_negative = _interpolated_logistic(scale, 9)
+    upper, is_negative = _interpolated_logistic(special_scale(scale, False) or scale, 9)
     upper = ((upper + 512) >> 10).clamp(max=INT16_MAX)
     return upper.where(~is_negative, 32768 - upper)
 
 
 @functools.lru_cache(maxsize=32)
 def int16_tanh(scale: float) -> Tensor:
-    upper, is_negative = _interpolated_logistic(scale, 8)
+    upper, is_negative = _interpolated_logistic(special_scale(scale, True) or scale, 8)
     upper = (((upper + 128) >> 8) - 32768).clamp(max=INT16_MAX)
     return upper.where(~is_negative, -upper)
 

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, Quantization
+from qat.numerics.tables import special_scale
 from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -32,7 +33,14 @@ class FixedRange(Op):
         return builder.convert(x.held_in(result), job.output)
 
     def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
-        return builder.emit(self.operator, [x], x.shape, output)
+        return builder.emit(self.operator, [off_special_scales(builder, x)], x.shape, output)
+
+
+def off_special_scales(builder: Builder, x: graph.Tensor) -> graph.Tensor:
+    """At two int16 scales, the default interpreter has a sigmoid and a tanh of another kind."""
+    if builder.target == "xnnpack" and x.dtype == "int16" and special_scale(x.q.scale, True):
+        return builder.convert(Value.stored(x), x.q.widened_to(x.q.scale * 1.002)).tensor
+    return x
 
 
 class Sigmoid(FixedRange):
@@ -63,6 +71,13 @@ class Softmax(FixedRange):
         order = with_last(job.layer.settings[0], len(x.shape))
         arranged = Value.stored(builder.arrange(x, order), order)
         return super().lower(builder, job._replace(operands=[arranged]))
+
+    def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
+        if self is SOFTMAX and builder.target == "xnnpack" and x.dtype == "int8":
+            # There, the int8 kernel is another one on each kind of processor.
+            wide = Quantization((x.q.scale / 128,), bits=16).widened_to(ACTIVATION_SCALE_FLOOR)
+            x, output = builder.convert(Value.stored(x), wide).tensor, self.fixed_at(16)
+        return builder.emit(self.operator, [x], x.shape, output)
 
 
 class LogSoftmax(Softmax):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import shift_safe_scale
+from qat.numerics.scales import Quantization, shift_safe_scale
 from qat.ops.base import Call, Lowering, Op, composite, spelled
 from qat.ops.masking import masked
 from qat.tflite.builder import Builder
@@ -28,6 +28,10 @@ class Matmul(Op):
         b = b.reshaped((*b.shape, 1)) if len(b.shape) == 1 else b
         rank = max(len(a.shape), len(b.shape))
         a, b = (x.reshaped((1,) * (rank - len(x.shape)) + x.shape) for x in (a, b))
+        for_xnnpack = builder.target == "xnnpack" and b.tensor.dtype == "int8"
+        if for_xnnpack and b.tensor.q.zero_point:  # it takes only a symmetric second operand
+            scale, lowest, highest = b.tensor.q.grid
+            b = builder.convert(b, Quantization((scale * max(-lowest / 128, highest / 127),)))
         # The kernel can read its second operand transposed, as attention's keys mostly lie.
         order = b.order() or plain_order(rank)
         swaps = order.index(rank - 1) < order.index(rank - 2)
@@ -36,6 +40,8 @@ class Matmul(Op):
         output = job.output and job.output.widened_to(
             shift_safe_scale(job.output.reach**2 * a.shape[-1], a.tensor.q.scale * b.tensor.q.scale)
         )
+        if output and for_xnnpack:
+            output = output.widened_to(a.tensor.q.scale * b.tensor.q.scale / 255)
         stored = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         result = builder.emit_clamped(BatchMatMul(swaps), inputs, stored, output, job.layer.bounds)
         return Value.stored(result).reshaped(shape)

@@ -15,6 +15,8 @@ from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 from qat.tflite.ops.activations import INT16_UNIT
 
+LITERT = "reference", "xnnpack"
+
 
 class Uncovered(Exception):
     """A known function, used in a way that has no integer form yet."""
@@ -39,7 +41,7 @@ class Op:
     has_weights = False
     takes_integers = False
     has_integer_form = True
-    targets: tuple[str, ...] = ("reference", "micro")
+    targets: tuple[str, ...] = (*LITERT, "micro")
     int16_targets = targets
     is_singular = False  # whether its value or slope is infinite where the last operand is zero
     inner_formats: tuple[Format, ...] = ()  # of tensors inside it whose ranges are observed

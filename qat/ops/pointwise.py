@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.numerics.scales import INT8_MAX, INT8_MIN, INT8_STEPS, Quantization, shift_safe_scale
-from qat.ops.activations import HARD_SIGMOID, SIGMOID
+from qat.ops.activations import HARD_SIGMOID, SIGMOID, off_special_scales
 from qat.ops.arithmetic import MUL
-from qat.ops.base import Call, Lowering, Op, Uncovered, spelled
+from qat.ops.base import LITERT, Call, Lowering, Op, Uncovered, spelled
 from qat.ops.constants import lower_constant
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -21,7 +21,7 @@ from qat.tflite.ops.pointwise import FLOAT_ONLY, Tabulated
 
 _INT16_TARGETS = {
     **dict.fromkeys(("abs", "rsqrt", "hardswish", "silu", "leaky_relu"), Op.targets),
-    "gelu": ("reference",),
+    "gelu": LITERT,
 }
 
 
@@ -100,9 +100,8 @@ class Silu(Pointwise):
     def emit(
         self, builder: Builder, x: graph.Tensor, output: Quantization | None, *settings: Any
     ) -> graph.Tensor:
-        gate = builder.emit(
-            ops.Logistic(), [x], x.shape, output and SIGMOID.fixed_at(output.bits), helper=True
-        )
+        inputs, unit = [off_special_scales(builder, x)], output and SIGMOID.fixed_at(output.bits)
+        gate = builder.emit(ops.Logistic(), inputs, x.shape, unit, helper=True)
         output = output and output.widened_to(MUL.least_scale(x.q, gate.q))
         return builder.emit(ops.Mul(), [x, gate], x.shape, output)
 
@@ -132,7 +131,7 @@ class Softplus(InFloat):
 
 
 class Power(InFloat):
-    targets = ("reference",)
+    targets = LITERT
 
     def emit(
         self, builder: Builder, x: graph.Tensor, output: Quantization | None, *settings: Any

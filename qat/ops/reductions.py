@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qat.numerics.scales import shift_safe_scale
 from qat.ops.arithmetic import MAXIMUM, MINIMUM
-from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, composite, spelled
+from qat.ops.base import LITERT, Call, Lowering, Op, ScaleRule, Uncovered, composite, spelled
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, cheapest_order, plain_order, with_last
@@ -61,7 +61,7 @@ class Reduction(Op):
 class Extreme(Reduction):
     rule = ScaleRule.SAME
     rounds = False
-    int16_targets = ("reference",)
+    int16_targets = LITERT
 
 
 class Position(Op):

@@ -6,7 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import Call, Lowering, Movement, Op, ScaleRule, Uncovered, per_axis, spelled
+from qat.ops.base import (
+    LITERT,
+    Call,
+    Lowering,
+    Movement,
+    Op,
+    ScaleRule,
+    Uncovered,
+    per_axis,
+    spelled,
+)
 from qat.ops.spatial import from_nhwc, to_nhwc, two_axes
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -20,7 +30,7 @@ class Resize(Op):
 
     rule = ScaleRule.SAME
     absorbs_clamp = False
-    int16_targets = ("reference",)
+    int16_targets = LITERT
 
     def compute(self, call: Call) -> Tensor:
         return F.interpolate(call.operands[0], *call.settings)

@@ -9,7 +9,7 @@ from qat.ops.reductions import Position
 from qat.ops.shape import REQUANTIZE
 from qat.ops.weighted import Convolution, Linear
 
-_TARGETS = "reference", "micro"
+_TARGETS = "reference", "xnnpack", "micro"
 _INTRODUCTION = """# Covered ops
 
 Generated from the library's registry by `python -m qat.ops.support`. Module, functional, method and
@@ -22,7 +22,7 @@ _NOTES = """
   `index` for numbers, slices and `narrow`; `clamp` for ReLU, ReLU6 and hardtanh; and `mul` also for
   `neg`, `square` and division by a number.
 - A batch norm after a layer with weights is folded into it. A clamp fuses into the op before it.
-- With int16 activations, int4 weights need target `reference` and no groups. An embedding's
+- With int16 activations, int4 weights need LiteRT and no groups. An embedding's
   table stays int8.
 - Layer norm is computed in int16. `sqrt`, `reciprocal` and `div` look up a table, as do `exp`,
   `log`, `elu` and `gelu` on `micro`.
@@ -49,7 +49,8 @@ def _precision(op: Op, target: str) -> str:
     if isinstance(op, Position) or not op.has_integer_form:
         return "int32" if op.has_integer_form else "float"
     is_wide = target in op.int16_targets and op.name != "embedding"
-    return "int8" + ", int16" * is_wide + "; int4 weights" * isinstance(op, (Linear, Convolution))
+    has_int4 = isinstance(op, Linear) or (isinstance(op, Convolution) and target != "xnnpack")
+    return "int8" + ", int16" * is_wide + "; int4 weights" * has_int4
 
 
 def support_page() -> str:
@@ -62,7 +63,7 @@ def support_page() -> str:
             )
     rows = [
         ("Family", "Ops", "Output range", *(f"`{target}`" for target in _TARGETS)),
-        ("---",) * 5,
+        ("---",) * (3 + len(_TARGETS)),
     ]
     rows += [(family, ", ".join(names), *rest) for (family, *rest), names in sorted(groups.items())]
     names = {function.__name__ for function in COMPOSITES}

@@ -104,7 +104,7 @@ def layer_constants(
         largest = (bias.abs() + output.reach * rows.abs().sum(1)).tolist()
         each_scale = sum_scales.expand_as(bias).tolist()
         output = output.widened_to(max(map(shift_safe_scale, largest, each_scale)))
-        if output.bits == 16:
+        if output.bits == 16 or job.layer.target == "xnnpack":  # these bound the multiplier
             output = output.widened_to(max(each_scale) / 127)
         rows, bias = rows.to(torch.int8), bias.long() if output.bits == 16 else bias.int()
         weight_quantization = Quantization(tuple(scales.tolist()), axis=channel_axis)
@@ -150,9 +150,12 @@ class Linear(Weighted):
             inputs = [builder.arrange(x.reshaped((*shape[:3], x.shape[-1]))), weights, bias]
             result = builder.emit_clamped(Conv2d(), inputs, shape, output, layer.bounds)
             return Value.stored(result).reshaped((*x.shape[:-1], bias.size))
-        weights, bias, output = layer_constants(builder, job, lambda weight: weight, 0)
+        # XNNPACK takes int4 rows of whole bytes only.
+        odd = x.shape[-1] % 2 * ((layer.bits, layer.weight_bits, layer.target) == (8, 4, "xnnpack"))
+        weights, bias, output = layer_constants(builder, job, lambda w: F.pad(w, (0, odd)), 0)
+        rows = builder.pad(builder.arrange(x), [(0, 0)] * (len(x.shape) - 1) + [(0, odd)])
         operator = FullyConnected(keep_num_dims=len(x.shape) != 2)
-        inputs, stored = [builder.arrange(x), weights, bias], (*x.shape[:-1], bias.size)
+        inputs, stored = [rows, weights, bias], (*x.shape[:-1], bias.size)
         return Value.stored(builder.emit_clamped(operator, inputs, stored, output, layer.bounds))
 
 
@@ -251,7 +254,8 @@ class TransposedConvolution(Weighted):
         spans = [range(padding[a], full[a] - padding[a] + more[a]) for a in range(2)]
         is_same = all(
             len(spans[a]) == x.shape[1 + a] * stride[a]
-            and padding[a] == max(kernel[a] - stride[a], 0) // 2
+            and kernel[a] >= stride[a]
+            and padding[a] == (kernel[a] - stride[a]) // 2
             for a in range(2)
         )
         spans = [range(len(span)) for span in spans] if is_same else spans

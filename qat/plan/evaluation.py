@@ -27,6 +27,15 @@ class ExactPass(FakeQuantPass):
         super().__init__(state, plan, scope, strict=True)
         self._exact: dict[int, Tensor] = {}
 
+    def run_input(self, step: Step, x: Tensor) -> Tensor:
+        approximate = super().run_input(step, x)
+        if not (step.rounds and step.bits == 8 and self.state.config.target == "xnnpack"):
+            return approximate
+        # Its QUANTIZE multiplies by the reciprocal, and sends ties to even.
+        scale, lowest, highest = self.grid_of(step.index).to(x.device)
+        levels = (x.detach().float() * scale.reciprocal()).round().clamp(lowest, highest)
+        return _in_place_of(approximate, levels * scale)
+
     def run_site(self, site: Site, call: Call) -> Any:
         step = site.step
         moves = isinstance(call.op, Movement) and call.op is not FINAL_STATE

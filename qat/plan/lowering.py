@@ -99,6 +99,11 @@ class LoweringPass(Pass):
     def run_input(self, step: Step, x: Tensor) -> Tensor:
         self.builder.scope = step.name
         quantization, shape = self.quantizations[step.index], self._shapes[step.name]
+        if self.float_io and quantization and (step.bits, self.builder.target) == (16, "xnnpack"):
+            raise QatError(
+                f"{step.name}: on target 'xnnpack', rounding float to int16 depends on the "
+                "processor. Export with io='int'."
+            )
         order = file_order(len(shape), self.lowered.moved_ranks)
         tensor = self.builder.input(
             step.name,

@@ -26,6 +26,11 @@ def with_precision(layer: Layer, config: Config, rule: Rule) -> Layer:
         is_grouped = isinstance(op, Convolution) and layer.settings[3] > 1
         if op is EMBEDDING or isinstance(op, TransposedConvolution):
             raise Uncovered(f"{op.name} has no kernel for int4 weights")
+        if isinstance(op, Convolution) and layer.target == "xnnpack" and not is_wide:
+            raise Uncovered(
+                f"on target 'xnnpack', {op.name} with int4 weights rounds in a way that depends "
+                "on the processor"
+            )
         if is_wide and (is_micro or is_grouped):
             kind = f"{op.name} with groups" if is_grouped else op.name
             raise Uncovered(

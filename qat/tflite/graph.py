@@ -102,6 +102,11 @@ class Node:
     def output(self) -> Tensor:
         return self.outputs[0]
 
+    @property
+    def is_for_xnnpack(self) -> bool:
+        """Whether XNNPACK may take it. LiteRT's own kernels run what that lacks or declines."""
+        return self.target == "xnnpack" and self.output.dtype == "int8"
+
     def by_slot(self, items: Sequence[Item]) -> dict[int, Item]:
         """One item for each input, by the input's position."""
         return dict(zip(self.slots or range(len(items)), items, strict=True))

@@ -66,8 +66,8 @@ def test_int4_weights_are_the_trained_integers_in_half_the_bytes(activations, pe
         torch.randn(8, 3, 7),
     )
     config = qat.Config(activations, "int4", target, per_channel_dense=per_channel)
-    if (activations, target) == ("int16", "micro"):
-        with pytest.raises(qat.QatError, match="no int16 kernel for int4 weights"):
+    if (activations, target) in (("int16", "micro"), ("int8", "xnnpack")):
+        with pytest.raises(qat.QatError, match=rf"(?=.*int4 weights).*target '{target}'"):
             qat.prepare(model, x, config)
         return
     stored = parse(assert_exact(trained(qat.prepare(model, x, config), x), x))
@@ -80,7 +80,16 @@ def test_int4_weights_are_the_trained_integers_in_half_the_bytes(activations, pe
     assert (model.train()(x) - model.eval()(x)).norm() < 0.01 * model(x).norm()
 
 
+@pytest.mark.parametrize("width", [6, 7])
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_dense_int4_at_any_width(width, per_channel, target):
+    config = qat.Config(weights="int4", target=target, per_channel_dense=per_channel)
+    check_model(nn.Linear(width, 5), torch.randn(3, 2, width), config=config, error=0.15)
+
+
 def test_depthwise_int4(target):
+    if target == "xnnpack":
+        pytest.skip("it is refused there")
     x = torch.randn(2, 3, 5, 5)
     check_model(
         nn.Conv2d(3, 9, 3, groups=3),
@@ -137,3 +146,26 @@ def test_recurrent_layers(kind, activations, weights, target):
 def test_int4_is_refused_where_there_is_no_kernel(layer, x, activations):
     with pytest.raises(qat.QatError, match="for int4 weights"):
         qat.prepare(layer, x, qat.Config(activations, "int4"))
+
+
+@pytest.mark.parametrize("io", ["int", "float"])
+def test_inputs_at_ties_round_as_the_target_does(io, target, tmp_path):
+    x = torch.linspace(-1, 2, 64)[None]
+    model = calibrated(nn.Linear(64, 64), x, config=qat.Config(target=target))
+    report = qat.export(model, tmp_path / "m.tflite", io=io)
+    ties = (torch.randint(-80, 160, (50, 64)) + 0.5) * qat.summary(model).layers[0].scale
+    assert qat.verify(model, report.path, [ties]).mismatches == 0
+
+
+@pytest.mark.parametrize("function", [torch.sigmoid, torch.tanh, nn.functional.silu])
+def test_an_int16_range_of_eight(function, target):
+    x = torch.linspace(-8, 8, 999)[None]
+    check_model(Net(lambda _, x: function(x)), x, config=qat.Config("int16", target=target))
+
+
+def test_float_input_to_int16_is_refused_on_xnnpack(tmp_path):
+    model = calibrated(
+        nn.Linear(2, 2), torch.ones(1, 2), config=qat.Config("int16", target="xnnpack")
+    )
+    with pytest.raises(qat.QatError, match="io='int'"):
+        qat.export(model, tmp_path / "m.tflite", io="float")

@@ -241,6 +241,8 @@ def matmul(case, kind):
     batch, (rows, depth, columns) = case.shape(case.int(1, 3), 3)[1:], case.shape(3, 20)
     a, swaps = case.x((*batch, rows, depth)), bool(case.int(0, 1))
     b = case.x((*(n if case.int(0, 2) else 1 for n in batch), *(depth, columns)[:: 1 - 2 * swaps]))
+    if case.target == "xnnpack":
+        b.quantization = replace(b.q, zero_point=0)
     return case.emit(
         kind(swaps),
         [a, b],
@@ -391,16 +393,32 @@ def test_operator_equals_the_runtime(code, bits, target, device):
     is_wide_extreme = code.startswith("REDUCE") and bits == 16
     if target == "micro" and (code in TABULATED or is_wide_extreme):
         pytest.skip("there is no such kernel")
+    if (target, code, bits) == ("xnnpack", "SOFTMAX", 8):
+        pytest.skip("this target computes it in int16")
+    compared = 0
     for seed in range(40):
         case = Case(seed, target, bits)
         case.graph.outputs["y"] = MAKERS[code](case, ops.OPERATORS[code])
         assert case.graph.nodes[-1].operator.code == code
-        content = serialize(case.graph)
+        if target == "xnnpack" and is_avoided_on_xnnpack(case.graph.nodes[-1]):
+            continue
+        content, compared = serialize(case.graph), compared + 1
         inputs = list(map(random_input, case.graph.inputs.values()))
         (expected,) = open_on(target, content)(inputs)
         for graph in case.graph, parse(content).graph(target):
             (actual,) = execute(graph, [x.to(device) for x in inputs])
             assert actual.cpu().equal(expected), f"seed {seed}"
+    assert compared >= 10
+
+
+def is_avoided_on_xnnpack(node):
+    if node.operator.code == "QUANTIZE":
+        return (node.inputs[0].dtype, node.output.dtype) == ("float32", "int16")
+    try:
+        node.operator.check(node)
+    except QatError as error:
+        return "on this target" in str(error)
+    return False
 
 
 ONE, TINY = Quantization((1.0,)), Quantization((2.0**-27,))
@@ -421,3 +439,15 @@ def test_the_writer_refuses_what_the_runtime_would_get_wrong(operator, inputs, o
     case.graph.outputs["y"] = case.emit(operator, [case.x(shape, q) for q in inputs], shape, output)
     with pytest.raises(QatError, match=rule):
         serialize(case.graph)
+
+
+@pytest.mark.parametrize("operator", [ops.Logistic(), ops.Tanh()])
+@pytest.mark.parametrize("octaves", [-11.0012, -11.0008, -10.9992, -12.0008, -11.9992, -11.9988])
+@pytest.mark.parametrize("runtime", ["reference", "micro"])
+def test_an_int16_scale_near_a_power_of_two_is_taken_for_it(operator, octaves, runtime):
+    if runtime == "micro":
+        pytest.importorskip("tflite_micro")
+    case, x = Case(0, runtime), torch.arange(-(2**15), 2**15).short()
+    source = case.x(x.shape, Quantization((2.0**octaves,), bits=16))
+    case.graph.outputs["y"] = case.emit(operator, [source], x.shape, INT16_UNIT)
+    assert execute(case.graph, [x])[0].equal(open_on(runtime, serialize(case.graph))([x])[0])

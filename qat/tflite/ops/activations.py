@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 
-from qat.numerics import fixed_point, functions, tables
+from qat.numerics import fixed_point, functions, tables, xnnpack
 from qat.numerics.scales import Quantization
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import centered, to_output
@@ -46,7 +46,14 @@ class Logistic(FixedRange):
     code = "LOGISTIC"
     elementwise = True
     function = staticmethod(tables.logistic)
+    xnnpack_function = staticmethod(xnnpack.logistic)
     int16_table = staticmethod(tables.int16_logistic)
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        if node.target == "xnnpack" and node.output.dtype == "int16":
+            is_special = tables.special_scale(node.inputs[0].q.scale, isinstance(self, Tanh))
+            node.require(not is_special, "another input scale on this target")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         source = node.inputs[0].q
@@ -54,6 +61,8 @@ class Logistic(FixedRange):
             table = self.int16_table(source.scale)
         elif node.target == "micro":
             table = tables.micro_int8_table(isinstance(self, Tanh), source)
+        elif node.is_for_xnnpack:
+            table = xnnpack.table(self.xnnpack_function, source, node.output.q)
         else:
             table = tables.int8_table(self.function, source, node.output.q)
         return tables.look_up(table, values[0]).to(source.dtype)
@@ -63,7 +72,7 @@ class Logistic(FixedRange):
 class Tanh(Logistic):
     code = "TANH"
     output_quantization = SIGNED_UNIT
-    function = staticmethod(tables.tanh)
+    function = xnnpack_function = staticmethod(tables.tanh)
     int16_table = staticmethod(tables.int16_tanh)
 
 
@@ -80,6 +89,7 @@ class Softmax(FixedRange):
         super().check(node)
         if node.output.quantization:
             node.require(self.beta * node.inputs[0].q.scale > 2**-26, "an input scale over 2**-26")
+        node.require(not node.is_for_xnnpack, "int16 or float on this target")
 
     def may_abort(self, node: Node) -> bool:
         return node.output.dtype == "int8" and node.output.shape[-1] >= SOFTMAX_SUM_LIMIT
@@ -140,11 +150,20 @@ class LogSoftmax(FixedRange):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         (x,), softmax = values, Softmax()
+        if node.is_for_xnnpack:
+            return to_output(node, self._in_float32(x.cpu(), node.inputs[0].q.scale)).to(x.device)
         below_peak = x.amax(dim=-1, keepdim=True).long() - x
         scaled, kept = (t.to(x.device)[below_peak] for t in softmax._scaled(node.inputs[0].q.scale))
         total = softmax._terms(node, x)[1].clamp(max=fixed_point.INT32_MAX)
         levels = fixed_point.shift_right(scaled - functions.log_of_sum(total), 22)
         return to_output(node, levels.where(kept, -255))
+
+    def _in_float32(self, x: torch.Tensor, scale: float) -> torch.Tensor:
+        peak, gain = x.amax(dim=-1, keepdim=True).long(), 1 / self.output_quantization.scale
+        terms = tables.exp(torch.arange(256, dtype=torch.float32, device="cpu") * -scale)[peak - x]
+        total = torch.from_numpy(terms.numpy().cumsum(-1)[..., -1])  # in the kernel's order
+        offset = peak.float() * scale + tables.log(total.flatten()).view(peak.shape)
+        return (x.float() * (scale * gain) - offset * gain).round()
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,29 @@ from typing import ClassVar
 
 import torch
 
-from qat.numerics.fixed_point import apply_multiplier, apply_short_multiplier, rescale, split_number
+from qat.numerics import xnnpack
+from qat.numerics.fixed_point import (
+    apply_multiplier,
+    apply_short_multiplier,
+    rescale,
+    round_away,
+    split_number,
+)
 from qat.tflite.graph import Node, Operator
-from qat.tflite.ops.common import Fusing, centered, require_one_quantization, to_output
+from qat.tflite.ops.common import Fusing, centered, require_one_quantization, scale_ratio, to_output
 
 # Inputs are shifted up by this many bits before they are brought to a common scale.
 ADD_HEADROOM_BITS = {8: 20, 16: 15}
+
+
+def _float32_multiplier(node: Node) -> float:
+    return xnnpack.ratio(node.inputs[0].q.scale, node.output.q.scale, node.inputs[1].q.scale)
+
+
+def _reduce_as_xnnpack(node: Node, x: torch.Tensor, axes: torch.Tensor, mean: bool) -> torch.Tensor:
+    sums, count = x.sum(dim=axes.reshape(-1).tolist()), x.numel() // node.output.size
+    share = xnnpack.ratio(1, count) if mean else 1
+    return xnnpack.reduce(sums, count, share, node.inputs[0].q, node.output.q)
 
 
 def _common_scale(node: Node) -> float:
@@ -38,6 +55,11 @@ class Add(Fusing):
         if len({tensor.q.scale for tensor in (*node.inputs, node.output)}) == 1:
             total = centered(node, 0, values[0]) + self.sign * centered(node, 1, values[1])
             return self.activate(node, to_output(node, total))  # what the steps below come to
+        if node.is_for_xnnpack:
+            factors = scale_ratio(node, 0), self.sign * scale_ratio(node, 1)
+            if all(2**-10 <= abs(factor) < 256 for factor in factors):
+                terms = centered(node, 0, values[0]), centered(node, 1, values[1])
+                return self.activate(node, to_output(node, xnnpack.weighted_sum(*terms, factors)))
         common, headroom = _common_scale(node), ADD_HEADROOM_BITS[node.output.q.bits]
         first, second = (
             rescale(centered(node, i, x) << headroom, node.inputs[i].q.scale / common)
@@ -75,6 +97,8 @@ class Mul(Fusing):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         product = centered(node, 0, values[0]) * centered(node, 1, values[1])
+        if node.is_for_xnnpack and 2**-16 <= (multiplier := _float32_multiplier(node)) < 256:
+            return self.activate(node, to_output(node, xnnpack.rescale(product, multiplier)))
         return self.activate(node, to_output(node, rescale(product, self.multiplier(node))))
 
 
@@ -119,6 +143,8 @@ class Mean(Operator):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, axes = values
+        if node.is_for_xnnpack:
+            return _reduce_as_xnnpack(node, x, axes, mean=True)
         sums = centered(node, 0, x).sum(dim=axes.reshape(-1).tolist())
         count = x.numel() // sums.numel()
         mantissa, exponent = split_number(node.inputs[0].q.scale / node.output.q.scale)
@@ -133,7 +159,11 @@ class Sum(Mean):
     int16_version = 2
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        if node.is_for_xnnpack:
+            return _reduce_as_xnnpack(node, values[0], values[1], mean=False)
         sums = centered(node, 0, values[0]).sum(dim=values[1].reshape(-1).tolist())
+        if node.target == "xnnpack":
+            return to_output(node, round_away(sums.float() * scale_ratio(node)))
         return to_output(node, rescale(sums, node.inputs[0].q.scale / node.output.q.scale))
 
 
@@ -169,10 +199,14 @@ class BatchMatMul(Operator):
 
     def check(self, node: Node) -> None:
         node.require(len(node.output.shape) <= 5, "at most five axes")
+        if node.is_for_xnnpack:  # or a kernel runs whose rounding depends on the processor
+            node.require(node.inputs[1].q.zero_point == 0, "a second zero point of 0")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         a, b = (centered(node, index, x).double() for index, x in enumerate(values))
         sums = (a @ (b.mT if self.adj_y else b)).long()
+        if node.is_for_xnnpack:
+            return to_output(node, xnnpack.rescale(sums, _float32_multiplier(node)))
         apply = apply_short_multiplier if node.output.dtype == "int16" else apply_multiplier
         return to_output(
             node, apply(sums, *map(sums.new_tensor, split_number(Mul.multiplier(node))))

@@ -7,6 +7,7 @@ from enum import IntEnum
 import torch
 import torch.nn.functional as F
 
+from qat.numerics import xnnpack
 from qat.tflite.graph import Node, Operator
 
 
@@ -39,6 +40,11 @@ def to_output(node: Node, levels: torch.Tensor) -> torch.Tensor:
     """Levels counted from real zero, as the node's output."""
     q = node.output.q
     return (levels + q.zero_point).clamp_(*q.limits).to(q.dtype)
+
+
+def scale_ratio(node: Node, index: int = 0) -> float:
+    """An input's scale over the output's, as XNNPACK computes it."""
+    return xnnpack.ratio(node.inputs[index].q.scale, node.output.q.scale)
 
 
 def require_one_quantization(node: Node, count: int = 1) -> None:

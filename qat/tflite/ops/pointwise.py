@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from qat.numerics import functions, tables
+from qat.numerics import functions, tables, xnnpack
 from qat.numerics.fixed_point import (
     apply_multiplier,
     high_multiply,
@@ -17,7 +17,7 @@ from qat.numerics.fixed_point import (
     split_number,
 )
 from qat.tflite.graph import Node, Operator
-from qat.tflite.ops.common import centered, to_output
+from qat.tflite.ops.common import centered, scale_ratio, to_output
 
 
 def _real(node: Node) -> Callable[[float], np.floating]:
@@ -55,6 +55,11 @@ class LeakyRelu(Pointwise):
             node.inputs[0].q.scale,
             node.output.q.scale,
         )
+        if node.is_for_xnnpack:
+            slopes = scale_ratio(node), xnnpack.ratio(scale_ratio(node), 1, self.alpha)
+            if all(2**-8 <= abs(slope) <= 128 for slope in slopes):
+                above, below = (xnnpack.rescale_coarsely(x, slope) for slope in slopes)
+                return to_output(node, above.where(x >= 0, below))
         below = rescale(x, source * float(np.float32(self.alpha)) / result)
         return to_output(node, rescale(x, source / result).where(x >= 0, below))
 
@@ -154,6 +159,10 @@ class Log(Tabulated):
 class Elu(Tabulated):
     code = "ELU"
     function = staticmethod(tables.elu)
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        make = xnnpack.table if node.is_for_xnnpack else tables.int8_table
+        return tables.look_up(make(self.function, node.inputs[0].q, node.output.q), values[0])
 
 
 @dataclass(frozen=True)

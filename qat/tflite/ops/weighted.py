@@ -7,9 +7,11 @@ mean TF32 or Winograd.
 import functools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
+from qat.numerics import xnnpack
 from qat.numerics.fixed_point import (
     apply_multiplier,
     apply_short_multiplier,
@@ -35,7 +37,23 @@ def _multipliers(node: Node, device: torch.device) -> tuple[torch.Tensor, ...]:
     return _ratios(node.inputs[0].q, node.inputs[1].q, node.output.q, device)
 
 
+def _float32_multipliers(node: Node, source: int) -> torch.Tensor:
+    scales = np.array(node.inputs[1].q.scales, np.float32)
+    return torch.from_numpy(node.inputs[source].q.scale * scales / node.output.q.scale)
+
+
+def _check_for_xnnpack(node: Node, source: int = 0, takes_int4: bool = False) -> None:
+    if node.is_for_xnnpack:
+        node.require(takes_int4 or node.inputs[1].dtype != "int4", "int8 weights on this target")
+        fits = bool(_float32_multipliers(node, source).max() < xnnpack.MULTIPLIER_LIMIT)
+        node.require(fits, f"a multiplier below {xnnpack.MULTIPLIER_LIMIT} on this target")
+
+
 def _rescaled(node: Node, sums: torch.Tensor, source: int = 0) -> torch.Tensor:
+    if node.is_for_xnnpack:
+        return to_output(
+            node, xnnpack.rescale(sums, _float32_multipliers(node, source).to(sums.device))
+        )
     _, *multipliers = _ratios(node.inputs[source].q, node.inputs[1].q, node.output.q, sums.device)
     apply = apply_short_multiplier if node.output.dtype == "int16" else apply_multiplier
     return to_output(node, apply(sums.long(), *multipliers))
@@ -57,6 +75,7 @@ class _Convolution(Windowed):
 
     def check(self, node: Node) -> None:
         node.require(len(node.inputs) == 3, "a bias")
+        _check_for_xnnpack(node)
         if node.output.dtype == "int16":
             node.require(node.inputs[2].dtype == "int64", "an int64 bias with int16 input")
             exponents = _multipliers(node, torch.device("cpu"))[2]
@@ -139,11 +158,14 @@ class FullyConnected(Fusing):
     def operations(self, node: Node) -> int:
         return node.output.size * node.inputs[1].shape[1]
 
+    def check(self, node: Node) -> None:
+        _check_for_xnnpack(node, takes_int4=node.inputs[1].shape[1] % 2 == 0)
+
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, *bias = values
         rows = centered(node, 0, x).reshape(-1, weights.shape[1])
         sums = F.linear(rows.double(), weights.double(), *(b.double() for b in bias))
-        if node.target == "micro":
+        if node.target == "micro" or node.is_for_xnnpack:
             return self.activate(node, _rescaled(node, sums))
         levels = round_away(sums * _multipliers(node, x.device)[0])
         return self.activate(node, to_output(node, levels))
@@ -161,6 +183,13 @@ class TransposeConv(Windowed):
 
     def operations(self, node: Node) -> int:
         return node.inputs[2].size * node.inputs[1].size // node.inputs[1].shape[3]
+
+    def check(self, node: Node) -> None:
+        _check_for_xnnpack(node, source=2)
+        if node.is_for_xnnpack and self.padding == Padding.SAME:
+            _, height, width, _ = node.inputs[1].shape
+            covers = height >= self.stride_h and width >= self.stride_w
+            node.require(covers, "a kernel as large as its stride on this target")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         _, weights, x, bias = values

@@ -1,0 +1,54 @@
+"""XNNPACK's arithmetic for int8. Levels are counted from real zero, and ties go to even."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qat.numerics.scales import INT8_MAX, INT8_MIN, Quantization
+
+# A layer with weights whose multiplier reaches this fails to load.
+MULTIPLIER_LIMIT = 256
+
+
+def ratio(source: float, result: float, factor: float = 1) -> float:
+    """`source * factor / result`, with each step in float32."""
+    return float(np.float32(source) * np.float32(factor) / np.float32(result))
+
+
+def rescale(sums: Tensor, multiplier: Tensor | float) -> Tensor:
+    return (sums.float() * multiplier).round()
+
+
+def rescale_coarsely(x: Tensor, multiplier: float) -> Tensor:
+    """By a multiplier of 8 fraction bits, ties upward."""
+    return (x * round(256 * multiplier) + 128) >> 8
+
+
+def weighted_sum(first: Tensor, second: Tensor, factors: tuple[float, float]) -> Tensor:
+    shift = 21 - math.frexp(max(map(abs, factors)))[1]
+    a, b = (round(factor * 2**shift) for factor in factors)
+    return (first * a + second * b + (1 << (shift - 1))) >> shift
+
+
+def reduce(sums: Tensor, count: int, share: float, source: Quantization, q: Quantization) -> Tensor:
+    """Sums of `count` raw values, times `share`, as raw values on `q`."""
+    scale = np.float32(ratio(source.scale, q.scale)) * np.float32(share)
+    offset = np.float32(q.zero_point) - np.float32(count * source.zero_point) * scale
+    return _saturated(sums.float() * float(scale) + float(offset))
+
+
+def table(function: Callable[[Tensor], Tensor], source: Quantization, q: Quantization) -> Tensor:
+    inputs = source.dequantize(torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu"))
+    return _saturated(function(inputs) * ratio(1, q.scale) + q.zero_point)
+
+
+def logistic(x: Tensor) -> Tensor:
+    power = x.double().clamp(-100, 100).exp()
+    return (power / (1 + power)).float()
+
+
+def _saturated(real: Tensor) -> Tensor:
+    return real.round().clamp(INT8_MIN, INT8_MAX).to(torch.int8)
