@@ -38,6 +38,7 @@ setup(
     extras_require={
         "dev": [
             "build",
+            "ethos-u-vela",
             "hypothesis",
             "lightning",
             "mypy",

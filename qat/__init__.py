@@ -7,13 +7,14 @@ if _torch.__version__ < (2, 11):  # type: ignore[operator]
 
 from qat import nn
 from qat.config import Config, Rule
+from qat.deploy.exporting import export
+from qat.deploy.verifying import verify
 from qat.diagnosis.logging import log
 from qat.diagnosis.reporting import report
+from qat.diagnosis.searching import search
+from qat.diagnosis.summarizing import summary
 from qat.errors import QatError, QatWarning
-from qat.exporting import export
-from qat.summarizing import summary
 from qat.training import calibrate, freeze, prepare
-from qat.verifying import verify
 
 __all__ = [
     "Config",
@@ -27,6 +28,7 @@ __all__ = [
     "nn",
     "prepare",
     "report",
+    "search",
     "summary",
     "verify",
 ]

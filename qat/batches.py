@@ -20,6 +20,8 @@ from qat.plan.structure import tensors_in
 
 def as_arguments(example: Any) -> Arguments:
     """A tensor is the one argument; a tuple or list, the positional ones; a dict, keywords."""
+    if isinstance(example, Arguments):
+        return example
     if isinstance(example, Mapping):
         return Arguments((), {key: _from_numpy(value) for key, value in example.items()})
     is_several = isinstance(example, (tuple, list)) and not isinstance(example, PackedSequence)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from qat.deploy.inspecting import describe_file
 from qat.errors import QatError
-from qat.inspecting import describe_file
-from qat.recipe import built_in_recipes, find_recipe, load_recipe
+from qat.runner.recipe import built_in_recipes, find_recipe, load_recipe
 from qat.tflite.reader import read
 
 
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace) -> None:
     path = find_recipe(options.recipe)
     recipe = load_recipe(path, options.overrides)
-    from qat.running import run_recipe  # here, because TensorBoard is slow to import
+    from qat.runner.running import run_recipe  # here, because TensorBoard is slow to import
 
     out = (options.out or Path("runs", path.stem)).expanduser()
     outcome = run_recipe(recipe, path.parent, options.data and options.data.expanduser(), out)
@@ -74,6 +74,9 @@ def _run(options: argparse.Namespace) -> None:
     report, results = outcome
     rows = [(key, f"{x:.4f}" if isinstance(x, float) else str(x)) for key, x in results.items()]
     print(f"{report}\n\n{tabulate(rows, colalign=('left', 'right'), disable_numparse=True)}")
+    print(f"Report: {out / 'report.html'}")
+    if results["mismatches"]:
+        print("qat: warning: the file does not equal eval(). See qat.verify.", file=sys.stderr)
 
 
 def _recipes(_: argparse.Namespace) -> None:

@@ -45,6 +45,33 @@ def ds_cnn(classes: int = 10, width: int = 64, blocks: int = 4) -> nn.Module:
     return nn.Sequential(layers)
 
 
+class ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = _conv_block(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False))
+        self.second = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.norm(self.second(self.first(x))) + self.shortcut(x)).relu()
+
+
+def resnet8(channels: int = 1, classes: int = 10) -> nn.Module:
+    """MLPerf Tiny's image classifier. It returns logits."""
+    return nn.Sequential(
+        OrderedDict(
+            stem=_conv_block(nn.Conv2d(channels, 16, 3, padding=1, bias=False)),
+            block1=ResidualBlock(16, 16, 1),
+            block2=ResidualBlock(16, 32, 2),
+            block3=ResidualBlock(32, 64, 2),
+            pool=nn.AdaptiveAvgPool2d(1),
+            flatten=nn.Flatten(),
+            classifier=nn.Linear(64, classes),
+        )
+    )
+
+
 class RecurrentSpotter(nn.Module):
     """Takes [batch, 1, frames, coefficients], and returns logits after the last frame."""
 

@@ -9,11 +9,11 @@ import numpy as np
 from torch import nn
 
 from qat.batches import each_batch
+from qat.deploy.exporting import require_data
 from qat.diagnosis.isolation import isolated
 from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import BINS, MARGIN, Statistics, real_range
 from qat.errors import QatError, QatWarning
-from qat.exporting import require_data
 from qat.plan.install import prepared_state
 
 PREFIX = "qat_"  # of each tag, which goes on with "<quantity>/<layer>"

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from qat.diagnosis import plots, table
 from qat.diagnosis.history import read_history
 from qat.diagnosis.statistics import BINS, MARGIN, Statistics
+from qat.diagnosis.summarizing import examine
 from qat.errors import QatError
 from qat.files import write_atomically
 from qat.plan.install import prepared_state
-from qat.summarizing import examine
 
 _SUSPECTS = 5
 

@@ -6,7 +6,7 @@ import html
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from qat.summarizing import LayerSummary, Summary
+    from qat.diagnosis.summarizing import LayerSummary, Summary
 
 _WIDTH, _LEAST_NAME_WIDTH = 100, 12
 _HEADERS = "layer op type weights range clipped levels SNR/dB bytes ops".split()  # noqa: SIM905

@@ -31,6 +31,13 @@ def assert_agrees(backend, x, grids, axis=None, bounds=UNBOUNDED):
     gradient = torch.randn_like(actual[0])
     masked = module.mask_gradient(gradient, actual[1])
     assert masked.cpu().equal(reference.mask_gradient(gradient.cpu(), expected[1]))
+    options = axis, *bounds
+    ours = module.step_gradient(gradient, x.to(device), grids.to(device), *options)
+    theirs = reference.step_gradient(gradient.cpu(), x, grids, *options)
+    assert ours[0].cpu().equal(theirs[0])
+    # The order of the sum differs, and each term is a float32.
+    terms = gradient.cpu().float().abs() * expected[0].float().abs().nan_to_num(0, 0).add(1)
+    assert abs(ours[1].cpu() - theirs[1]) <= 2**-22 * terms.sum()
     return actual
 
 

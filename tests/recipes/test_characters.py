@@ -7,7 +7,7 @@ import pytest
 
 from qat import QatError
 from qat.cli import main
-from qat.tasks import LanguageModel
+from qat.runner.tasks import LanguageModel
 from qat_recipes.characters import load
 
 TEXT = "the quick brown fox jumps over the lazy dog\n" * 100

@@ -19,7 +19,7 @@ def test_kernels_compile_to_wide_loads_exact_division_and_tensor_cores(target):
     command = [sys.executable, Path(__file__).with_name("compile_all.py"), target]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     kernels = json.loads(output)
-    assert len(kernels) == 16
+    assert len(kernels) == 19
     wide_load, division = (
         ("_load_dwordx4", "v_div_fixup_f32")
         if target == "gfx942"

@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 
 from qat.batches import batch_axes, each_batch, last_seen, resized
+from qat.deploy.exporting import lower, require_data
 from qat.diagnosis import table
 from qat.diagnosis.isolation import isolated
 from qat.diagnosis.layers import describe
 from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import real_range
 from qat.errors import QatError
-from qat.exporting import lower, require_data
 from qat.numerics.scales import Quantization
 from qat.ops.base import OPS
 from qat.ops.recurrent.layer import Recurrent

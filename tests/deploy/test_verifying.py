@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import qat
+from qat.tflite.runtime import installed
 from tests.helpers import Net, calibrated, images, interpreter, litert_outputs, small_cnn
 
 
@@ -82,7 +83,9 @@ def test_the_default_interpreters_distance_is_reported(model, tmp_path):
         outputs.append(runtime.get_signature_runner()(input=x.numpy())["output_0"])
     steps = (abs(outputs[0] - outputs[1]) / step).round()
     report = qat.verify(model, path, [x])
-    assert (report.default_mismatches, report.default_max_lsb) == ((steps > 0).sum(), steps.max())
+    found = report.others["xnnpack"]
+    assert (found.mismatches, found.max_lsb) == ((steps > 0).sum(), steps.max())
+    assert {"reference", *report.others} == set(installed())
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ Version 1 is a dict:
     version       int
     identity      a digest of the recipe, the initial model, the data and the number of processes
     phase, epoch  "float" or "qat", and how many of its epochs are done
-    parts         the `state_dict` of "model", "optimizer" and "schedule"
+    parts         the `state_dict` of "model", "optimizer", "schedule" and any "teacher"
     random        each rank's generators
     float_scores  the float model's scores on the test split, once it is trained
 """
@@ -25,8 +25,8 @@ from torch.utils.data import default_collate
 from qat.errors import QatError
 from qat.files import write_atomically
 from qat.plan.structure import tensors_in
-from qat.ranks import Ranks
-from qat.recipe import Recipe
+from qat.runner.ranks import Ranks
+from qat.runner.recipe import Recipe
 
 VERSION = 1
 _KEYS = {"version", "identity", "phase", "epoch", "parts", "random", "float_scores"}

@@ -32,6 +32,9 @@ class QatPhase(FloatPhase):
     epochs: int = 3
     lr: float = 3e-4
     freeze_epochs: int = 1  # the last ones, with ranges and batch norm frozen
+    delay_epochs: int = 0  # the first ones, which observe ranges and do not round
+    distillation: float = 0  # the share of the loss that compares with the float model
+    temperature: float = 2
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,10 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
         raise unknown_name("task", recipe.task, _TASKS)
     if recipe.batch_size < 1:
         raise QatError("batch_size must be at least 1")
+    if recipe.qat.delay_epochs and recipe.qat.delay_epochs >= recipe.qat.epochs:
+        raise QatError("qat.delay_epochs must be less than qat.epochs, or no epoch would round")
+    if recipe.qat.distillation > 1 or not recipe.qat.temperature:
+        raise QatError("qat.distillation must be from 0 to 1, and qat.temperature above 0")
     if recipe.seed >= 2**64:
         raise QatError("seed must be less than 2**64")
     return recipe

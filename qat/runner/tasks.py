@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from qat.errors import QatError
 from qat.plan.structure import map_tensors
-from qat.ranks import ALONE, Ranks
-from qat.recipe import Recipe
+from qat.runner.ranks import ALONE, Ranks
+from qat.runner.recipe import Recipe
 
 Loader = DataLoader[Any]
 
@@ -47,6 +47,13 @@ class Classification:
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels)
 
+    def distance(self, logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
+        """The loss of distillation, scaled so that its gradient is alike at any temperature."""
+        own, wanted = ((each / temperature).log_softmax(1) for each in (logits, taught))
+        return (
+            F.kl_div(own, wanted, reduction="none", log_target=True).sum(1).mean() * temperature**2
+        )
+
     def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
         return {"accuracy": float((logits.argmax(1) == labels).double().mean())}
 
@@ -76,6 +83,9 @@ class LanguageModel(Classification):
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return super().loss(logits.flatten(0, 1), labels.flatten())
+
+    def distance(self, logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
+        return super().distance(logits.flatten(0, 1), taught.flatten(0, 1), temperature)
 
     def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
         bits = float(self.loss(logits, labels)) / math.log(2)

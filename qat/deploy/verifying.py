@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import batch_axes, each_batch, resized
-from qat.divergence import first_differing_layer
+from qat.deploy.divergence import first_differing_layer
+from qat.deploy.exporting import lower, require_data
+from qat.deploy.feeding import Feeder
 from qat.errors import QatError, QatWarning
-from qat.exporting import lower, require_data
-from qat.feeding import Feeder
 from qat.plan.install import prepared_state
 from qat.plan.lowering import Lowered, file_order
 from qat.plan.prepared import Prepared

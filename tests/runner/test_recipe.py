@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from qat import Config, QatError, Rule
-from qat.recipe import built_in_recipes, find_recipe, import_callable, load_recipe
+from qat.runner.recipe import built_in_recipes, find_recipe, import_callable, load_recipe
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ import torch
 
 from qat.cli import main
 from qat.errors import QatError
-from qat.ranks import Ranks
-from qat.recipe import Recipe
-from qat.tasks import make_loaders
+from qat.runner.ranks import Ranks
+from qat.runner.recipe import Recipe
+from qat.runner.tasks import make_loaders
 from tests.plan.test_distributed import LOOPBACK
 
 # STOP is the training step at which the first rank is killed, or interrupted if it is negative.
@@ -59,7 +59,7 @@ def _own_folder(tmp_path, monkeypatch):
     Path("points.py").write_text(CODE)
     Path("points.yaml").write_text(
         "model: points:model\ndata: points:data\nbatch_size: 8\ndevice: cpu\n"
-        "float: {epochs: 3, lr: 0.05}"
+        "float: {epochs: 3, lr: 0.05}\nqat: {delay_epochs: 1, distillation: 0.5}"
     )
     yield
     sys.modules.pop("points", None)

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import batch_axes, fit_arguments, float_type, last_seen, resized
+from qat.deploy.export_report import ExportReport, make_report
+from qat.deploy.feeding import Stream
+from qat.deploy.streaming import Timeline, find_timeline
 from qat.errors import QatError
-from qat.export_report import ExportReport, make_report
-from qat.feeding import Stream
 from qat.files import write_atomically
 from qat.plan.install import prepared_state
 from qat.plan.lowering import Lowered, LoweringPass, file_order
 from qat.plan.prepared import Prepared
 from qat.plan.scope import Arguments, Interceptor, Scope
 from qat.plan.structure import tensors_in
-from qat.streaming import Timeline, find_timeline
 from qat.tflite import graph
 from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
@@ -41,8 +41,6 @@ def export(
     `dynamic_batch` lets LiteRT resize the batch. A path that ends in `.h` or `.cc` gets the file
     as a C array, with its op resolver for TensorFlow Lite Micro.
     """
-    from qat.tflite.writer import serialize  # here, because training needs no LiteRT
-
     prepared = prepared_state(model)
     if io not in ("int", "float"):
         raise QatError(f"io={io!r} is not supported. Use 'int' or 'float'.")
@@ -62,27 +60,11 @@ def export(
         example = fit_arguments(prepared, example_inputs, optional)
 
     timeline = find_timeline(prepared, example) if streaming else None
-    if timeline:
-        example = resized(prepared, example, timeline.arguments, 1)
 
     def build(arguments: Arguments) -> tuple[Lowered, bytes]:
-        options = io == "float", channels_last, streaming
-        if dynamic_batch:
-            axes, given = batch_axes(prepared, arguments), prepared.root.plain_tensors(arguments)
-            lowered, other = (
-                lower(prepared, resized(prepared, arguments, axes, n), *options) for n in (2, 3)
-            )
-            size = next((given[name].shape[axis] for name, axis in axes.items()), 1)
-            make_resizable(lowered.graph, other.graph, size)
-        else:
-            lowered = lower(prepared, arguments, *options)
-        metadata: dict[str, Any] = {
-            "target": prepared.config.target,
-            "channels_last_ranks": lowered.moved_ranks,
-        }
-        if timeline:
-            metadata["stream"] = _stream(lowered, timeline)._asdict()
-        return lowered, serialize(lowered.graph, metadata)
+        return build_file(
+            prepared, arguments, timeline, io == "float", channels_last, dynamic_batch
+        )
 
     try:
         lowered, content = build(example)
@@ -105,6 +87,38 @@ def export(
         content = to_source(path, content, report.ops, report.arena_bytes, [*ends, *report.notes])
     write_atomically(path, content)
     return report
+
+
+def build_file(
+    prepared: Prepared,
+    arguments: Arguments,
+    timeline: Timeline | None = None,
+    float_io: bool = False,
+    channels_last: bool = False,
+    dynamic_batch: bool = False,
+) -> tuple[Lowered, bytes]:
+    """With a `timeline`, the file streams."""
+    from qat.tflite.writer import serialize  # here, because training needs no LiteRT
+
+    if timeline:
+        arguments = resized(prepared, arguments, timeline.arguments, 1)
+    options = float_io, channels_last, timeline is not None
+    if dynamic_batch:
+        axes, given = batch_axes(prepared, arguments), prepared.root.plain_tensors(arguments)
+        lowered, other = (
+            lower(prepared, resized(prepared, arguments, axes, n), *options) for n in (2, 3)
+        )
+        size = next((given[name].shape[axis] for name, axis in axes.items()), 1)
+        make_resizable(lowered.graph, other.graph, size)
+    else:
+        lowered = lower(prepared, arguments, *options)
+    metadata: dict[str, Any] = {
+        "target": prepared.config.target,
+        "channels_last_ranks": lowered.moved_ranks,
+    }
+    if timeline:
+        metadata["stream"] = _stream(lowered, timeline)._asdict()
+    return lowered, serialize(lowered.graph, metadata)
 
 
 def _stream(lowered: Lowered, timeline: Timeline) -> Stream:

@@ -1,0 +1,171 @@
+"""`search`: which layers can have int4 weights at the least cost."""
+
+import copy
+import glob
+import numbers
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.batches import each_batch, last_seen
+from qat.config import Config, Rule, assign_rules
+from qat.deploy.exporting import build_file
+from qat.deploy.streaming import find_timeline
+from qat.errors import QatError
+from qat.ops.base import OPS
+from qat.plan.install import install, prepared_state, unwrapped
+from qat.plan.prepared import scope_of
+from qat.plan.structure import plain_tensors
+from qat.plan.training import FloatPass
+from qat.training import calibrate
+
+
+def search(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    max_bytes: int,
+    config: Config | None = None,
+    streaming: bool = False,
+) -> Config:
+    """A `Config` of int8 and int4 weights whose file, at batch 1, has at most `max_bytes`.
+
+    Each layer's sensitivity is the error that its int4 weights add to the outputs on `batches`,
+    which are held in memory. The other settings are those of `config`, or else of the prepared
+    model, and a rule's own `weights` stay. `model` does not change.
+    """
+    if isinstance(max_bytes, bool) or not isinstance(max_bytes, numbers.Real) or not max_bytes > 0:
+        raise QatError(f"max_bytes must be a number above zero, not {max_bytes!r}")
+    if not isinstance(model, nn.Module):
+        raise QatError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(config, (Config, type(None))):
+        raise QatError(f"config must be a qat.Config, not {type(config).__name__}")
+    trials = _Trials(unwrapped(model), batches, config, streaming)
+    error, size = trials.error(()), trials.size(())
+    if size <= max_bytes:
+        return trials.config(())
+    costs, savings = {}, {}
+    for path in trials.paths:
+        if trials.is_possible(path) and (saving := size - trials.size([path])) > 0:
+            costs[path], savings[path] = max(trials.error([path]) - error, 0), saving
+    if (least := trials.size(savings)) > max_bytes:
+        raise QatError(
+            f"the smallest file, with int4 weights in {len(savings)} of {len(trials.paths)} "
+            f"layers, has {least:,} bytes. Raise max_bytes, or make the model smaller."
+        )
+    needed = size - max_bytes
+    # Savings do not add up exactly: buffers are aligned, and equal ones are stored once.
+    while needed < sum(savings.values()):
+        chosen = _cheapest(costs, savings, needed)
+        if (excess := trials.size(chosen) - max_bytes) <= 0:
+            return trials.config(chosen)
+        needed = sum(savings[path] for path in chosen) + min(excess, 1)
+    return trials.config(savings)
+
+
+def _cheapest(costs: dict[str, float], savings: dict[str, int], needed: float) -> tuple[str, ...]:
+    """The knapsack problem, with one best choice kept for each thousandth of the saving."""
+    best: dict[int, tuple[float, int, tuple[str, ...]]] = {0: (0, 0, ())}
+    for path in costs:
+        for cost, negated, paths in list(best.values()):
+            choice = cost + costs[path], negated - savings[path], (*paths, path)
+            place = min(int(-1000 * choice[1] / needed), 1000)
+            best[place] = min(choice, best.get(place, choice))
+    return best[1000][2] if 1000 in best else tuple(costs)
+
+
+class _Trials:
+    """A copy of the model, tried with int4 weights in one set of modules after another."""
+
+    def __init__(
+        self, model: nn.Module, batches: Iterable[Any], config: Config | None, streaming: bool
+    ) -> None:
+        model = copy.deepcopy(model)
+        if scope_of(model) is None:
+            install(model, Config())
+        self.prepared = prepared = prepared_state(model)
+        self.base = replace(config or prepared.config, weights="int8")
+        self.rules = assign_rules(self.base, prepared.modules)
+        self.paths: list[str] = []
+        self._configure(())
+        self.batches = list(each_batch(prepared, batches))
+        prepared.plan_for(self.batches[0])
+        self.example = last_seen(prepared)
+        self.timeline = find_timeline(prepared, self.example) if streaming else None
+        sites = [site for batch in self.batches for site in prepared.plan_for(batch).sites]
+        owners = dict.fromkeys(
+            site.key[0]
+            for site in sites
+            if site.first
+            and (layer := site.step.layer)
+            and layer.quantized
+            and OPS[layer.op].has_weights
+        )
+        self.paths = [path for path in owners if not self.rules.get(path, Rule("")).weights]
+        self.expected = self._outputs(in_float=True)
+        self._calibrated: Config | None = None
+
+    def config(self, narrow: Collection[str]) -> Config:
+        """A rule reaches all that lies inside its module, so those inside come first."""
+        rules: dict[str, Rule] = {}
+        ends: dict[str, Rule] = {}  # what the new rules so far make of each module
+        for path in self.prepared.modules:
+            wanted = replace(self.rules.get(path, Rule("")), match="")
+            wanted = replace(wanted, weights="int4") if path in narrow else wanted
+            inherited = ends.get(path.rpartition(".")[0])
+            if path in narrow or inherited not in (None, wanted):
+                rules[path] = replace(wanted, match=glob.escape(path))
+            if path in narrow or inherited is not None:
+                ends[path] = wanted
+        inner_first = sorted(rules, key=lambda path: -path.count(".") - bool(path))
+        return replace(self.base, rules=[*map(rules.__getitem__, inner_first), *self.base.rules])
+
+    def is_possible(self, path: str) -> bool:
+        self._configure([path])
+        try:
+            self.prepared.plan_for(self.batches[0])
+        except QatError:  # the target has no int4 kernel for it
+            return False
+        return True
+
+    def size(self, narrow: Collection[str]) -> int:
+        self._calibrate(narrow)
+        return len(build_file(self.prepared, self.example, self.timeline)[1])
+
+    def error(self, narrow: Collection[str]) -> float:
+        """Each output's squared error over its energy, summed."""
+        self._calibrate(narrow)
+        found = self._outputs(in_float=False)
+        return sum(
+            float((found[name] - real).square().sum() / real.square().sum().clamp(min=1e-30))
+            for name, real in self.expected.items()
+        )
+
+    def _configure(self, narrow: Collection[str]) -> None:
+        config = self.config(narrow)
+        if config.range_estimator == "learned":  # before training, the two are the same
+            config = replace(config, range_estimator="mse")
+        self.prepared.ranges.learned = None
+        self.prepared.reconfigure(config)
+
+    def _calibrate(self, narrow: Collection[str]) -> None:
+        self._configure(narrow)
+        if self._calibrated != self.prepared.config:
+            calibrate(self.prepared.model, self.batches)
+            self._calibrated = self.prepared.config
+
+    def _outputs(self, in_float: bool) -> dict[str, Tensor]:
+        prepared, parts = self.prepared, dict[str, list[Tensor]]()
+        with prepared.as_in_a_file():
+            for batch in self.batches:
+                plan = prepared.plan_for(batch)
+                given = prepared.root.map(lambda _, x: x.clone(), batch)
+                run = FloatPass(prepared, plan, prepared.root).run if in_float else None
+                result = run(given) if run else prepared.model(*given.args, **given.kwargs)
+                for name, value in plain_tensors(result).items():
+                    if name in plan.outputs:
+                        parts.setdefault(name, []).append(value.flatten().float())
+        return {name: torch.cat(values) for name, values in parts.items()}

@@ -1,0 +1,13 @@
+version: 1
+description: MLPerf Tiny's ResNet-8 on Fashion-MNIST. Needs --data.
+model: qat_recipes.models:resnet8
+data: qat_recipes.fashion_mnist:load
+batch_size: 64
+float:
+  epochs: 4
+  lr: 5e-3
+  weight_decay: 5e-2
+qat:
+  epochs: 1
+  lr: 3e-4
+  freeze_epochs: 0
