@@ -73,8 +73,8 @@ def _run(options: argparse.Namespace) -> None:
         return
     report, results = outcome
     rows = [(key, f"{x:.4f}" if isinstance(x, float) else str(x)) for key, x in results.items()]
-    print(f"{report}\n\n{tabulate(rows, colalign=('left', 'right'), disable_numparse=True)}")
-    print(f"Report: {out / 'report.html'}")
+    print(f"{report}\nPlots of each layer are in {out / 'report.html'}\n")
+    print(tabulate(rows, colalign=("left", "right"), disable_numparse=True))
     if results["mismatches"]:
         print("qat: warning: the file does not equal eval(). See qat.verify.", file=sys.stderr)
 

@@ -102,8 +102,9 @@ def _serve() -> None:
     replies.write(GREETING)
     replies.flush()
     interpreter = None
-    while sys.stdin.buffer.peek(1):
-        method, arguments = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        method, arguments = pickle.load(requests)
         failure, result = None, None
         try:
             if method == "load":

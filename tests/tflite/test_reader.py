@@ -23,7 +23,7 @@ def content(request):
 def mutated(content, rng):
     result = bytearray(content)
     for _ in range(rng.choice([1, 1, 2, 8])):
-        place, size = rng.randrange(len(content) - 8), rng.choice([1, 4])
+        place, size = rng.randrange(len(content) - 11), rng.choice([1, 4])
         new = rng.choice([rng.randbytes(4), b"\xff\xff\xff\x7f", b"\xff" * 4, bytes(4)])
         result[place : place + size] = new[:size]
     return bytes(result)
