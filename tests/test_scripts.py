@@ -201,6 +201,7 @@ def test_compiling_makes_one_graph_and_then_no_more():
     graphs, x = [], images()
     model = qat.prepare(small_cnn(), x)
     twin = copy.deepcopy(model)
+    twin[0].register_forward_hook(lambda *_: None)  # keeps the layout and kernels that are traced
     compiled = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     trained(compiled, x, steps=2)
     count = len(graphs)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qat.errors import QatError, QatWarning
+from qat.errors import QatWarning
 from qat.ops.recurrent.cell import MOST_UNROLLED_STEPS, choose_form, form_at
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import Pack, Unpack
@@ -127,12 +127,7 @@ def make_report(
 def _arena(content: bytes) -> tuple[int | None, list[str]]:
     if "micro" not in installed():
         return None, ["the arena is not measured, since the tflite-micro package is not installed"]
-    try:
-        return measure_arena(content), []
-    except QatError as error:
-        note = f"the arena is not measured. {error}"
-        warnings.warn(note, QatWarning, stacklevel=4)
-        return None, [note]
+    return measure_arena(content), []
 
 
 def _recurrent_notes(prepared: Prepared, lowered: Lowered) -> list[str]:

@@ -3,14 +3,14 @@
 import copy
 import glob
 import numbers
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qat.batches import each_batch, last_seen
+from qat.batches import each_batch, float_type, last_seen
 from qat.config import Config, Rule, assign_rules
 from qat.deploy.exporting import build_file
 from qat.deploy.streaming import find_timeline
@@ -43,8 +43,11 @@ def search(
         raise QatError(f"expected a torch.nn.Module, not {type(model).__name__}")
     if not isinstance(config, (Config, type(None))):
         raise QatError(f"config must be a qat.Config, not {type(config).__name__}")
-    trials = _Trials(unwrapped(model), batches, config, streaming)
-    error, size = trials.error(()), trials.size(())
+    try:
+        trials = _Trials(unwrapped(model), batches, config, streaming)
+        error, size = trials.error(()), trials.size(())
+    except (RuntimeError, IndexError) as failure:
+        raise QatError(f"forward fails on the batches, or at batch 1: {failure}") from failure
     if size <= max_bytes:
         return trials.config(())
     costs, savings = {}, {}
@@ -77,6 +80,12 @@ def _cheapest(costs: dict[str, float], savings: dict[str, int], needed: float) -
     return best[1000][2] if 1000 in best else tuple(costs)
 
 
+def _globs(rule: Rule, modules: Mapping[str, nn.Module]) -> list[str]:
+    if isinstance(rule.match, str):
+        return [rule.match]
+    return [glob.escape(path) for path, module in modules.items() if isinstance(module, rule.match)]
+
+
 class _Trials:
     """A copy of the model, tried with int4 weights in one set of modules after another."""
 
@@ -89,9 +98,12 @@ class _Trials:
         self.prepared = prepared = prepared_state(model)
         self.base = replace(config or prepared.config, weights="int8")
         self.rules = assign_rules(self.base, prepared.modules)
-        self.paths: list[str] = []
+        self.leaders: dict[str, str] = {}  # modules that share weights are tried as one
         self._configure(())
-        self.batches = list(each_batch(prepared, batches))
+        self.batches = [
+            prepared.root.map(lambda _, x: x.to(float_type(prepared, x)), batch)
+            for batch in each_batch(prepared, batches)
+        ]
         prepared.plan_for(self.batches[0])
         self.example = last_seen(prepared)
         self.timeline = find_timeline(prepared, self.example) if streaming else None
@@ -104,12 +116,26 @@ class _Trials:
             and layer.quantized
             and OPS[layer.op].has_weights
         )
-        self.paths = [path for path in owners if not self.rules.get(path, Rule("")).weights]
+        first_owner: dict[Tensor | str, str] = {}
+        for path in owners:
+            if not self.rules.get(path, Rule("")).weights:
+                matrices = (p for p in prepared.modules[path].parameters(False) if p.dim() > 1)
+                self.leaders[path] = first_owner.setdefault(next(matrices, path), path)
+        self.paths = list(first_owner.values())
         self.expected = self._outputs(in_float=True)
         self._calibrated: Config | None = None
 
     def config(self, narrow: Collection[str]) -> Config:
-        """A rule reaches all that lies inside its module, so those inside come first."""
+        """A rule reaches all that lies inside its module, so those inside come first.
+
+        Rules by class become rules by name, which YAML can hold.
+        """
+        narrow = {path for path, leader in self.leaders.items() if leader in narrow}
+        given = [
+            replace(rule, match=match)
+            for rule in self.base.rules
+            for match in _globs(rule, self.prepared.modules)
+        ]
         rules: dict[str, Rule] = {}
         ends: dict[str, Rule] = {}  # what the new rules so far make of each module
         for path in self.prepared.modules:
@@ -121,7 +147,7 @@ class _Trials:
             if path in narrow or inherited is not None:
                 ends[path] = wanted
         inner_first = sorted(rules, key=lambda path: -path.count(".") - bool(path))
-        return replace(self.base, rules=[*map(rules.__getitem__, inner_first), *self.base.rules])
+        return replace(self.base, rules=[*map(rules.__getitem__, inner_first), *given])
 
     def is_possible(self, path: str) -> bool:
         self._configure([path])

@@ -1,4 +1,4 @@
-"""The Numba back end."""
+"""The Numba back end of fake quantization."""
 
 import numba
 import numpy as np
@@ -6,13 +6,18 @@ import torch
 from numpy import float32, int32, ndarray
 from torch import Tensor
 
-from qat.kernels.cpu_scalars import as_array, from_rank, narrow, to_rank, widen
-from qat.kernels.cpu_threads import launch
+from qat.kernels.cpu_scalars import (
+    as_array,
+    clamp,
+    finite_range,
+    narrow,
+    nearest,
+    no_ranks,
+    to_rank,
+    widen,
+)
+from qat.kernels.cpu_threads import inner, serial, share, summing, threaded
 from qat.kernels.memory import elementwise_buffers, laid_out_as, prefer_huge_pages
-
-# Python's error model would test every divisor for zero, which stops vectorization.
-_serial = numba.njit(cache=True, nogil=True, error_model="numpy")
-_parallel = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=True)
 
 
 def fake_quantize(
@@ -20,16 +25,14 @@ def fake_quantize(
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, result, passes, run = elementwise_buffers(x, axis)
     prefer_huge_pages(result)
-    arrays = as_array(x), as_array(result), as_array(passes), grids.detach().numpy()
-    seen = launch(_quantize_all, _quantize_in_parallel, x.numel(), *arrays, run, low, high)
-    return result, passes, torch.from_numpy(seen)
+    arrays = as_array(x), as_array(result), as_array(passes), grids.numpy(force=True)
+    return result, passes, torch.from_numpy(_quantize(x.numel(), *arrays, run, low, high))
 
 
 def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     result = torch.empty_like(gradient)
     prefer_huge_pages(result)
-    arrays = as_array(gradient), as_array(passes), as_array(result)
-    launch(_mask, _mask_in_parallel, gradient.numel(), *arrays)
+    _mask(gradient.numel(), as_array(gradient), as_array(passes), as_array(result))
     return result
 
 
@@ -38,11 +41,21 @@ def step_gradient(
 ) -> tuple[Tensor, Tensor]:
     x, result, _, run = elementwise_buffers(x, axis)
     arrays = as_array(laid_out_as(x, gradient)), as_array(x), as_array(result), grids.numpy()
-    total = launch(_step_all, _step_in_parallel, x.numel(), *arrays, run, low, high)
-    return result, grids.new_tensor(total)
+    return result, grids.new_tensor(_step(x.numel(), *arrays, run, low, high))
 
 
-@_serial
+@inner
+def rounded(
+    clamped: float32, scale: float32, lowest: float32, highest: float32
+) -> tuple[float32, bool]:
+    """The value on the grid, and whether it stayed within the grid's ends."""
+    level = nearest(clamped / scale)
+    kept = clamp(level, lowest, highest)
+    rounds = abs(clamped) < (float32(np.inf) if scale != 0 else float32(0))
+    return kept * scale if rounds else clamped, (kept == level) | (not rounds)
+
+
+@inner
 def _quantize_run(
     x: ndarray, result: ndarray, passes: ndarray, grid: ndarray, low: float32, high: float32
 ) -> tuple[int32, int32]:
@@ -50,74 +63,17 @@ def _quantize_run(
     least, greatest = int32(2**31 - 1), int32(-(2**31))
     for i in range(len(x)):
         value = widen(x[i])
-        clamped = low if value < low else value
-        clamped = high if clamped > high else clamped
-        steps = clamped / scale
-        # Adding the float just below one half rounds ties away from zero, and nothing else wrongly.
-        level = np.trunc(steps + np.copysign(float32(0.49999997), steps))
-        kept = lowest if level < lowest else level
-        kept = highest if kept > highest else kept
-        rounds = (abs(clamped) < float32(np.inf)) & (scale != 0)
-        result[i] = narrow(kept * scale if rounds else clamped, result)
-        passes[i] = (value > low) & (value < high) & ((kept == level) | (not rounds))
+        clamped = clamp(value, low, high)
+        real, is_inside = rounded(clamped, scale, lowest, highest)
+        result[i] = narrow(real, result)
+        passes[i] = (value > low) & (value < high) & is_inside
         rank = to_rank(clamped)
         least, greatest = min(least, rank), max(greatest, rank)
     return least, greatest
 
 
-@_serial
-def _quantize_span(
-    x: ndarray,
-    result: ndarray,
-    passes: ndarray,
-    grids: ndarray,
-    run: int,
-    low: float,
-    high: float,
-    start: int,
-    stop: int,
-    ranks: ndarray,
-) -> None:
-    ranks[:, 0], ranks[:, 1] = 2**31 - 1, -(2**31)
-    while start < stop:
-        channel = start // run % len(grids)
-        end = min(stop, (start // run + 1) * run)
-        part = slice(start, end)
-        least, greatest = _quantize_run(
-            x[part], result[part], passes[part], grids[channel], float32(low), float32(high)
-        )
-        ranks[channel, 0] = min(ranks[channel, 0], least)
-        ranks[channel, 1] = max(ranks[channel, 1], greatest)
-        start = end
-
-
-@_serial
-def _merge(ranks: ndarray) -> ndarray:
-    """Each channel's range, from the [threads, channels, 2] ranks that the threads saw."""
-    seen = np.empty((ranks.shape[1], 2), float32)
-    for channel in range(len(seen)):
-        least, greatest = ranks[0, channel, 0], ranks[0, channel, 1]
-        for thread in range(1, len(ranks)):
-            least = min(least, ranks[thread, channel, 0])
-            greatest = max(greatest, ranks[thread, channel, 1])
-        low, high = from_rank(least), from_rank(greatest)
-        finite = np.isfinite(low) and np.isfinite(high)
-        seen[channel, 0] = low if finite else np.nan
-        seen[channel, 1] = high if finite else np.nan
-    return seen
-
-
-@_serial
-def _quantize_all(
-    x: ndarray, result: ndarray, passes: ndarray, grids: ndarray, run: int, low: float, high: float
-) -> ndarray:
-    ranks = np.empty((1, len(grids), 2), int32)
-    _quantize_span(x, result, passes, grids, run, low, high, np.int64(0), len(x), ranks[0])
-    return _merge(ranks)
-
-
-@_parallel
-def _quantize_in_parallel(
+@threaded
+def _quantize(
     threads: int,
     x: ndarray,
     result: ndarray,
@@ -127,35 +83,35 @@ def _quantize_in_parallel(
     low: float,
     high: float,
 ) -> ndarray:
-    ranks = np.empty((threads, len(grids), 2), int32)
+    ranks = no_ranks(threads, len(grids))
     for thread in numba.prange(threads):
-        start, stop = _share(len(x), threads, thread)
-        _quantize_span(x, result, passes, grids, run, low, high, start, stop, ranks[thread])
-    return _merge(ranks)
+        start, stop = share(len(x), threads, thread)
+        while start < stop:
+            channel, end = start // run % len(grids), min(stop, (start // run + 1) * run)
+            arrays = x[start:end], result[start:end], passes[start:end], grids[channel]
+            least, greatest = _quantize_run(*arrays, float32(low), float32(high))
+            ranks[thread, channel, 0] = min(ranks[thread, channel, 0], least)
+            ranks[thread, channel, 1] = max(ranks[thread, channel, 1], greatest)
+            start = end
+    return finite_range(ranks)
 
 
-@_serial
-def _mask(gradient: ndarray, passes: ndarray, result: ndarray) -> None:
+@inner
+def _mask_run(gradient: ndarray, passes: ndarray, result: ndarray) -> None:
     zero = narrow(float32(0), result)
     for i in range(len(gradient)):
         value = gradient[i]
         result[i] = value if passes[i] else zero
 
 
-@_parallel
-def _mask_in_parallel(threads: int, gradient: ndarray, passes: ndarray, result: ndarray) -> None:
+@threaded
+def _mask(threads: int, gradient: ndarray, passes: ndarray, result: ndarray) -> None:
     for thread in numba.prange(threads):
-        start, stop = _share(len(gradient), threads, thread)
-        _mask(gradient[start:stop], passes[start:stop], result[start:stop])
+        start, stop = share(len(gradient), threads, thread)
+        _mask_run(gradient[start:stop], passes[start:stop], result[start:stop])
 
 
-@_serial
-def _share(count: int, threads: int, thread: int) -> tuple[np.int64, np.int64]:
-    index = np.int64(thread)  # prange counts in uint64, which mixes with int64 to give floats
-    return count * index // threads, count * (index + 1) // threads
-
-
-@numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc"})
+@summing
 def _dot(first: ndarray, second: ndarray) -> float32:
     total = float32(0)
     for i in range(len(second)):
@@ -163,70 +119,24 @@ def _dot(first: ndarray, second: ndarray) -> float32:
     return total
 
 
-@_serial
+@serial
 def _step_run(
-    gradient: ndarray,
-    x: ndarray,
-    result: ndarray,
-    slopes: ndarray,
-    grid: ndarray,
-    low: float32,
-    high: float32,
-) -> None:
+    gradient: ndarray, x: ndarray, result: ndarray, grid: ndarray, low: float32, high: float32
+) -> float32:
     scale, lowest, highest = grid[0], grid[1], grid[2]
-    zero = narrow(float32(0), result)
+    zero, slopes = narrow(float32(0), result), np.empty(len(x), float32)
     for i in range(len(x)):
         value, upstream = widen(x[i]), gradient[i]
-        clamped = low if value < low else value
-        clamped = high if clamped > high else clamped
-        steps = clamped / scale
-        level = np.trunc(steps + np.copysign(float32(0.49999997), steps))
-        kept = lowest if level < lowest else level
-        kept = highest if kept > highest else kept
-        rounds = (abs(clamped) < float32(np.inf)) & (scale != 0)
-        passes = (value > low) & (value < high) & ((kept == level) | (not rounds))
-        result[i] = upstream if passes else zero
-        slope = kept * scale - (clamped if kept == level else float32(0))
-        slopes[i] = slope if rounds else float32(0)
+        clamped = clamp(value, low, high)
+        real, is_inside = rounded(clamped, scale, lowest, highest)
+        result[i] = upstream if (value > low) & (value < high) & is_inside else zero
+        slope = real - clamped if is_inside else real
+        slopes[i] = slope if abs(clamped) < float32(np.inf) else float32(0)
+    return _dot(gradient, slopes)
 
 
-@_serial
-def _step_span(
-    gradient: ndarray,
-    x: ndarray,
-    result: ndarray,
-    grids: ndarray,
-    run: int,
-    low: float,
-    high: float,
-    start: int,
-    stop: int,
-) -> float:
-    total, slopes = 0.0, np.empty(2048, float32)  # summed while they are in the cache
-    while start < stop:
-        end = min(stop, (start // run + 1) * run, start + len(slopes))
-        part, grid = slice(start, end), grids[start // run % len(grids)]
-        _step_run(gradient[part], x[part], result[part], slopes, grid, float32(low), float32(high))
-        total += _dot(gradient[part], slopes[: end - start])
-        start = end
-    return total
-
-
-@_serial
-def _step_all(
-    gradient: ndarray,
-    x: ndarray,
-    result: ndarray,
-    grids: ndarray,
-    run: int,
-    low: float,
-    high: float,
-) -> float:
-    return _step_span(gradient, x, result, grids, run, low, high, np.int64(0), len(x))
-
-
-@_parallel
-def _step_in_parallel(
+@threaded
+def _step(
     threads: int,
     gradient: ndarray,
     x: ndarray,
@@ -238,6 +148,12 @@ def _step_in_parallel(
 ) -> float:
     total = 0.0
     for thread in numba.prange(threads):
-        start, stop = _share(len(x), threads, thread)
-        total += _step_span(gradient, x, result, grids, run, low, high, start, stop)
+        start, stop = share(len(x), threads, thread)
+        while start < stop:
+            end = min(stop, (start // run + 1) * run, start + 2048)  # summed while in the cache
+            arrays = gradient[start:end], x[start:end], result[start:end]
+            total += _step_run(
+                *arrays, grids[start // run % len(grids)], float32(low), float32(high)
+            )
+            start = end
     return total

@@ -10,7 +10,10 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy import float32, ndarray
 from torch import Tensor
+
+from qat.kernels.cpu_threads import inner, serial
 
 _CARRIERS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 _I16, _I32, _HALF, _FLOAT = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
@@ -79,3 +82,64 @@ def from_rank(_: Any, rank: Any) -> Any:
         return builder.bitcast(_flip_negative(builder, arguments[0]), _FLOAT)
 
     return types.float32(types.int32), generate
+
+
+@intrinsic
+def shift_right_32(_: Any, x: Any, bits: Any) -> Any:
+    """Numba's own shift is of 64 bits, which AVX2 lacks."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ashr(*arguments)
+
+    return types.int32(types.int32, types.int32), generate
+
+
+@inner
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    """By comparisons, which keep NaN."""
+    x = low if x < low else x
+    return high if x > high else x
+
+
+@inner
+def nearest(x: float32) -> float32:
+    """Adding the float just below one half rounds ties away from zero, and nothing else wrongly."""
+    return np.trunc(x + np.copysign(float32(0.49999997), x))
+
+
+@serial
+def no_ranks(threads: int, channels: int) -> ndarray:
+    """Room for the least and greatest rank that each thread sees in each channel."""
+    ranks = np.empty((threads, channels, 2), np.int32)
+    for thread in range(threads):
+        for channel in range(channels):
+            ranks[thread, channel, 0], ranks[thread, channel, 1] = 2**31 - 1, -(2**31)
+    return ranks
+
+
+@serial
+def finite_range(ranks: ndarray) -> ndarray:
+    """Each channel's range, or NaN if any of its values was not finite."""
+    seen = np.empty((ranks.shape[1], 2), float32)
+    for channel in range(len(seen)):
+        least, greatest = ranks[0, channel, 0], ranks[0, channel, 1]
+        for thread in range(1, len(ranks)):
+            least = min(least, ranks[thread, channel, 0])
+            greatest = max(greatest, ranks[thread, channel, 1])
+        low, high = from_rank(least), from_rank(greatest)
+        finite = np.isfinite(low) and np.isfinite(high)
+        seen[channel, 0] = low if finite else np.nan
+        seen[channel, 1] = high if finite else np.nan
+    return seen
+
+
+@serial
+def repeated(rows: ndarray) -> ndarray:
+    """Rows of per-channel values, repeated until a loop along them fills the vector registers."""
+    count, channels = rows.shape
+    result = np.empty((count, channels * -(-512 // channels)), rows.dtype)
+    for row in range(count):
+        for start in range(0, result.shape[1], channels):
+            for channel in range(channels):
+                result[row, start + channel] = rows[row, channel]
+    return result

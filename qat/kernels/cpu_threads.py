@@ -1,8 +1,10 @@
 """Runs Numba kernels on as many threads as PyTorch uses."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -16,6 +18,34 @@ GRAIN = 32768
 _pool = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
+
+
+# Python's error model would test every divisor for zero, which stops vectorization.
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
+serial = numba.njit(**_OPTIONS)
+# With no reference counting, a view is free. With no entry from Python, they compile much sooner.
+_INNER = {**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inner = numba.njit(**_INNER)
+summing = numba.njit(**_INNER, fastmath={"reassoc"})
+
+
+def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function(threads, *arguments)`, which loops over `prange(threads)`, both ways.
+
+    The result is called with the number of elements in place of `threads`.
+    """
+    twin = FunctionType(function.__code__, function.__globals__)
+    twin.__qualname__ = f"{function.__qualname__}_in_parallel"  # which names its cache
+    alone = functools.partial(serial(function), 1)
+    return functools.partial(launch, alone, numba.njit(**_OPTIONS, parallel=True)(twin))
+
+
+@inner
+def share(count: int, threads: int, thread: int, unit: int = 1) -> tuple[int, int]:
+    """A thread's part of `count` items, which starts at a multiple of `unit`."""
+    index = numba.int64(thread)  # prange counts in uint64, which mixes with int64 to give floats
+    units = -(-count // unit)
+    return units * index // threads * unit, min(count, units * (index + 1) // threads * unit)
 
 
 def launch(

@@ -25,7 +25,8 @@ def flat(x: Tensor) -> Tensor:
 
 
 def laid_out_as(like: Tensor, x: Tensor) -> Tensor:
-    if x.stride() == like.stride():
+    pairs = zip(x.shape, x.stride(), like.stride(), strict=True)
+    if x.stride() == like.stride() or all(size == 1 or own == other for size, own, other in pairs):
         return x
     return torch.empty_like(like, dtype=x.dtype).copy_(x)
 

@@ -28,7 +28,7 @@ ACTIVATION_SCALE_FLOOR = 2.0**-24
 # Keeps the bias scale, a product of two scales, far from float32's smallest number.
 WEIGHT_SCALE_FLOOR = 2.0**-40
 # Rounding at most doubles a weight, so sums within this before rounding fit in int32 after it.
-_ACCUMULATOR_BUDGET = 2.0**30 - 2.0**12
+ACCUMULATOR_BUDGET = 2.0**30 - 2.0**12
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def weight_scales(
     an int16 input, pass the scale that int8 would have: its int64 sums then have room to spare.
     """
     worst_sum = bias.abs() / input_scale + INT8_STEPS * mass
-    scales = torch.maximum(peak / weight_limit(bits), worst_sum / _ACCUMULATOR_BUDGET)
+    scales = torch.maximum(peak / weight_limit(bits), worst_sum / ACCUMULATOR_BUDGET)
     scales = scales.clamp(min=WEIGHT_SCALE_FLOOR)
     return scales if per_channel else scales.amax(0, keepdim=True)
 

@@ -24,13 +24,13 @@ def rescale(sums: Tensor, multiplier: Tensor | float) -> Tensor:
 
 def rescale_coarsely(x: Tensor, multiplier: float) -> Tensor:
     """By a multiplier of 8 fraction bits, ties upward."""
-    return (x * round(256 * multiplier) + 128) >> 8
+    return (x.long() * round(256 * multiplier) + 128) >> 8
 
 
 def weighted_sum(first: Tensor, second: Tensor, factors: tuple[float, float]) -> Tensor:
     shift = 21 - math.frexp(max(map(abs, factors)))[1]
     a, b = (round(factor * 2**shift) for factor in factors)
-    return (first * a + second * b + (1 << (shift - 1))) >> shift
+    return (first.long() * a + second.long() * b + (1 << (shift - 1))) >> shift
 
 
 def reduce(sums: Tensor, count: int, share: float, source: Quantization, q: Quantization) -> Tensor:

@@ -37,7 +37,10 @@ class FixedRange(Op):
 
 
 def off_special_scales(builder: Builder, x: graph.Tensor) -> graph.Tensor:
-    """At two int16 scales, the default interpreter has a sigmoid and a tanh of another kind."""
+    """The input of a sigmoid or tanh, at a scale that the int16 kernels get right."""
+    if x.dtype == "int16" and x.q.scale > 1:  # their rescaling would overflow
+        return builder.convert(Value.stored(x), Quantization((1.0,), bits=16)).tensor
+    # At two scales, the default interpreter has kernels of another kind.
     if builder.target == "xnnpack" and x.dtype == "int16" and special_scale(x.q.scale, True):
         return builder.convert(Value.stored(x), x.q.widened_to(x.q.scale * 1.002)).tensor
     return x
@@ -45,6 +48,7 @@ def off_special_scales(builder: Builder, x: graph.Tensor) -> graph.Tensor:
 
 class Sigmoid(FixedRange):
     operator = runtime.Logistic()
+    is_elementwise = True
 
     def compute(self, call: Call) -> Tensor:
         return call.operands[0].sigmoid()
@@ -52,6 +56,7 @@ class Sigmoid(FixedRange):
 
 class Tanh(FixedRange):
     operator = runtime.Tanh()
+    is_elementwise = True
     is_probability = False
 
     def compute(self, call: Call) -> Tensor:
@@ -77,6 +82,9 @@ class Softmax(FixedRange):
             # There, the int8 kernel is another one on each kind of processor.
             wide = Quantization((x.q.scale / 128,), bits=16).widened_to(ACTIVATION_SCALE_FLOOR)
             x, output = builder.convert(Value.stored(x), wide).tensor, self.fixed_at(16)
+        if self is NORMALIZE and len(x.shape) > 4:  # the kernel's limit
+            rows = builder.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
+            return builder.reshape(builder.emit(self.operator, [rows], rows.shape, output), x.shape)
         return builder.emit(self.operator, [x], x.shape, output)
 
 

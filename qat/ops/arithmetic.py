@@ -17,6 +17,7 @@ from qat.tflite.ops import arithmetic as runtime
 class Binary(Op):
     """Two operands; or one, with a Python number and its position as the settings."""
 
+    is_elementwise = True
     operator: Operator
 
     def combine(self, first: Any, second: Any) -> Tensor:

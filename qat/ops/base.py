@@ -14,6 +14,7 @@ from qat.numerics.scales import Format, Quantization
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 from qat.tflite.ops.activations import INT16_UNIT
+from qat.tflite.ops.movement import MOST_AXES
 
 LITERT = "reference", "xnnpack"
 
@@ -39,7 +40,9 @@ class Op:
     # Whether the backward pass reads the operands, which an in-place spelling overwrites.
     saves_operands = False
     has_weights = False
+    is_elementwise = False  # whether one function takes each element of the operands to the result
     takes_integers = False
+    most_axes = MOST_AXES
     has_integer_form = True
     targets: tuple[str, ...] = (*LITERT, "micro")
     int16_targets = targets

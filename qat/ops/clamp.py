@@ -22,7 +22,7 @@ def compose(first: Bounds, then: Bounds) -> Bounds:
 class Clamp(Op):
     """Settings are the two bounds."""
 
-    saves_operands = True
+    saves_operands = is_elementwise = True
 
     def compute(self, call: Call) -> Tensor:
         low, high = call.settings

@@ -16,7 +16,7 @@ from qat.tflite.layout import Value
 class Div(Op):
     """The divisor is the last operand. With only one, the setting is the number to divide."""
 
-    saves_operands = is_singular = True
+    saves_operands = is_elementwise = is_singular = True
     int16_targets = ()
     inner_formats = (Format.INT8,)
 

@@ -18,6 +18,8 @@ _EVERYTHING = None, None, None
 class Index(Movement):
     """The settings index each axis by a number or by (start, stop, step). None adds an axis."""
 
+    most_axes = 8
+
     def compute(self, call: Call) -> Tensor:
         return call.operands[0][_as_index(call.settings)]
 
@@ -53,6 +55,8 @@ def _as_index(settings: tuple[Any, ...]) -> tuple[Any, ...]:
 
 class Permute(Movement):
     """The settings are the axes."""
+
+    most_axes = 8
 
     def compute(self, call: Call) -> Tensor:
         return call.operands[0].permute(call.settings)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import INT16_MAX, Format, Quantization, shift_safe_scale
+from qat.numerics.scales import INT16_MAX, Quantization
+from qat.ops.arithmetic import MUL
 from qat.ops.base import Call, Lowering, Op, spelled
 from qat.ops.constants import require_finite
 from qat.tflite import graph, ops
@@ -15,8 +17,9 @@ from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
 
-_VARIANCE_HEADROOM = 2  # over the observed greatest, since training does not model its saturation
-_LEAST_VARIANCE = 16  # the level below which its inverse root saturates
+# LiteRT's int16 RSQRT is a table with a knot every 128 levels, and is of no use below the first.
+_FIRST_KNOT = 128 / INT16_MAX
+_HEADROOM = 1.2  # for that table's error near the knot
 
 
 class LayerNorm(Op):
@@ -24,7 +27,6 @@ class LayerNorm(Op):
 
     absorbs_clamp = False
     has_weights = True
-    inner_formats = (Format.INT16,)
 
     def __init__(self, name: str, centres: bool) -> None:
         super().__init__(name)
@@ -36,53 +38,102 @@ class LayerNorm(Op):
             return F.layer_norm(x, x.shape[-count:], weight, bias, eps)
         return F.rms_norm(x, list(x.shape[-count:]), weight, eps)
 
-    def inner_values(self, call: Call) -> list[Tensor]:
-        rows, eps = call.operands[0].detach().flatten(-call.settings[0]).float(), call.settings[1]
-        centred = rows - rows.mean(-1, keepdim=True) if self.centres else rows
-        return [(centred.square().mean(-1) + eps) * _VARIANCE_HEADROOM]
-
     def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,), (count, eps), is_integer = job.operands, job.layer.settings, job.output is not None
-        size = math.prod(x.shape[-count:])
+        (x,), (count, eps), (weight, bias) = job.operands, job.layer.settings, job.parameters
+        size, e = math.prod(x.shape[-count:]), _Emitter(builder, job.output is not None)
         source = builder.arrange(x.reshaped((*x.shape[:-count], size)))
-        column = (*source.shape[:-1], 1)
-
-        def at(scale: float) -> Quantization | None:
-            return Quantization((scale,), bits=16) if is_integer else None
-
-        def emit(operator: Operator, scale: float, *inputs: graph.Tensor) -> graph.Tensor:
-            shape = column if isinstance(operator, ops.Mean) else inputs[0].shape
-            return builder.emit(operator, inputs, shape, at(scale), helper=True)
-
-        def constant(name: str, real: Tensor, scale: float) -> graph.Tensor:
-            require_finite(builder, real)
-            real, q = real.detach().float().flatten(), at(scale)
-            return builder.constant(f"{builder.scope}.{name}", q.quantize(real) if q else real, q)
-
         # Room for a difference from the mean, which may span the input's whole range.
-        step = source.q.scale * 2.0 ** (source.q.bits - 15) if is_integer else 1
-        centred = builder.convert(Value.stored(source), at(step)).tensor
-        axes = builder.indices("axes", [len(column) - 1])
+        reach = source.q.scale * 2.0 ** (source.q.bits - 15) * INT16_MAX if job.output else 1
+        centred = builder.convert(Value.stored(source), e.up_to(reach)).tensor
         if self.centres:
-            centred = emit(ops.Sub(), step, centred, emit(ops.Mean(True), step, centred, axes))
-        squares = emit(ops.Mul(), step**2 * 2**15, centred, centred)
-        least = shift_safe_scale(INT16_MAX * size, step**2 * 2**15 / size)
-        unit = max(job.inner[0].scale, least) if is_integer else 1
-        variance = emit(ops.Mean(True), unit, squares, axes)
-        if not is_integer or eps >= unit / 2:
-            variance = emit(ops.Add(), unit, variance, builder.scalar("eps", eps, at(unit)))
-        inverse = emit(ops.Rsqrt(), (_LEAST_VARIANCE * unit) ** -0.5 / INT16_MAX, variance)
-        result = emit(ops.Mul(), math.sqrt(size) / INT16_MAX, centred, inverse)
+            centred = e.emit(ops.Sub(), reach, centred, e.mean(centred, reach))
+        if job.output:
+            result = _normalize_integers(e, centred, reach, eps)
+        else:
+            variance = e.plus(e.mean(e.times(centred, centred, 1), 1), eps, 1)
+            result = e.times(centred, e.emit(ops.Rsqrt(), 1, variance), 1)
 
-        weight, bias = job.parameters
-        reach = INT16_MAX if job.output is None else job.output.scale * job.output.reach
-        step = (reach + (0 if bias is None else float(bias.abs().max()))) / INT16_MAX
+        require_finite(builder, weight)
+        require_finite(builder, bias)
+        reach = job.output.scale * job.output.reach if job.output else 1
+        reach += 0 if bias is None else float(bias.abs().max())
         weight = torch.ones(1) if weight is None else weight
         peak = max(float(weight.abs().max()), 2.0**-20)
-        result = emit(ops.Mul(), step, result, constant("weight", weight, peak / INT16_MAX))
+        result = e.times(result, e.constant("weight", weight, peak), reach)
         if bias is not None:
-            result = emit(ops.Add(), step, result, constant("bias", bias, step))
+            result = e.emit(ops.Add(), reach, result, e.constant("bias", bias, reach))
         return builder.convert(Value.stored(result), job.output).reshaped(x.shape)
+
+
+@dataclass
+class _Emitter:
+    """Each result is int16 up to a given `reach`, or else float."""
+
+    builder: Builder
+    is_integer: bool
+
+    def up_to(self, reach: float) -> Quantization | None:
+        return Quantization((reach / INT16_MAX,), bits=16) if self.is_integer else None
+
+    def emit(self, operator: Operator, reach: float, *inputs: graph.Tensor) -> graph.Tensor:
+        return self.builder.emit(operator, inputs, inputs[0].shape, self.up_to(reach), helper=True)
+
+    def constant(self, name: str, real: Tensor, reach: float) -> graph.Tensor:
+        real, q = real.detach().float().flatten(), self.up_to(reach)
+        return self.builder.constant(
+            f"{self.builder.scope}.{name}", q.quantize(real) if q else real, q
+        )
+
+    def times(self, x: graph.Tensor, factor: graph.Tensor, reach: float) -> graph.Tensor:
+        least = MUL.least_scale(x.q, factor.q) * INT16_MAX if self.is_integer else 0
+        return self.emit(ops.Mul(), max(reach, least), x, factor)
+
+    def plus(self, x: graph.Tensor, number: float, reach: float) -> graph.Tensor:
+        term = self.builder.scalar("floor", number, self.up_to(reach))
+        return self.emit(ops.Add(), reach, x, term)
+
+    def mean(self, x: graph.Tensor, reach: float) -> graph.Tensor:
+        return self._reduce(ops.Mean(True), x, self.up_to(reach))
+
+    def peak(self, x: graph.Tensor) -> graph.Tensor:
+        builder, (*rows, size) = self.builder, x.shape
+        x = builder.emit(ops.Abs(), [x], x.shape, x.q, helper=True)
+        if builder.target != "micro":
+            return self._reduce(ops.ReduceMax(True), x, x.q)
+        image, count = builder.reshape(x, (1, math.prod(rows), size, 1)), math.prod(rows)
+        pool = ops.MaxPool2d(filter_width=size)  # there, REDUCE_MAX has no int16 kernel
+        peaks = builder.emit(pool, [image], (1, count, 1, 1), x.q, helper=True)
+        return builder.reshape(peaks, (*rows, 1))
+
+    def _reduce(self, operator: Operator, x: graph.Tensor, q: Quantization | None) -> graph.Tensor:
+        inputs = [x, self.builder.indices("axes", [len(x.shape) - 1])]
+        return self.builder.emit(operator, inputs, (*x.shape[:-1], 1), q, helper=True)
+
+    def rough_rsqrt(self, x: graph.Tensor, floor: float, reach: float) -> graph.Tensor:
+        """Of `x + floor`, to within a few percent."""
+        shifted = self.plus(x, floor, reach + floor)
+        return self.emit(ops.Rsqrt(), math.sqrt(_HEADROOM / floor), shifted)
+
+
+def _normalize_integers(e: _Emitter, x: graph.Tensor, reach: float, eps: float) -> graph.Tensor:
+    """Squares of int16 would lose every row that is far quieter than the loudest.
+
+    So each row is first scaled to a peak near 1. That gain may be rough, as the norm undoes it.
+    """
+    floor, root_size = max(reach * _FIRST_KNOT, math.sqrt(eps)), math.sqrt(x.shape[-1])
+    root = e.rough_rsqrt(e.peak(x), floor, reach)
+    gain = e.times(root, root, _HEADROOM / floor)
+    x, most = e.times(x, gain, _HEADROOM), _HEADROOM**2
+    variance = e.mean(e.times(x, x, most), most)
+    if eps / floor**2 > 1 / INT16_MAX:
+        weight = e.builder.scalar("eps", eps, e.up_to(eps))
+        share = e.times(e.times(gain, gain, most / floor**2), weight, most)
+        variance = e.emit(ops.Add(), most, variance, share)
+    # The table again, on what its rough first answer leaves, which is near 1.
+    first = e.rough_rsqrt(variance, most * _FIRST_KNOT, most)
+    rest = e.times(e.times(variance, first, most), first, most)
+    inverse = e.times(first, e.emit(ops.Rsqrt(), 12, rest), 2 * max(root_size, 16))
+    return e.times(x, inverse, min(root_size, reach / math.sqrt(eps or 1e-30)))
 
 
 LAYER_NORM, RMS_NORM = LayerNorm("layer_norm", True), LayerNorm("rms_norm", False)

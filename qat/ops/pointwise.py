@@ -29,7 +29,7 @@ class Pointwise(Op):
     """The settings are the function's other arguments, and the operator's options."""
 
     absorbs_clamp = False
-    saves_operands = True
+    saves_operands = is_elementwise = True
 
     def __init__(
         self, name: str, function: Callable[..., Tensor], operator: Callable[..., Operator] | None

@@ -45,6 +45,9 @@ class Labels(Generic[Label]):
         reference, label = self._labels.get(id(tensor), (None, None))
         return label if reference and reference() is tensor else None
 
+    def alive(self) -> list[Tensor]:
+        return [x for reference, _ in self._labels.values() if (x := reference()) is not None]
+
     def set(self, tensor: Tensor, label: Label) -> None:
         if self._tracing:
             self._labels[tensor] = label

@@ -25,7 +25,7 @@ class ExactPass(FakeQuantPass):
 
     def __init__(self, state: ModelState, plan: Plan, scope: Scope) -> None:
         super().__init__(state, plan, scope, strict=True)
-        self._exact: dict[int, Tensor] = {}
+        self.exact: dict[int, Tensor] = {}
 
     def run_input(self, step: Step, x: Tensor) -> Tensor:
         approximate = super().run_input(step, x)
@@ -45,10 +45,10 @@ class ExactPass(FakeQuantPass):
         if isinstance(call.op, Recurrent):
             return approximate
         if site.first and step.encoded_layer:
-            self._exact[step.index] = self._run_integers(step, call, approximate)
-        if not site.last or step.index not in self._exact:
+            self.exact[step.index] = self._run_integers(step, call, approximate)
+        if not site.last or step.index not in self.exact:
             return approximate
-        exact = self._exact[step.index] if self.checkpointed else self._exact.pop(step.index)
+        exact = self.exact[step.index] if self.checkpointed else self.exact.pop(step.index)
         return _in_place_of(approximate, exact)
 
     def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:

@@ -52,14 +52,15 @@ class Learned:
             self.parameter.data.copy_(self.held)
             self.held = None
 
-    def handles(self) -> dict[str, Tensor]:
-        """What takes each gradient with respect to the logarithm of a step.
+    def handle(self, name: str | None) -> Tensor | None:
+        """What takes the gradient with respect to the logarithm of a step.
 
         Dividing by the gain keeps SGD's update of that logarithm at its plain size. When frozen,
         the gradient is zero and not absent, because DistributedDataParallel waits for it.
         """
-        scaled = self.parameter.float() * ((self.held is None) / LEARNING_GAIN)
-        return dict(zip(self.places, scaled.unbind(), strict=True))
+        if name not in self.places:
+            return None
+        return self.parameter[self.places[name]].float() * ((self.held is None) / LEARNING_GAIN)
 
     def warn_of_strangers(self, names: Iterable[str]) -> None:
         if strangers := [name for name in names if name not in self.places]:

@@ -18,19 +18,22 @@ from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import PACK
 from qat.ops.shape import REQUANTIZE, TRANSPARENT
 from qat.ops.weighted import Weighted
+from qat.plan.deferring import Deferred
 from qat.plan.masks import is_shortcut
 from qat.plan.matching import Claim, Matcher
+from qat.plan.programs import Programs
 from qat.plan.ranges import Ranges
 from qat.plan.recompute import open_regions
 from qat.plan.recording import is_training_input
 from qat.plan.scope import Arguments, Interceptor, Owner, Scope
 from qat.plan.sites import Plan, Site, Step
-from qat.plan.structure import tensors_in
+from qat.plan.structure import map_tensors, tensors_in
 
 
 class ModelState(Owner, Protocol):
     config: Config
     ranges: Ranges
+    programs: Programs
     ranges_frozen: bool
     norm_frozen: bool
     rounds_every_output: bool
@@ -49,6 +52,8 @@ class Pass(Interceptor):
         self.matcher = Matcher(plan, strict)
         self.claim: Claim | None = None  # of the op being run
         self.checkpointed = False
+        self.deferred = Deferred(plan.looked_at)
+        self.rearranged = False  # whether a tensor lies otherwise in memory than it would in float
         # Called with each step's output.
         self.watch: Callable[[Step, Tensor], None] | None = None
         # The site of every covered op so far, and where in it a repeated run has got to.
@@ -65,6 +70,11 @@ class Pass(Interceptor):
 
     def run_other(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op that is no site."""
+        if self.rearranged and function in (Tensor.view, Tensor.view_as):
+            try:
+                return function(*args, **kwargs)
+            except RuntimeError:
+                args = args[0].contiguous(), *args[1:]
         return function(*args, **kwargs)
 
     @property
@@ -93,7 +103,15 @@ class Pass(Interceptor):
                 self.checkpointed = True
                 region.passes.append(self)
                 region.rerun = region.rerun or functools.partial(_repeat_calls, region.passes)
-        return self.intercept(self.enter, self.scope, self.scope.map(self._admit, arguments))
+        result = self.intercept(self._call, self.scope.map(self._admit, arguments))
+        self.deferred.settle_all()
+        return result
+
+    def _call(self, arguments: Arguments) -> Any:
+        result = self.enter(self.scope, arguments)
+        if self.rearranged and not all(x.is_contiguous() for x in tensors_in(result)):
+            return map_tensors(lambda _, x: x.contiguous(), result)
+        return result
 
     def _admit(self, name: str, x: Tensor) -> Tensor:
         index = self.plan.entries[self.scope.path].arguments.get(name)
@@ -125,6 +143,7 @@ class Pass(Interceptor):
             return self.expand(func, args, kwargs)
         call = _covered(func, args, kwargs)
         if call is None or call.op is TRANSPARENT:
+            self.deferred.settle(func, (args, kwargs))
             result = self.run_other(func, args, kwargs)
             if self.is_repeat:
                 pass
@@ -139,10 +158,13 @@ class Pass(Interceptor):
         if call.op is PACK and self.state.ignores_lengths:
             call = PACK.at_full_length(call)
         site = self._find_site(call)
+        promise = self.deferred.promise_of(call.operands[0])
+        if not (promise and site and not site.first and promise.step == site.step.index):
+            self.deferred.settle(func, (args, kwargs))
         if site is not None:
             own_call = self.with_learned(site.step, self._converted(site, call))
             result = self._watched(site, self.run_site(site, own_call))
-            result = call.operands[0].copy_(result) if call.inplace else result
+            result = self.deferred.overwrite(call.operands[0], result) if call.inplace else result
         else:
             result = (
                 call.op.compute(call)
@@ -195,6 +217,7 @@ class Pass(Interceptor):
     def repeated(self, position: int) -> Pass:
         """A pass that makes this one's decisions again, on the same grids, and observes nothing."""
         repeat = copy.copy(self)
+        repeat.deferred = Deferred(set())
         repeat._cursor, repeat.claim, repeat.watch = position, None, None
         return repeat
 

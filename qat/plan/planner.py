@@ -103,6 +103,7 @@ def make_plan(recording: Recording, modules: Mapping[str, nn.Module], config: Co
         },
         by_key={key: found for key, found in by_key.items() if any(found)},
         by_place=dict(by_place),
+        leaks=recording.leaks,
         may_loop=any(visit.calls > 1 for visit in recording.visits.values())
         or any(isinstance(e.op, Recurrent) and not Cell(*e.settings).label for e in live),
     )
@@ -145,6 +146,9 @@ def _fuse(
         quantized = rule.quantize or event.is_integer
         if event.op and config.target not in event.op.targets:
             event.problem = f"target {config.target!r} has no kernel for {event.op.name}"
+        elif event.op and max(map(len, (event.shape, *event.operand_shapes))) > event.op.most_axes:
+            event.problem = f"{event.op.name} has more than {event.op.most_axes} axes"
+            event.way_out = "Merge some axes with a reshape first."
         elif event.op and quantized and not event.op.has_integer_form:
             quantized = False
             if not config.allow_float:

@@ -22,8 +22,10 @@ from qat.plan.calibration import Calibration
 from qat.plan.compiling import eager_unless_inlined, run_eagerly
 from qat.plan.distributed import share_after_this_call
 from qat.plan.evaluation import ExactPass
+from qat.plan.inference import InferencePass
 from qat.plan.learning import Learned
 from qat.plan.planner import make_plan
+from qat.plan.programs import Programs
 from qat.plan.ranges import Ranges
 from qat.plan.recording import record
 from qat.plan.scope import Arguments, Interceptor, Scope, describe, evaluating
@@ -48,6 +50,7 @@ class Prepared:
         # A `qat.nn` module prepares itself. It cannot know what reads its output.
         self.by_hand = self.rounds_every_output = by_hand
         self.ranges = Ranges()
+        self.programs = Programs()
         self.ranges_frozen = self.norm_frozen = False
         self.seen = Seen(self.ranges)
         self.follower: Follower | None = None  # of a deep copy, until it trains by itself
@@ -220,6 +223,8 @@ class Prepared:
         return interceptor.intercept(interceptor.enter, scope, arguments)
 
     def _train(self, plan: Plan, scope: Scope, arguments: Arguments) -> Any:
+        if not torch.compiler.is_compiling():
+            self.programs.clear()
         may_repeat = not plan.trained and not torch.compiler.is_compiling()
         undo = snapshot(self.model, self.ranges.table.device) if may_repeat else None
         kind = FloatPass if self.is_delayed else FakeQuantPass
@@ -280,8 +285,10 @@ class Prepared:
             return self._run_in_float(scope, arguments)
         elif any(m.training and isinstance(m, _TRAINS_DIFFERENTLY) for m in scope.module.modules()):
             run = FakeQuantPass(self, plan, scope, strict=True)
-        else:
+        elif compiling or torch.is_grad_enabled() or not self._is_float32(arguments):
             run = ExactPass(self, plan, scope)
+        else:
+            run = InferencePass(self, plan, scope)
 
         result = run.run(arguments)
         if run.matcher.kept_to(plan.entries[scope.path].sites, None if scope.path else result):
@@ -299,6 +306,10 @@ class Prepared:
             raise QatError("forward does not take the path that was recorded for these arguments")
         # Something other than its arguments, such as an attribute or a hook, changed the path.
         return self._evaluate(self.plan_for(arguments, refresh=True), scope, arguments, retry=False)
+
+    def _is_float32(self, arguments: Arguments) -> bool:
+        tensors = next(self.model.parameters(), self.ranges.table), *tensors_in(arguments)
+        return all(x.dtype == torch.float32 or not x.is_floating_point() for x in tensors)
 
     # Storage
 

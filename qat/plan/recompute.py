@@ -28,6 +28,11 @@ class Region:
 
 
 def open_regions() -> list[Region]:
+    # One kind runs inside an autograd function, which turns forward-mode gradients off, and the
+    # other under hooks on saved tensors. Asking is far quicker than walking the stack.
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    if torch.is_inference_mode_enabled() or (torch._C._is_fwd_grad_enabled() and not has_hooks):
+        return []
     regions = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -87,6 +87,7 @@ class Recording:
     visits: dict[str, Visit]
     # Reads of values that come from integer inputs alone: those inputs, and the refusal.
     escapes: list[tuple[set[Event], QatError]]
+    leaks: bool
 
 
 def record(root: Scope, arguments: Arguments, training_inputs: tuple[str, ...]) -> Recording:
@@ -97,6 +98,7 @@ def record(root: Scope, arguments: Arguments, training_inputs: tuple[str, ...]) 
         recorder = _Recorder(root, training_inputs)
         try:
             result = recorder.intercept(recorder.enter, root, root.map(recorder.input, arguments))
+            leaks = recorder.has_lent_images(result)
         finally:
             for buffer, before in buffers:
                 if buffer.shape == before.shape and not buffer.equal(before):
@@ -116,7 +118,7 @@ def record(root: Scope, arguments: Arguments, training_inputs: tuple[str, ...]) 
                     f"forward returns a {type(leaf).__name__}. Return tensors, or tuples, lists, "
                     "dicts or dataclasses of them."
                 )
-    return Recording(recorder.events, outputs, recorder.visits, recorder.escapes)
+    return Recording(recorder.events, outputs, recorder.visits, recorder.escapes, leaks)
 
 
 def constant_kind(constant: Tensor) -> str:
@@ -165,6 +167,12 @@ class _Recorder(Interceptor):
         result = super().enter(scope, arguments)
         visit.span = slice(start, len(self.events))
         return result
+
+    def has_lent_images(self, result: Any) -> bool:
+        """Whether anything but the result still holds a feature map, or a view of one."""
+        ours = [*tensors_in(result), *(x for _, x in self._writes.values())]
+        known = {id(base) for x in ours for base in (x, x._base)}
+        return any(x.dim() > 2 and id(x) not in known for x in self._labels.alive())
 
     def event_of(self, tensor: Tensor) -> Event | None:
         event, known_write = self._labels.get(tensor) or (None, None)
@@ -333,7 +341,7 @@ def _address_of(tensor: Tensor) -> int:
 
 def _frames() -> list[FrameType]:
     """The stack, innermost first, up to where the recording began."""
-    frames, frame = [], sys._getframe(1)
+    frames, frame = [], sys._getframe(2)  # with the caller's, a cycle would keep its tensors
     while frame.f_back and frame.f_code is not record.__code__:
         frames.append(frame)
         frame = frame.f_back

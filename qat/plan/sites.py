@@ -82,11 +82,13 @@ class Plan:
     # Sites with one key, in order of their calls. None stands for a call that reaches no output.
     by_key: dict[SiteKey, list[Site | None]]
     by_place: dict[tuple[str, str], list[Site]]
+    leaks: bool  # whether the model keeps a tensor from inside its call
     may_loop: bool  # in Python, and so perhaps over the first axis
 
     # Learned in training: the ways of reaching a site that are training-only reuses of it.
     declined: set[tuple[Any, ...]] = field(default_factory=set, compare=False)
     departures: set[Any] = field(default_factory=set, compare=False)  # those of training alone
+    looked_at: set[int] = field(default_factory=set, compare=False)  # see `deferring.py`
     trained: bool = field(default=False, compare=False)
     unmet: set[int] = field(default_factory=set, compare=False)  # steps, once it is trained
 

@@ -6,19 +6,22 @@ import torch
 from torch import Tensor
 
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, straight_through
+from qat.kernels.norm import Normalized, normalize
+from qat.kernels.weights import round_rows, serves
 from qat.numerics.estimators import range_from_tails, tails
-from qat.numerics.scales import Format
+from qat.numerics.scales import Format, weight_limit
 from qat.ops.activations import LOG_SOFTMAX
 from qat.ops.base import Call
 from qat.ops.clamp import CLAMP
 from qat.ops.constants import fake_quantize_constant
 from qat.ops.embedding import EMBEDDING
+from qat.ops.norm import BATCH_NORM
 from qat.ops.pointwise import SQRT
 from qat.ops.recurrent.cell import scale_kinds
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.simulation import round_weights, simulate
 from qat.ops.shape import REQUANTIZE
-from qat.ops.weighted import Weighted, weight_grids
+from qat.ops.weighted import Convolution, Linear, Weighted, weight_grids
 from qat.plan.passes import ModelState, Pass, compute
 from qat.plan.ranges import union
 from qat.plan.scope import Scope
@@ -38,13 +41,13 @@ class FakeQuantPass(Pass):
         unmet = plan.unmet if plan.trained else range(len(plan.steps))
         self.unseeded = {index for index in unmet if not strict}
         self.rounds_probabilities = strict or state.rounds_every_output
-        learned, estimator = state.ranges.learned, state.config.range_estimator
-        self._handles = {} if learned is None else learned.handles()
+        self._learned, estimator = state.ranges.learned, state.config.range_estimator
         self.takes_tails = estimator in ("percentile", "mse") and not (
             strict or state.ranges_frozen
         )
         self.tails: list[tuple[str, Tensor, int]] = []  # kept in calibration only
         self._weight_grids: dict[int, Tensor] = {}
+        self.may_rearrange = not torch.compiler.is_compiling() and _is_private(state, plan, scope)
         self._seen: list[tuple[str, tuple[Any, ...], Tensor]] = []
 
     def observations(self, losers: list[tuple[Any, ...]]) -> dict[str, Tensor]:
@@ -60,6 +63,12 @@ class FakeQuantPass(Pass):
 
     def run_site(self, site: Site, call: Call) -> Any:
         step = site.step
+        if isinstance(call.op, Convolution):
+            call = call._replace(operands=(self._channels_last(call),))
+        if step.rounds and not self.matcher.strict and call.op in (BATCH_NORM, CLAMP):
+            fused = self._run_fused(site, call)
+            if fused is not None:
+                return fused
         if site.first and step.layer is not None and step.layer.quantized:
             if isinstance(call.op, Recurrent):
                 return self.run_recurrent(step, call)
@@ -91,6 +100,46 @@ class FakeQuantPass(Pass):
         # its backward pass needs.
         return straight_through(self.round(step, result.detach()), result)
 
+    def _channels_last(self, call: Call) -> Tensor:
+        x, weight = call.operands[0], call.parameters[0]
+        assert weight is not None
+        if not (self.may_rearrange and x.dim() == weight.dim() == 4):
+            return x
+        if x.is_contiguous() and weight.is_contiguous():  # or else the user has chosen it
+            self.rearranged = True
+        return x.to(memory_format=torch.channels_last)
+
+    def _run_fused(self, site: Site, call: Call) -> Tensor | None:
+        """A batch norm with the clamp and the rounding after it, where one kernel has all three."""
+        step, x = site.step, call.operands[0]
+        if call.op is CLAMP:
+            promise = self.deferred.promise_of(x)
+            if promise is None or promise.payload is None:
+                return None
+            if site.last:
+                return self._round_norm(step, promise.payload, call.settings)
+            self.deferred.settle(None, x)
+            return None
+        if (norm := normalize(x, call.parameters, *call.settings)) is None:
+            return None
+        # A first call shows who else reads the norm's result, in ways that a placeholder may miss.
+        if step.index in self.unseeded or self._learned or self.takes_tails or self.checkpointed:
+            result = norm.rounded()[0]
+            if site.last:
+                return self.round(step, result)
+            self.deferred.watch(result, step.index)
+            return result
+        if site.last:
+            return self._round_norm(step, norm, UNBOUNDED)
+        if step.index in self.plan.looked_at:
+            return norm.rounded()[0]
+        return self.deferred.placeholder(x, step.index, lambda: norm.rounded()[0], norm)
+
+    def _round_norm(self, step: Step, norm: Normalized, bounds: tuple[float, float]) -> Tensor:
+        result, seen = norm.rounded(self.grid_of(step.index), bounds)
+        self._note(step, seen)
+        return result
+
     def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:
         assert step.layer is not None
         parts = self.parts_of(step)
@@ -100,7 +149,7 @@ class FakeQuantPass(Pass):
             for name, part in parts.items():
                 self._seed(part, _range_of(values[name]))
         grids = {name: self.grid_of(part.index) for name, part in parts.items()}
-        x_grid, handle = self.grid_of(step.inputs[0]), self._handles.get(step.weights_name or "")
+        x_grid, handle = self.grid_of(step.inputs[0]), self._handle(step.weights_name)
         call = round_weights(step.layer, call, x_grid, grids["hidden"], handle)
         results, values = simulate(call, step.layer, grids)
         self.note_parts(step, values)
@@ -119,12 +168,14 @@ class FakeQuantPass(Pass):
     def round_constants(self, step: Step, call: Call) -> Call:
         if isinstance(call.op, Weighted):
             weight, bias = call.parameters
+            if (rounded := self._round_weights_at_once(step, call)) is not None:
+                return Call(call.op, call.operands, call.settings, (rounded, bias))
             assert weight is not None
             if step.index not in self._weight_grids:
                 self._weight_grids[step.index] = self._weight_grid(step, call)
             grids, handle = (
                 self._weight_grids[step.index],
-                self._handles.get(step.weights_name or ""),
+                self._handle(step.weights_name),
             )
             weight, _ = fake_quantize(weight, grids, call.op.weight_axis, log_scale=handle)
             return Call(call.op, call.operands, call.settings, (weight, bias))
@@ -137,6 +188,21 @@ class FakeQuantPass(Pass):
             for source, x in zip(step.inputs, call.operands, strict=True)
         ]
         return Call(call.op, tuple(operands), call.settings, (), call.inplace)
+
+    def _round_weights_at_once(self, step: Step, call: Call) -> Tensor | None:
+        layer, parameters = step.layer, self.parameters_of(step, call)
+        assert layer is not None
+        is_plain = layer.per_channel and not layer.clips_weights
+        if not (is_plain and isinstance(call.op, (Convolution, Linear)) and serves(parameters)):
+            return None
+        if step.index not in self._weight_grids:
+            assert parameters[0] is not None
+            self._weight_grids[step.index] = torch.full(
+                parameters[0].shape[:1], torch.nan, dtype=torch.float32, device="cpu"
+            )
+        input_step = self.grid_of(step.inputs[0]).tolist()[0] * 2 ** (layer.bits - 8)
+        options = weight_limit(layer.weight_bits), self._weight_grids[step.index]
+        return round_rows(parameters, layer.norm_eps, input_step, *options, self.may_rearrange)
 
     def _off_zero(self, step: Step, call: Call) -> Call:
         """What rounding has made zero is moved off it: for a root, by far less than a step."""
@@ -170,7 +236,7 @@ class FakeQuantPass(Pass):
         if step.index in self.unseeded:
             self._seed(step, fake_quantize(x.detach(), x.new_zeros(3).float(), None, bounds)[1])
         is_plain = step.format is Format.INT8 and bool(step.ranges)
-        handle = self._handles.get(step.ranges[0]) if is_plain and may_clip else None
+        handle = self._handle(step.ranges[0]) if is_plain and may_clip else None
         result, seen = fake_quantize(x, self.grid_of(step.index).to(x.device), None, bounds, handle)
         if observe and step.observes is not None and not self.is_repeat:
             if self.takes_tails and is_plain and may_clip and x.numel():
@@ -185,9 +251,12 @@ class FakeQuantPass(Pass):
         found = range_from_tails(self.state.config.range_estimator, reach, count)
         return found.where(extremes.isfinite(), extremes)
 
+    def _handle(self, name: str | None) -> Tensor | None:
+        return None if self._learned is None else self._learned.handle(name)
+
     def _unshared(self, x: Tensor) -> Tensor:
         """A learned step's gradient reads `x`, which the model is free to overwrite."""
-        return x.clone() if self._handles and torch.is_grad_enabled() else x
+        return x.clone() if self._learned and torch.is_grad_enabled() else x
 
     def _seed(self, step: Step, seen: Tensor) -> None:
         self.unseeded.discard(step.index)
@@ -200,6 +269,16 @@ class FakeQuantPass(Pass):
             self._seen.append((step.observes, () if self.claim is None else self.claim.key, seen))
 
 
+def _is_private(state: ModelState, plan: Plan, scope: Scope) -> bool:
+    """Whether no tensor leaves the call but its result. Outside, `view` needs the usual order."""
+    inner = (module for path, module in state.modules.items() if path != scope.path)
+    return not (
+        plan.leaks
+        or torch.nn.modules.module._has_any_global_hook()
+        or any(m._forward_hooks or m._forward_pre_hooks for m in inner)
+    )
+
+
 def _range_of(values: list[Tensor]) -> Tensor:
     extremes = torch.stack([end for x in values if x.numel() for end in x.detach().aminmax()])
     return torch.stack(extremes.aminmax())[None].float()
@@ -210,7 +289,7 @@ class FloatPass(FakeQuantPass):
 
     def __init__(self, state: ModelState, plan: Plan, scope: Scope, strict: bool = True) -> None:
         super().__init__(state, plan, scope, strict)
-        self.unseeded, self._handles = set(), {}
+        self.unseeded, self._learned = set(), None
         self.takes_tails = state.config.range_estimator in ("percentile", "mse")
         self.grids = [None if grid is None else torch.zeros_like(grid) for grid in self.grids]
 

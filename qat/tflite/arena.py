@@ -14,21 +14,21 @@ def measure_arena(content: bytes) -> int:
         if not (found := re.search(r"Arena allocation total (\d+)", child.printed())):
             raise RuntimeFailure("this release of tflite-micro does not report its arena")
 
-        def fits(steps: int) -> bool:
-            try:
-                child.ask("load", "micro", content, False, steps * _STEP)
-            except RuntimeFailure:
-                if child.process.returncode is not None:
-                    raise
-                return False
-            return True
+    def fits(steps: int) -> bool:
+        try:  # in too small an arena, some kernels crash
+            with isolated("micro", content, foreign=True, arena=steps * _STEP):
+                return True
+        except RuntimeFailure:
+            return False
 
-        # The total leaves out what planning borrows, which may be more than the tensors take.
-        low = int(found[1]) // _STEP
-        high = low + 1
-        while not fits(high):
-            low, high = high, 2 * high
-        while high - low > max(1, high // 50):
-            middle = (low + high) // 2
-            low, high = (low, middle) if fits(middle) else (middle, high)
-        return high * _STEP
+    # The total leaves out what planning borrows, which may be more than the tensors take.
+    low = int(found[1]) // _STEP
+    high = low + max(1, low // 50)
+    while not fits(high):
+        if high * _STEP >= 2**31:
+            raise RuntimeFailure("TensorFlow Lite Micro cannot load the file in any arena")
+        low, high = high, 2 * high
+    while high - low > max(1, high // 50):
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(middle) else (middle, high)
+    return high * _STEP

@@ -24,6 +24,7 @@ from qat.tflite.ops.common import ACTIVATION_BOUNDS, Fusing
 from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.movement import (
     MAX_CONCATENATION_INPUTS,
+    MOST_AXES,
     Concatenation,
     Pad,
     PadV2,
@@ -225,6 +226,16 @@ class Builder:
             if span[0] >= 0 and span[-1] < part.shape[axis]:  # no need to join the others
                 return self.slice(part, [*spans[:axis], span, *spans[axis + 1 :]])
             span = range(span.start - part.shape[axis], span.stop - part.shape[axis], span.step)
+        if len(spans) > (MOST_AXES if all(span.step == 1 for span in spans) else 4):
+            for axis, span in enumerate(spans):
+                if len(span) < tensor.shape[axis]:
+                    before, after = math.prod(shape[:axis]), math.prod(tensor.shape[axis + 1 :])
+                    rows = self.reshape(tensor, (before, tensor.shape[axis], after))
+                    tensor = self.reshape(
+                        self.slice(rows, [range(before), span, range(after)]),
+                        (*shape[: axis + 1], *tensor.shape[axis + 1 :]),
+                    )
+            return tensor
         inputs = [tensor, self.indices("start", [span[0] for span in spans])]
         if all(span.step == 1 for span in spans):
             inputs.append(self.indices("size", shape))
@@ -250,7 +261,7 @@ class Builder:
         # It was reshaped while out of order. One transpose may still do, or else two.
         wanted = layout_of(value.shape, order)
         have, want = refined(value.layout, wanted), refined(wanted, value.layout)
-        if sorted(have) != sorted(want) or len(have) > 5:
+        if sorted(have) != sorted(want) or len(have) > MOST_AXES:
             have = value.layout
             want = tuple(sorted(have, key=lambda axis: -axis[1]))
         sizes, swaps = tuple(size for size, _ in have), tuple(map(have.index, want))
@@ -277,6 +288,10 @@ class Builder:
         return self._made[key]
 
     def _transpose(self, tensor: Tensor, order: Order) -> Tensor:
+        if len(order) > MOST_AXES:
+            return self.reshape(
+                self._transpose_in_steps(tensor, order), permuted(tensor.shape, order)
+            )
         key = Transpose, tensor, order
         if key not in self._made:
             inputs, shape = [tensor, self.indices("order", order)], permuted(tensor.shape, order)
@@ -284,3 +299,18 @@ class Builder:
                 Transpose(), inputs, shape, tensor.quantization, helper=True
             )
         return self._made[key]
+
+    def _transpose_in_steps(self, tensor: Tensor, order: Order) -> Tensor:
+        """With axes that stay together merged, and then one at a time while there are too many."""
+        wanted = layout_of(tensor.shape, order)
+        axes = sorted(wanted, key=lambda axis: -axis[1])
+        if 1 < len(axes) <= MOST_AXES:
+            merged = self.reshape(tensor, tuple(size for size, _ in axes))
+            return self._transpose(merged, tuple(map(axes.index, wanted)))
+        for place, axis in enumerate(wanted):
+            if (now := axes.index(axis)) > place:
+                groups = axes[:place], axes[place:now], [axis], axes[now + 1 :]
+                sizes = tuple(math.prod(size for size, _ in group) for group in groups)
+                tensor = self._transpose(self.reshape(tensor, sizes), (0, 2, 1, 3))
+                axes.insert(place, axes.pop(now))
+        return tensor

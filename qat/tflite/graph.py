@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -97,6 +97,7 @@ class Node:
     slots: Sequence[int] = ()  # each input's position, if some are absent
     intermediates: Sequence[Tensor] = ()
     subgraphs: Sequence[Graph] = ()
+    memo: Any = None  # what the operator works out from the constants at its first run
 
     @property
     def output(self) -> Tensor:

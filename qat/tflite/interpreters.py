@@ -48,14 +48,14 @@ class LiteRt:
 
 
 class Micro:
-    """TensorFlow Lite Micro's portable kernels."""
+    """TensorFlow Lite Micro's portable kernels. With an `arena` size, it only loads the file."""
 
     def __init__(self, content: bytes, keep_all: bool, arena: int | None) -> None:
         from tflite_micro import runtime
 
-        parts = runtime.convert_bytearray_to_object(content).subgraphs
-        self._main = parts[0]
         if arena is None:  # room for every tensor at once, and for each kernel's own data
+            parts = runtime.convert_bytearray_to_object(content).subgraphs
+            self._main = parts[0]
             arena = 2**16 + sum(8 * _size(t) + 1024 for part in parts for t in part.tensors)
         kinds = runtime.InterpreterConfig
         config = kinds.kPreserveAllTensors if keep_all else kinds.kAllocationRecording

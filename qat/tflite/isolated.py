@@ -103,8 +103,11 @@ def isolated(
     try:
         child.ask("load", target, content, keep_all, arena)
         yield child
-    except BaseException:
-        child.stop()
+    except BaseException as error:
+        if isinstance(error, RuntimeFailure) and foreign and child.process.poll() is None:
+            _idle[key] = child
+        else:
+            child.stop()
         raise
     with contextlib.suppress(RuntimeFailure):
         child.ask("unload")

@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import flatbuffers
+import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qat.errors import QatError
+from qat.numerics.scales import Quantization
 from qat.tflite.checksum import with_checksum
 from qat.tflite.graph import Graph, Node, Tensor
 from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, option_name
@@ -42,6 +44,7 @@ def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
     # A flatbuffer is built back to front. The last buffer is room for the checksum.
     in_order = [*buffers, bytes(BUFFER_ALIGNMENT)]
     packed = [_PackedBuffer(builder, data) for data in reversed(in_order)][::-1]
+    vectors: dict[bytes, int] = {}
     model = schema.ModelT(
         version=_SCHEMA_VERSION,
         description="exact-qat",
@@ -54,7 +57,7 @@ def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
         subgraphs=[
             schema.SubGraphT(
                 name=each.name,
-                tensors=[_tensor(tensor, buffers[contents[tensor]]) for tensor in index],
+                tensors=[_tensor(tensor, buffers[contents[tensor]], vectors) for tensor in index],
                 inputs=[index[tensor] for tensor in each.inputs.values()],
                 outputs=[index[tensor] for tensor in each.outputs.values()],
                 operators=[_operator(n, codes.index(_code(n)), index, numbers) for n in each.nodes],
@@ -108,11 +111,30 @@ class _PackedBuffer:
         return schema.BufferEnd(builder)
 
 
+@dataclasses.dataclass
+class _PackedQuantization:
+    """Shares equal vectors of zero points, which would take 16 bytes for each output channel."""
+
+    q: Quantization
+    vectors: dict[bytes, int]
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        zero_points = np.full(len(self.q.scales), self.q.zero_point, np.int64)
+        if (key := zero_points.tobytes()) not in self.vectors:
+            self.vectors[key] = builder.CreateNumpyVector(zero_points)
+        scales = builder.CreateNumpyVector(np.array(self.q.scales, np.float32))
+        schema.QuantizationParametersStart(builder)
+        schema.QuantizationParametersAddScale(builder, scales)
+        schema.QuantizationParametersAddZeroPoint(builder, self.vectors[key])
+        schema.QuantizationParametersAddQuantizedDimension(builder, self.q.axis)
+        return schema.QuantizationParametersEnd(builder)
+
+
 def _code(node: Node) -> tuple[int, int]:
     return getattr(schema.BuiltinOperator, node.operator.code), node.operator.version(node)
 
 
-def _tensor(tensor: Tensor, buffer: int) -> schema.TensorT:
+def _tensor(tensor: Tensor, buffer: int, vectors: dict[bytes, int]) -> schema.TensorT:
     result = schema.TensorT(
         name=tensor.name,
         shape=list(tensor.shape),
@@ -126,11 +148,7 @@ def _tensor(tensor: Tensor, buffer: int) -> schema.TensorT:
             -1 if a in tensor.free_axes else n for a, n in enumerate(tensor.shape)
         ]
     if tensor.quantization:
-        result.quantization = schema.QuantizationParametersT(
-            scale=list(tensor.q.scales),
-            zeroPoint=[tensor.q.zero_point] * len(tensor.q.scales),
-            quantizedDimension=tensor.q.axis,
-        )
+        result.quantization = _PackedQuantization(tensor.q, vectors)
     return result
 
 

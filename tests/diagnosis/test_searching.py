@@ -85,3 +85,14 @@ def test_the_choice_is_the_cheapest_that_saves_enough(layers, data):
     chosen = _cheapest(costs, savings, needed)
     assert sum(map(savings.get, chosen)) >= needed
     assert sum(map(costs.get, chosen)) == best
+
+
+def test_tied_weights_go_together_and_class_rules_can_be_saved(tmp_path):
+    model, x = two_branches(), torch.randn(32, 64)
+    model.quiet.weight = model.loud.weight
+    base = qat.Config(rules=[qat.Rule(nn.Linear, activations="int16")])
+    config = qat.search(model, [x.double()], max_bytes=size(model, x, base) - 1000, config=base)
+    assert weight_types(model, x, config) == {"loud": "int4", "quiet": "int4"}
+    config.to_yaml(tmp_path / "mixed.yaml")
+    with pytest.raises(qat.QatError, match="forward fails"):
+        qat.search(model, [x[:, :5]], max_bytes=9999)

@@ -62,3 +62,27 @@ def test_embedding(sparse, target):
 def test_arithmetic_on_integers_is_refused(function):
     with pytest.raises(qat.QatError, match="of integers"):
         qat.prepare(Net(function), torch.ones(2, 3, dtype=torch.int64))
+
+
+MANY_AXES = {
+    "patches": (
+        (2, 3, 8, 8),
+        lambda x: x.view(2, 3, 2, 4, 2, 4).permute(0, 2, 4, 3, 5, 1).flatten(3),
+    ),
+    "reversed": ((2, 3, 2, 3, 2, 3, 2), lambda x: x.permute(6, 5, 4, 3, 2, 1, 0)),
+    "two blocks": ((2, 3, 2, 3, 2, 3), lambda x: x.permute(3, 4, 5, 0, 1, 2)),
+    "steps": ((2, 3, 2, 4, 5), lambda x: x[:, ::2, :, 1:, ::3]),
+    "six slices": ((2, 3, 2, 3, 2, 3), lambda x: x[:, 1:, :, :2, :, 1:]),
+    "normalize": ((2, 3, 2, 4, 5), nn.functional.normalize),
+}
+
+
+@pytest.mark.parametrize("name", MANY_AXES)
+def test_more_axes_than_a_kernel_takes(name, target):
+    shape, function = MANY_AXES[name]
+    check_model(Net(lambda _, x: function(x)), torch.randn(shape), config=qat.Config(target=target))
+
+
+def test_arithmetic_on_six_axes_is_refused_at_prepare():
+    with pytest.raises(qat.QatError, match=r"matmul has more than 5 axes.*reshape"):
+        qat.prepare(Net(lambda _, x: x @ x), torch.ones([2] * 6))

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import qat
 from tests.helpers import Net, assert_exact, images, small_cnn, trained
@@ -100,4 +101,20 @@ def test_compiled_training_gives_the_same_gradient(model):
         each.zero_grad()
     model(x).square().mean().backward()
     torch.compile(twin, backend="aot_eager", fullgraph=True)(x).square().mean().backward()
+    torch.testing.assert_close(twin._qat_steps.grad, model._qat_steps.grad)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing_gives_the_same_gradient(reentrant):
+    def forward(m, x):
+        x = m.first(x)
+        return checkpoint(m.rest, x, use_reentrant=reentrant) if m.saves else m.rest(x)
+
+    model = qat.prepare(
+        Net(forward, first=nn.Conv2d(3, 3, 1), rest=small_cnn(), saves=False), images(), LEARNED
+    )
+    twin, x = copy.deepcopy(model), images()
+    twin.saves = True
+    for each in model, twin:
+        each(x).square().mean().backward()
     torch.testing.assert_close(twin._qat_steps.grad, model._qat_steps.grad)

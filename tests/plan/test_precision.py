@@ -158,8 +158,9 @@ def test_inputs_at_ties_round_as_the_target_does(io, target, tmp_path):
 
 
 @pytest.mark.parametrize("function", [torch.sigmoid, torch.tanh, nn.functional.silu])
-def test_an_int16_range_of_eight(function, target):
-    x = torch.linspace(-8, 8, 999)[None]
+@pytest.mark.parametrize("reach", [8, 16, 1e6])
+def test_int16_ranges_that_the_kernels_treat_specially(function, reach, target):
+    x = torch.linspace(-reach, reach, 999)[None]
     check_model(Net(lambda _, x: function(x)), x, config=qat.Config("int16", target=target))
 
 

@@ -175,6 +175,6 @@ class L2Normalization(FixedRange):
     output_quantization = SIGNED_UNIT
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        x = centered(node, 0, values[0])
+        x = centered(node, 0, values[0]).long()
         mantissa, exponent = functions.inverse_square_root(x.square().sum(-1, keepdim=True))
         return to_output(node, fixed_point.apply_multiplier(x, mantissa, exponent + 7))

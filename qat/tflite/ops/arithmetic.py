@@ -5,16 +5,24 @@ from typing import ClassVar
 
 import torch
 
+from qat.kernels.integer import Rounding
+from qat.kernels.products import matrix_product
 from qat.numerics import xnnpack
 from qat.numerics.fixed_point import (
     apply_multiplier,
-    apply_short_multiplier,
     rescale,
     round_away,
     split_number,
 )
 from qat.tflite.graph import Node, Operator
-from qat.tflite.ops.common import Fusing, centered, require_one_quantization, scale_ratio, to_output
+from qat.tflite.ops.common import (
+    Fusing,
+    centered,
+    require_one_quantization,
+    rescaling,
+    scale_ratio,
+    to_output,
+)
 
 # Inputs are shifted up by this many bits before they are brought to a common scale.
 ADD_HEADROOM_BITS = {8: 20, 16: 15}
@@ -53,7 +61,7 @@ class Add(Fusing):
         if node.output.dtype == "int32":  # a counter
             return values[0] + self.sign * values[1]
         if len({tensor.q.scale for tensor in (*node.inputs, node.output)}) == 1:
-            total = centered(node, 0, values[0]) + self.sign * centered(node, 1, values[1])
+            total = centered(node, 0, values[0]).add(centered(node, 1, values[1]), alpha=self.sign)
             return self.activate(node, to_output(node, total))  # what the steps below come to
         if node.is_for_xnnpack:
             factors = scale_ratio(node, 0), self.sign * scale_ratio(node, 1)
@@ -62,11 +70,12 @@ class Add(Fusing):
                 return self.activate(node, to_output(node, xnnpack.weighted_sum(*terms, factors)))
         common, headroom = _common_scale(node), ADD_HEADROOM_BITS[node.output.q.bits]
         first, second = (
-            rescale(centered(node, i, x) << headroom, node.inputs[i].q.scale / common)
+            rescaling(node.inputs[i].q.scale / common, None)(centered(node, i, x) << headroom)
             for i, x in enumerate(values)
         )
         multiplier = common / (2**headroom * node.output.q.scale)
-        return self.activate(node, to_output(node, rescale(first + self.sign * second, multiplier)))
+        total = first.add(second, alpha=self.sign)
+        return self.activate(node, rescaling(multiplier, node.output.q)(total))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,8 +107,10 @@ class Mul(Fusing):
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         product = centered(node, 0, values[0]) * centered(node, 1, values[1])
         if node.is_for_xnnpack and 2**-16 <= (multiplier := _float32_multiplier(node)) < 256:
-            return self.activate(node, to_output(node, xnnpack.rescale(product, multiplier)))
-        return self.activate(node, to_output(node, rescale(product, self.multiplier(node))))
+            return self.activate(
+                node, rescaling(multiplier, node.output.q, Rounding.FLOAT32)(product)
+            )
+        return self.activate(node, rescaling(self.multiplier(node), node.output.q)(product))
 
 
 @dataclass(frozen=True)
@@ -203,11 +214,9 @@ class BatchMatMul(Operator):
             node.require(node.inputs[1].q.zero_point == 0, "a second zero point of 0")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        a, b = (centered(node, index, x).double() for index, x in enumerate(values))
-        sums = (a @ (b.mT if self.adj_y else b)).long()
+        (a, b), zeros = values, [tensor.q.zero_point for tensor in node.inputs]
+        sums = matrix_product(a, zeros[0], b.mT if self.adj_y else b, zeros[1])
         if node.is_for_xnnpack:
-            return to_output(node, xnnpack.rescale(sums, _float32_multiplier(node)))
-        apply = apply_short_multiplier if node.output.dtype == "int16" else apply_multiplier
-        return to_output(
-            node, apply(sums, *map(sums.new_tensor, split_number(Mul.multiplier(node))))
-        )
+            return rescaling(_float32_multiplier(node), node.output.q, Rounding.FLOAT32)(sums)
+        rounding = Rounding.SHORT if node.output.dtype == "int16" else Rounding.TWICE
+        return rescaling(Mul.multiplier(node), node.output.q, rounding)(sums)

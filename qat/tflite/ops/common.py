@@ -1,5 +1,6 @@
 """What several operators share: fused activations and window padding."""
 
+import functools
 import math
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,7 +8,9 @@ from enum import IntEnum
 import torch
 import torch.nn.functional as F
 
+from qat.kernels.integer import Rescaling, Rounding
 from qat.numerics import xnnpack
+from qat.numerics.scales import Quantization
 from qat.tflite.graph import Node, Operator
 
 
@@ -32,14 +35,24 @@ class Padding(IntEnum):
 
 
 def centered(node: Node, index: int, value: torch.Tensor) -> torch.Tensor:
-    """An input, less its zero point."""
-    return value.long() - node.inputs[index].q.zero_point
+    """An input, less its zero point, in int32."""
+    return value.int() - zero if (zero := node.inputs[index].q.zero_point) else value.int()
 
 
 def to_output(node: Node, levels: torch.Tensor) -> torch.Tensor:
     """Levels counted from real zero, as the node's output."""
     q = node.output.q
     return (levels + q.zero_point).clamp_(*q.limits).to(q.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def rescaling(
+    multiplier: float, q: Quantization | None, rounding: Rounding = Rounding.TWICE
+) -> Rescaling:
+    """From integers counted from real zero to raw values on `q`, or else to int32."""
+    ends = (q.zero_point, q.limits, q.dtype) if q else (0, (-(2**31), 2**31 - 1), torch.int32)
+    real = torch.tensor([multiplier], dtype=torch.float64, device="cpu")
+    return Rescaling.make(rounding, real, None, *ends)
 
 
 def scale_ratio(node: Node, index: int = 0) -> float:
@@ -67,9 +80,12 @@ class Fusing(Operator):
     def activate(self, node: Node, output: torch.Tensor) -> torch.Tensor:
         if self.fused_activation_function == Activation.NONE:
             return output
+        return output.clamp(*self.limits(node))
+
+    def limits(self, node: Node) -> tuple[int, int]:
         node.require(self.fused_activation_function in ACTIVATION_BOUNDS, "a clamp as activation")
         bounds = ACTIVATION_BOUNDS[Activation(self.fused_activation_function)]
-        return output.clamp(*map(node.output.q.level, bounds))
+        return node.output.q.level(bounds[0]), node.output.q.level(bounds[1])
 
 
 @dataclass(frozen=True, kw_only=True)

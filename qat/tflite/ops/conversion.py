@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from qat.numerics import xnnpack
-from qat.numerics.fixed_point import rescale
 from qat.tflite.graph import Node, Operator
-from qat.tflite.ops.common import centered, scale_ratio, to_output
+from qat.tflite.ops.common import centered, rescaling, scale_ratio, to_output
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Quantize(Operator):
                 node, xnnpack.rescale_coarsely(centered(node, 0, x), scale_ratio(node))
             )
         ratio = node.inputs[0].q.scale / node.output.q.scale
-        return to_output(node, rescale(centered(node, 0, x), ratio))
+        return rescaling(ratio, node.output.q)(centered(node, 0, x))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from qat.tflite.ops.common import require_one_quantization
 
 # TensorFlow Lite Micro's limit; LiteRT has none.
 MAX_CONCATENATION_INPUTS = 10
+MOST_AXES = 5
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class _Movement(_Copying):
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
-        node.require(len(node.output.shape) <= 5, "at most five axes")
+        node.require(len(node.output.shape) <= MOST_AXES, f"at most {MOST_AXES} axes")
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,10 @@ class StridedSlice(_Movement):
     code = "STRIDED_SLICE"
     options_table = "StridedSliceOptions"
     int16_version = 1
+
+    def check(self, node: Node) -> None:
+        super().check(node)
+        node.require(node.target != "micro" or len(node.output.shape) <= 4, "at most 4 axes")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, *spans = values

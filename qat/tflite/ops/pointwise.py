@@ -88,7 +88,7 @@ class HardSwish(Pointwise):
             node.require(fits, "an output scale above 1/128 of its input's")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        real, x = _real(node), 128 * centered(node, 0, values[0])
+        real, x = _real(node), 128 * centered(node, 0, values[0]).long()
         fine = real(node.inputs[0].q.scale / 128)
 
         def times(divisor: float, shift: Callable[[int], int]) -> tuple[torch.Tensor, int]:
@@ -114,7 +114,7 @@ class Rsqrt(Pointwise):
         source, result = node.inputs[0].q, node.output.q
         if source.bits == 16 and node.target != "micro":
             return tables.look_up(tables.int16_rsqrt(source.scale, result.scale), values[0]).short()
-        x = centered(node, 0, values[0])
+        x = centered(node, 0, values[0]).long()
         mantissa, exponent = functions.inverse_square_root(x)
         root = apply_multiplier(torch.ones_like(x), mantissa, exponent + 20)
         product = np.sqrt(_real(node)(source.scale)) * _real(node)(result.scale)

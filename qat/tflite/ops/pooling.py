@@ -1,5 +1,6 @@
 """Pooling, which works on raw values and so keeps its input's quantization."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -30,7 +31,10 @@ class MaxPool2d(Pool2d):
         windows = self.windows(
             values[0], self.filter_height, self.filter_width, node.output.q.limits[0]
         )
-        return self.activate(node, windows.amax(dim=(4, 5)))
+        taps = (tap for row in windows.unbind(4) for tap in row.unbind(4))
+        is_small = self.filter_height * self.filter_width <= 25  # where `amax` is far slower
+        peaks = functools.reduce(torch.maximum, taps) if is_small else windows.amax(dim=(4, 5))
+        return self.activate(node, peaks)
 
 
 @dataclass(frozen=True, kw_only=True)

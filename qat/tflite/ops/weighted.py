@@ -1,62 +1,42 @@
-"""Convolutions and the dense layer.
+"""Convolutions and the dense layer."""
 
-Products are summed in float64 or in integers. float32 loses bits past 2**24, and on a GPU it may
-mean TF32 or Winograd.
-"""
-
-import functools
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from qat.kernels.integer import Rescaling, Rounding
+from qat.kernels.products import Products
 from qat.numerics import xnnpack
-from qat.numerics.fixed_point import (
-    apply_multiplier,
-    apply_short_multiplier,
-    round_away,
-    split_multiplier,
-)
-from qat.numerics.scales import Quantization
 from qat.tflite.graph import Node
-from qat.tflite.ops.common import Fusing, Padding, Windowed, centered, same_padding, to_output
+from qat.tflite.ops.common import Fusing, Padding, Windowed, centered, same_padding
 
 
-@functools.lru_cache(maxsize=64)  # a recurrent layer asks again at every step
-def _ratios(
-    source: Quantization, weights: Quantization, result: Quantization, device: torch.device
-) -> tuple[torch.Tensor, ...]:
-    real = torch.tensor(weights.scales, dtype=torch.float64, device="cpu")
-    real = (source.scale * real / result.scale).to(device)
-    return real, *split_multiplier(real)
-
-
-def _multipliers(node: Node, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """Each output channel's multiplier, and its mantissa and exponent."""
-    return _ratios(node.inputs[0].q, node.inputs[1].q, node.output.q, device)
-
-
-def _float32_multipliers(node: Node, source: int) -> torch.Tensor:
-    scales = np.array(node.inputs[1].q.scales, np.float32)
-    return torch.from_numpy(node.inputs[source].q.scale * scales / node.output.q.scale)
+def _multipliers(node: Node, source: int = 0) -> torch.Tensor:
+    """Each output channel's."""
+    scales = np.array(node.inputs[1].q.scales, np.float32 if node.is_for_xnnpack else np.float64)
+    real = scales.dtype.type
+    return torch.from_numpy(real(node.inputs[source].q.scale) * scales / real(node.output.q.scale))
 
 
 def _check_for_xnnpack(node: Node, source: int = 0, takes_int4: bool = False) -> None:
     if node.is_for_xnnpack:
         node.require(takes_int4 or node.inputs[1].dtype != "int4", "int8 weights on this target")
-        fits = bool(_float32_multipliers(node, source).max() < xnnpack.MULTIPLIER_LIMIT)
+        fits = bool(_multipliers(node, source).max() < xnnpack.MULTIPLIER_LIMIT)
         node.require(fits, f"a multiplier below {xnnpack.MULTIPLIER_LIMIT} on this target")
 
 
-def _rescaled(node: Node, sums: torch.Tensor, source: int = 0) -> torch.Tensor:
+def _rescaling(
+    operator: Fusing, node: Node, bias: torch.Tensor | None, source: int = 0
+) -> Rescaling:
+    rounding, q = Rounding.SHORT if node.output.dtype == "int16" else Rounding.TWICE, node.output.q
     if node.is_for_xnnpack:
-        return to_output(
-            node, xnnpack.rescale(sums, _float32_multipliers(node, source).to(sums.device))
-        )
-    _, *multipliers = _ratios(node.inputs[source].q, node.inputs[1].q, node.output.q, sums.device)
-    apply = apply_short_multiplier if node.output.dtype == "int16" else apply_multiplier
-    return to_output(node, apply(sums.long(), *multipliers))
+        rounding = Rounding.FLOAT32
+    elif isinstance(operator, FullyConnected) and node.target != "micro":
+        rounding = Rounding.FLOAT64
+    multipliers = _multipliers(node, source)
+    return Rescaling.make(rounding, multipliers, bias, q.zero_point, operator.limits(node), q.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,15 +58,38 @@ class _Convolution(Windowed):
         _check_for_xnnpack(node)
         if node.output.dtype == "int16":
             node.require(node.inputs[2].dtype == "int64", "an int64 bias with int16 input")
-            exponents = _multipliers(node, torch.device("cpu"))[2]
-            node.require(int(exponents.max()) < 8, "a multiplier below 128 with int16 input")
+            node.require(
+                bool(_multipliers(node).max() < 128), "a multiplier below 128 with int16 input"
+            )
 
-    def extent(self, weights: torch.Tensor) -> tuple[int, int]:
-        _, height, width, _ = weights.shape
-        return (height - 1) * self.dilation_h_factor + 1, (width - 1) * self.dilation_w_factor + 1
-
-    def finish(self, node: Node, sums: torch.Tensor) -> torch.Tensor:
-        return self.activate(node, _rescaled(node, sums))
+    def convolve(
+        self, node: Node, x: torch.Tensor, oihw: torch.Tensor, bias: torch.Tensor
+    ) -> torch.Tensor:
+        zero, strides = node.inputs[0].q.zero_point, (self.stride_h, self.stride_w)
+        dilations = self.dilation_h_factor, self.dilation_w_factor
+        rows, columns = (
+            same_padding(size, (taps - 1) * dilation + 1, stride)
+            if self.padding == Padding.SAME
+            else (0, 0)
+            for size, taps, dilation, stride in zip(
+                x.shape[1:3], oihw.shape[2:], dilations, strides, strict=True
+            )
+        )
+        if rows[0] != rows[1] or columns[0] != columns[1]:
+            x = F.pad(x, (0, 0, 0, columns[1] - columns[0], 0, rows[1] - rows[0]), value=zero)
+        if node.memo is None:
+            geometry = (rows[0], columns[0]), strides, dilations, x.shape[3] // oihw.shape[1]
+            is_dense = oihw.shape[1:] == (x.shape[3], 1, 1) and strides == (1, 1)
+            products = (
+                Products(oihw.flatten(1), zero)
+                if is_dense and x.dtype == torch.int16
+                else Products(oihw, zero, geometry)
+            )
+            node.memo = products, _rescaling(self, node, bias)
+        products, rescale = node.memo
+        if not products.geometry:
+            return rescale(products(x.flatten(0, 2)))
+        return rescale(products(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,19 +105,7 @@ class Conv2d(_Convolution):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, bias = values
-        if weights.shape[1:] == (1, 1, x.shape[3]) and self.stride_h == self.stride_w == 1:
-            sums = F.linear(centered(node, 0, x).double(), weights.flatten(1).double())
-            return self.finish(node, sums.long() + bias)
-        padded = self.pad(centered(node, 0, x), *self.extent(weights))
-        sums = F.conv2d(
-            padded.permute(0, 3, 1, 2).double(),
-            weights.permute(0, 3, 1, 2).double(),
-            stride=(self.stride_h, self.stride_w),
-            dilation=(self.dilation_h_factor, self.dilation_w_factor),
-            groups=x.shape[3] // weights.shape[3],
-        )
-        # cuDNN may choose an FFT, whose error in float64 is far below one half.
-        return self.finish(node, sums.permute(0, 2, 3, 1).round().long() + bias)
+        return self.convolve(node, x, weights.permute(0, 3, 1, 2), bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,14 +120,7 @@ class DepthwiseConv2d(_Convolution):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, bias = values
-        spread = centered(node, 0, x).int().repeat_interleave(weights.shape[3] // x.shape[3], dim=3)
-        windows = self.windows(spread, *self.extent(weights))
-        taps = windows[..., :: self.dilation_h_factor, :: self.dilation_w_factor]
-        sums = bias.expand(taps.shape[:4]).clone()
-        for row, row_weights in enumerate(weights[0].int()):
-            for column, tap_weights in enumerate(row_weights):
-                sums += taps[..., row, column] * tap_weights
-        return self.finish(node, sums)
+        return self.convolve(node, x, weights.permute(3, 0, 1, 2), bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,12 +147,11 @@ class FullyConnected(Fusing):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, *bias = values
-        rows = centered(node, 0, x).reshape(-1, weights.shape[1])
-        sums = F.linear(rows.double(), weights.double(), *(b.double() for b in bias))
-        if node.target == "micro" or node.is_for_xnnpack:
-            return self.activate(node, _rescaled(node, sums))
-        levels = round_away(sums * _multipliers(node, x.device)[0])
-        return self.activate(node, to_output(node, levels))
+        if node.memo is None:
+            products = Products(weights, node.inputs[0].q.zero_point)
+            node.memo = products, _rescaling(self, node, bias[0] if bias else None)
+        products, rescale = node.memo
+        return rescale(products(x.reshape(-1, weights.shape[1])))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,5 +185,4 @@ class TransposeConv(Windowed):
             before, _ = same_padding(size, weights.shape[axis], strides[axis - 1])
             before *= self.padding == Padding.SAME
             amounts += [-before, before + size - sums.shape[axis + 1]]
-        sums = F.pad(sums, amounts).permute(0, 2, 3, 1).round().long() + bias
-        return self.activate(node, _rescaled(node, sums, source=2))
+        return _rescaling(self, node, bias, 2)(F.pad(sums, amounts).permute(0, 2, 3, 1).round())

@@ -1,0 +1,86 @@
+"""A layer's weights in Numba: each row's step is found, and the row rounded, while it is cached."""
+
+import numba
+import numpy as np
+from numpy import float32, ndarray
+
+from qat.kernels.cpu import rounded
+from qat.kernels.cpu_threads import inner, serial, share, summing, threaded
+from qat.numerics.scales import ACCUMULATOR_BUDGET, INT8_STEPS, WEIGHT_SCALE_FLOOR
+
+
+@summing
+def _peak_and_mass(row: ndarray) -> tuple[float32, float32]:
+    peak, mass = np.int32(0), float32(0)
+    for j in range(len(row)):
+        magnitude = abs(row[j])
+        peak, mass = max(peak, float32(magnitude).view(np.int32)), mass + magnitude
+    return np.int32(peak).view(float32), mass
+
+
+@inner
+def _step(row: ndarray, gain: float32, reach: float32, limit: float32, folds: bool) -> float32:
+    """As `weight_grids`. `reach` is the bias in steps of the input."""
+    peak, mass = _peak_and_mass(row)
+    worst = (reach + float32(INT8_STEPS) * (mass * gain)) / float32(ACCUMULATOR_BUDGET)
+    step = max(peak * gain / limit, worst, float32(WEIGHT_SCALE_FLOOR)) / gain
+    return step if not folds or step <= float32(2) * peak else peak / limit
+
+
+@serial
+def fold(bias: ndarray, norm: tuple[ndarray, ...], eps: float) -> tuple[ndarray, ndarray]:
+    """As `fold_terms`."""
+    gains, shifts = np.empty_like(bias), np.empty_like(bias)
+    for c in range(len(bias)):
+        gains[c] = norm[2][c] / np.sqrt(norm[1][c] + float32(eps))
+        shifts[c] = (bias[c] - norm[0][c]) * gains[c] + norm[3][c]
+    return gains, shifts
+
+
+@inner
+def _transpose(source: ndarray, out: ndarray, columns: int) -> None:
+    rows = len(source) // columns
+    for column in range(columns):
+        part = out[column * rows : (column + 1) * rows]
+        for row in range(rows):
+            part[row] = source[np.uint64(row * columns + column)]
+
+
+@serial
+def _round_row(row: ndarray, out: ndarray, step: float32, limit: float32, taps: int) -> None:
+    plain = out if taps == 1 else np.empty_like(row)
+    for j in range(len(row)):
+        plain[j] = rounded(row[j], step, -limit, limit)[0]
+    if taps > 1:
+        _transpose(plain, out, taps)
+
+
+@threaded
+def round_rows(
+    threads: int,
+    rows: ndarray,
+    result: ndarray,
+    steps: ndarray,
+    gains: ndarray,
+    shifts: ndarray,
+    input_step: float,
+    limit: float,
+    taps: int,
+) -> None:
+    """Finds the `steps` that are NaN. With `taps`, each row goes from [n, taps] to [taps, n]."""
+    for thread in numba.prange(threads):
+        start, stop = share(len(rows), threads, thread)
+        for c in range(start, stop):
+            if np.isnan(steps[c]):
+                reach, folds = abs(shifts[c]) / float32(input_step), len(gains) > 0
+                gain = abs(gains[c]) if folds else float32(1)
+                steps[c] = _step(rows[c], gain, reach, float32(limit), folds)
+            _round_row(rows[c], result[c], steps[c], float32(limit), taps)
+
+
+@threaded
+def transpose_rows(threads: int, rows: ndarray, result: ndarray, columns: int) -> None:
+    for thread in numba.prange(threads):
+        start, stop = share(len(rows), threads, thread)
+        for c in range(start, stop):
+            _transpose(rows[c], result[c], columns)

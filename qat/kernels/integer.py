@@ -1,0 +1,114 @@
+"""The steps around every integer op: into integers, from sums to a result, and back to float."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat.kernels.memory import laid_out_as
+from qat.numerics import fixed_point, xnnpack
+from qat.numerics.scales import Quantization
+
+
+class Rounding(IntEnum):
+    TWICE = 0  # the runtimes' usual fixed-point product
+    SHORT = 1  # for 64-bit sums
+    FLOAT64 = 2  # LiteRT's dense layer
+    FLOAT32 = 3  # XNNPACK
+
+
+class Rescaling(NamedTuple):
+    """From sums to a result. The tensors have one entry, or one for each index of the last axis."""
+
+    rounding: Rounding
+    multipliers: Tensor  # float64
+    terms: Tensor  # int64 rows: bias, mantissa and exponent
+    zero_point: int
+    limits: tuple[int, int]
+    dtype: torch.dtype
+
+    @classmethod
+    def make(
+        cls,
+        rounding: Rounding,
+        multipliers: Tensor,
+        bias: Tensor | None,
+        zero_point: int,
+        limits: tuple[int, int],
+        dtype: torch.dtype,
+    ) -> "Rescaling":
+        multipliers = multipliers.to("cpu", torch.float64)
+        bias = multipliers.new_zeros(1) if bias is None else bias.cpu()
+        multipliers, bias = torch.broadcast_tensors(multipliers, bias.long())
+        terms = torch.stack([bias, *fixed_point.split_multiplier(multipliers)])
+        return cls(rounding, multipliers.contiguous(), terms, zero_point, limits, dtype)
+
+    def __call__(self, sums: Tensor) -> Tensor:
+        """`sums` hold whole numbers, in any type."""
+        if not (sums.is_cpu and sums.numel()):
+            return self.reference(sums)
+        from qat.kernels import cpu_integer  # here, because Numba is slow to import
+
+        sums = sums.contiguous() if len(self.multipliers) > 1 else sums
+        result = torch.empty_like(sums, dtype=self.dtype)
+        arrays = _flat(laid_out_as(result, sums)), _flat(result), self.multipliers.numpy()
+        options = int(self.rounding), self.zero_point, *self.limits
+        cpu_integer.rescale(sums.numel(), *arrays, self.terms.numpy(), *options)
+        return result
+
+    def reference(self, sums: Tensor) -> Tensor:
+        (bias, *split), real = self.terms.to(sums.device), self.multipliers.to(sums.device)
+        sums = sums.long() + bias
+        if self.rounding is Rounding.TWICE:
+            levels = fixed_point.apply_multiplier(sums, *split)
+        elif self.rounding is Rounding.SHORT:
+            levels = fixed_point.apply_short_multiplier(sums, *split)
+        elif self.rounding is Rounding.FLOAT64:
+            levels = fixed_point.round_away(sums * real)
+        else:
+            levels = xnnpack.rescale(sums, real.float())
+        return (levels + self.zero_point).clamp_(*self.limits).to(self.dtype)
+
+
+def integers_of(x: Tensor, q: Quantization) -> Tensor | None:
+    """`q.quantize(x)`, or None if `x` is not all finite."""
+    if not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
+        return q.quantize(x) if x.isfinite().all() else None
+    from qat.kernels import cpu_integer
+
+    result = torch.empty_like(x, dtype=q.dtype)
+    arrays = _flat(laid_out_as(result, x)), _flat(result)
+    return (
+        None
+        if cpu_integer.quantize(x.numel(), *arrays, q.scale, q.zero_point, *q.limits)
+        else result
+    )
+
+
+def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
+    """`scale * (integers - zero_point)` in float32."""
+    if not (integers.is_cpu and integers.numel()):
+        return (integers.float() - zero_point) * scale
+    from qat.kernels import cpu_integer
+
+    result = torch.empty_like(integers, dtype=torch.float32)
+    arrays = _flat(laid_out_as(result, integers)), _flat(result)
+    cpu_integer.dequantize(result.numel(), *arrays, scale, zero_point)
+    return result
+
+
+def look_up(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Entries of a [256, 256] table, or of a [1, 256] one, by two int8 tensors of one shape."""
+    if not first.is_cpu:
+        return table[(first.long() + 128) % len(table), second.long() + 128]
+    from qat.kernels import cpu_integer
+
+    result = torch.empty_like(first, dtype=table.dtype)
+    arrays = (_flat(laid_out_as(result, x)) for x in (first, second))
+    cpu_integer.look_up(result.numel(), _flat(table), *arrays, _flat(result))
+    return result
+
+
+def _flat(x: Tensor) -> object:
+    return x.numpy(force=True).ravel("K")

@@ -1,0 +1,68 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qat.kernels.integer import Rescaling, Rounding, integers_of, look_up, reals_of
+from qat.kernels.products import Products, matrix_product
+from qat.numerics.scales import Quantization
+
+
+@given(
+    st.sampled_from(Rounding),
+    st.sampled_from([torch.int8, torch.int16]),
+    st.sampled_from([torch.float32, torch.float64, torch.int32]),
+    st.sampled_from([1, 3, 600]),
+    st.integers(-33, 6),
+    st.booleans(),
+)
+def test_rescaling_agrees_with_its_reference(rounding, dtype, held, channels, octave, ties):
+    multipliers = 2 ** (octave + torch.rand(channels, dtype=torch.float64) * (not ties))
+    limits, reach = (
+        torch.iinfo(dtype),
+        min(2**23, math.ceil(2.0**-octave * 2 ** (8 * dtype.itemsize))),
+    )
+    bias, sums = (torch.randint(-reach, reach, shape) for shape in ([channels], [70, channels]))
+    rescale = Rescaling.make(rounding, multipliers, bias, -3, (limits.min + 9, limits.max), dtype)
+    assert rescale(sums.to(held)).equal(rescale.reference(sums))
+
+
+@pytest.mark.parametrize("q", [Quantization((0.1,), -7), Quantization((0.003,), bits=16)])
+def test_into_integers_and_back_in_any_layout(q):
+    ties = (torch.arange(-300, 300) + 0.5) * q.scale
+    x = torch.stack([ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1), ties * 1e30])
+    for view in x, x.T, x[:, ::2], x[:1].expand(3, -1):
+        integers = integers_of(view, q)
+        assert integers.equal(q.quantize(view))
+        assert reals_of(integers[1:], q.scale, q.zero_point).equal(q.dequantize(integers[1:]))
+    x[2, 5] = math.nan
+    assert integers_of(x, q) is None
+
+
+@pytest.mark.parametrize("rows", [1, 256])
+def test_look_up(rows):
+    table, (a, b) = torch.randn(rows, 256), torch.randint(-128, 128, (2, 30, 30))
+    assert look_up(table, a.char(), b.char().T).equal(table[(a + 128) % rows, b.T + 128])
+
+
+@pytest.mark.parametrize("zero_point", [-128, 0, 127])
+@pytest.mark.parametrize("depth", [3, 515, 9000])
+@pytest.mark.parametrize("groups", [0, 1, 3])
+def test_products_stay_exact_at_the_worst_inputs(zero_point, depth, groups):
+    """With no groups, it is a dense layer."""
+    taps, geometry = ((3, 3), ((1, 1), (1, 1), (1, 1), groups)) if groups else ((), ())
+    weights = torch.randint(120, 128, (3, depth, *taps), dtype=torch.int8)
+    weights[1], weights[2, ::2] = -weights[1], -weights[2, ::2]
+    x = torch.randint(125, 128, (2, depth * max(groups, 1), *taps), dtype=torch.int8)
+    x[1] = -1 - x[1]
+    for operand, zero in (x, zero_point), (x.short() * 256 + 255 * (x > 0).short(), 0):
+        products = Products(weights, zero, geometry)
+        assert products(operand).double().equal(products.reference(operand))
+
+
+@pytest.mark.parametrize("depth", [258, 259])
+def test_matrix_products_on_either_side_of_what_float32_holds(depth):
+    a = torch.full((2, depth), 127, dtype=torch.int8)
+    assert (matrix_product(a, -128, a.T, -128).long() == depth * 255**2).all()
