@@ -1,0 +1,19 @@
+version: 1
+description: kws_lstm with int16 activations.
+model: qat_recipes.models:RecurrentSpotter
+model_args:
+  kind: LSTM
+data: qat_recipes.spoken_digits:load
+streaming: true
+batch_size: 32
+float:
+  epochs: 30
+  lr: 5e-3
+  weight_decay: 5e-2
+  clip_norm: 1
+qat:
+  epochs: 4
+  lr: 1e-4
+  clip_norm: 1
+quantization:
+  activations: int16
