@@ -1,5 +1,6 @@
 """Observe and fake-quantize, forward and backward, against torch.ao's fused module."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,7 +13,7 @@ from qat.numerics.scales import activation_grid
 
 
 def run(device: torch.device) -> Iterator[dict[str, object]]:
-    for power in 12, 18, 20, 22, 24:
+    for power in 12, 18, 22, 24, 26:
         x = torch.randn(2**power, device=device, requires_grad=True)
         # A model turns all its observations into grids at once; a step's time includes that.
         grid = activation_grid(*x.detach().aminmax())
@@ -21,12 +22,16 @@ def run(device: torch.device) -> Iterator[dict[str, object]]:
             "torch.ao": FusedMovingAvgObsFakeQuantize().to(device),
             "relu": torch.relu,
         }
-        times = race({name: _both_ways(f, x) for name, f in functions.items()}, device)
+        work = {name: _both_ways(f, x) for name, f in functions.items()}
+        if device.type == "cuda":  # 18 bytes an element: two reads and two writes, and the mask's
+            source, destination = torch.empty(2, 9 * len(x), dtype=torch.uint8, device=device)
+            work["copy"] = functools.partial(destination.copy_, source)
+        times = race(work, device)
         yield {
             "elements": len(x),
-            "ours, ms": times.milliseconds("ours"),
             "torch.ao / ours": times.ratio("torch.ao", "ours"),
             "ours / ReLU": times.ratio("ours", "relu"),
+            **({"of copy bandwidth": times.ratio("copy", "ours")} if "copy" in work else {}),
         }
 
 

@@ -1,5 +1,7 @@
 """Times rivals in turns within one process, so that a busy machine slows them all alike."""
 
+import copy
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 Work = Callable[[], object]
-ROUNDS = 15
+ROUNDS = 9
 _SECONDS_A_TURN = 0.05
 
 
@@ -16,11 +18,10 @@ _SECONDS_A_TURN = 0.05
 class Timings:
     seconds: dict[str, list[float]]  # by rival, then by round
 
-    def milliseconds(self, name: str) -> str:
-        return f"{1000 * statistics.median(self.seconds[name]):.3g}"
-
     def ratio(self, first: str, second: str) -> str:
         """The median and quartiles of one's time over the other's, round by round."""
+        if not {first, second} <= self.seconds.keys():
+            return ""
         pairs = zip(self.seconds[first], self.seconds[second], strict=True)
         low, median, high = statistics.quantiles([a / b for a, b in pairs])
         return f"{median:.2f} ({low:.2f}-{high:.2f})"
@@ -34,6 +35,8 @@ def race(rivals: Mapping[str, Work], device: torch.device, rounds: int = ROUNDS)
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, work in rivals.items():
+            if repeats[name] > 1:
+                work()  # the rival before it has left the caches cold
             seconds[name].append(_time(work, repeats[name], device))
     return Timings(seconds)
 
@@ -57,3 +60,24 @@ def training_step(model: torch.nn.Module, loss: Callable[[torch.nn.Module], torc
         optimizer.step()
 
     return step
+
+
+def inference(model: torch.nn.Module, x: torch.Tensor) -> Work:
+    own = copy.deepcopy(model).eval()
+    return torch.no_grad()(lambda: own(x))
+
+
+def peak_bytes(work: Work, model: torch.nn.Module) -> int:
+    """The parameters, and the most that PyTorch has allocated at once during `work`."""
+    model.zero_grad()
+    held = sum(parameter.nbytes for parameter in model.parameters())
+    if next(model.parameters()).is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return held + torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return held + max(itertools.accumulate(changes))

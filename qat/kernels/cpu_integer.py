@@ -9,7 +9,7 @@ from qat.kernels.cpu_threads import inner, serial, share, threaded
 
 
 @serial
-def _in_32_bits(terms: ndarray) -> ndarray:
+def in_32_bits(terms: ndarray) -> ndarray:
     """Rows of bias, mantissa, the factor of the left shift, the right shift and its mask."""
     rows = np.empty((5, terms.shape[1]), int32)
     for j in range(terms.shape[1]):
@@ -20,7 +20,7 @@ def _in_32_bits(terms: ndarray) -> ndarray:
 
 
 @inner
-def _twice(
+def round_twice(
     sums: ndarray, out: ndarray, rows: ndarray, zero: int32, low: int32, high: int32
 ) -> None:
     # The casts and masks let the compiler keep all but the product in 32-bit lanes.
@@ -75,14 +75,14 @@ def rescale(
     high: int,
 ) -> None:
     wide, reals = repeated(terms), repeated(multipliers.reshape(1, -1))[0]
-    rows = _in_32_bits(wide)
+    rows = in_32_bits(wide)
     for thread in numba.prange(threads):
         first, stop = share(len(sums), threads, thread, len(reals))
         for start in range(first, stop, len(reals)):
             end = min(start + len(reals), stop)
             part, out = sums[start:end], result[start:end]
             if rounding == 0:
-                _twice(part, out, rows, int32(zero), int32(low), int32(high))
+                round_twice(part, out, rows, int32(zero), int32(low), int32(high))
             else:
                 _rescale_row(part, out, reals, wide, rounding, zero, low, high)
 

@@ -32,7 +32,7 @@ def fold(bias: ndarray, norm: tuple[ndarray, ...], eps: float) -> tuple[ndarray,
     """As `fold_terms`."""
     gains, shifts = np.empty_like(bias), np.empty_like(bias)
     for c in range(len(bias)):
-        gains[c] = norm[2][c] / np.sqrt(norm[1][c] + float32(eps))
+        gains[c] = norm[2][c] * (float32(1) / np.sqrt(norm[1][c] + float32(eps)))
         shifts[c] = (bias[c] - norm[0][c]) * gains[c] + norm[3][c]
     return gains, shifts
 

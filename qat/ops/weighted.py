@@ -40,8 +40,8 @@ def fold_terms(
     mean, variance, gamma, beta = norm
     assert mean is not None
     assert variance is not None
-    deviation = (variance + eps).sqrt()
-    gain = deviation.reciprocal() if gamma is None else gamma / deviation
+    inverse = (variance + eps).rsqrt()  # `sqrt` is MKL's, which is not always correctly rounded
+    gain = inverse if gamma is None else gamma * inverse
     shift = (bias - mean) * gain
     return gain, shift if beta is None else shift + beta
 

@@ -53,7 +53,10 @@ class ExactPass(FakeQuantPass):
 
     def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:
         approximate = super().run_recurrent(step, call)
-        exact = run_recurrent(
+        return tuple(map(_in_place_of, approximate, self.exact_recurrent(step, call)))
+
+    def exact_recurrent(self, step: Step, call: Call) -> list[Tensor]:
+        return run_recurrent(
             step.encoded_layer,
             [operand.detach() for operand in call.operands],
             [None if source is None else self.grids[source] for source in step.inputs],
@@ -61,7 +64,6 @@ class ExactPass(FakeQuantPass):
             [self.grid_of(part.index) for part in self.parts_of(step).values()],
             call.extra,
         )
-        return tuple(map(_in_place_of, approximate, exact))
 
     def _run_integers(self, step: Step, call: Call, like: Tensor) -> Tensor:
         # Lowering may widen the output's scale, and later steps must read it at that scale.

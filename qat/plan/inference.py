@@ -50,6 +50,11 @@ class InferencePass(ExactPass):
             self.exact[step.index] if site.first else x, step.index, inner
         )
 
+    def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled() or not all(x.isfinite().all() for x in call.operands):
+            return super().run_recurrent(step, call)
+        return tuple(self.exact_recurrent(step, call))
+
     def _run_program(self, step: Step, call: Call) -> tuple[Tensor, Callable[[], Tensor]] | None:
         """The layer's result, and a way to compute that of its first op."""
         layer, operands = step.layer, call.operands

@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from qat.kernels.recurrent import fused, reference
+import qat
+from qat.kernels.recurrent import exact, fused, reference
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
+from tests.helpers import calibrated
 
 BOTH = False, True
 
@@ -124,3 +126,16 @@ def test_the_reference_is_pytorch_when_nothing_is_limited():
     sums, weights = x @ layer.weight_ih_l0.T + layer.bias_ih_l0, layer.weight_hh_l0
     given = GruInputs(sums, h[0], weights, layer.bias_hh_l0, active, free, limits[:1])
     torch.testing.assert_close(reference.gru(given, True, False), layer(x, h)[0])
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("units", [1, 67, 514])
+def test_the_exact_kernels_agree_with_the_executor(kind, units, target, monkeypatch):
+    layer, x = getattr(torch.nn, kind)(5, units, bidirectional=True), 3 * torch.randn(9, 6, 5)
+    for parameter in layer.parameters():
+        parameter.data = 2 * parameter.data.sign() if units > 67 else 8 * parameter.data
+    calibrated(layer, x, config=qat.Config(target=target))
+    with torch.no_grad():
+        fast = layer(x)
+        monkeypatch.setattr(exact, "serves", lambda _: False)
+        torch.testing.assert_close(fast, layer(x), rtol=0, atol=0)

@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat.kernels.integer import Rescaling, Rounding, reals_of
+from qat.kernels.recurrent import exact
+from qat.numerics import tables
 from qat.numerics.scales import Quantization
 from qat.ops.base import Layer
 from qat.ops.constants import NonFiniteConstant
 from qat.ops.exact import decode, with_float64
-from qat.ops.recurrent.cell import Cell, scale_kinds
-from qat.ops.recurrent.layer import lower_recurrent
+from qat.ops.recurrent.cell import PORTABLE_SUM, Cell, scale_kinds
+from qat.ops.recurrent.layer import checked_weights, lower_recurrent
+from qat.ops.recurrent.portable_form import Stepper
 from qat.tflite.builder import Builder
 from qat.tflite.executor import execute
 from qat.tflite.graph import Graph
 from qat.tflite.layout import Value
+from qat.tflite.ops.activations import INT16_UNIT
 
 # A loop copies its whole output at every turn, so a long sequence is run in pieces.
 _MOST_STEPS = 64
@@ -47,10 +52,18 @@ def _run_recurrent(
         shapes = [(steps, *x.shape[1:]), *(tuple(state.shape) for state in states)]
         return _graph(layer, list(zip(shapes, each, strict=True)), parameters, scales)
 
+    def run(x: Tensor, states: list[Tensor]) -> list[Tensor]:
+        if _is_plain_gru(layer, states[0], inner[0]):
+            return _run_plain_gru(layer, x, each[0], states[0], parameters)
+        return execute(graph_for(len(x)), [x, *states])
+
     y = states[0].new_empty(len(x), *states[0].shape)
-    for span in _pieces(len(x), active)[:: -1 if Cell(*layer.settings).reverse else 1]:
+    is_whole = layer.form == "fused" or _is_plain_gru(layer, states[0], inner[0])
+    for span in _pieces(len(x), len(x) if is_whole else _MOST_STEPS, active)[
+        :: -1 if Cell(*layer.settings).reverse else 1
+    ]:
         try:
-            y[span], *new = execute(graph_for(span.stop - span.start), [x[span], *states])
+            y[span], *new = run(x[span], states)
         except NonFiniteConstant:  # a diverged model evaluates to NaN, as it does in float
             return [result.fill_(torch.nan) for result in results]
         if active is not None:
@@ -58,7 +71,35 @@ def _run_recurrent(
             new = [after.where(rows, before) for after, before in zip(new, states, strict=True)]
         states = new
     values = zip(results, (inner[0], *inner), (y, *states), strict=False)
-    return [result.copy_(q.dequantize(integers)) for result, q, integers in values]
+    return [
+        result.copy_(reals_of(integers, q.scale, q.zero_point)) for result, q, integers in values
+    ]
+
+
+def _is_plain_gru(layer: Layer, h: Tensor, hidden: Quantization) -> bool:
+    cell = Cell(*layer.settings)
+    is_plain = not cell.is_lstm and cell.reset_after and not cell.hard_sigmoid
+    return is_plain and hidden == INT16_UNIT and exact.serves(h)
+
+
+def _run_plain_gru(
+    layer: Layer, x: Tensor, q: Quantization, h: Tensor, parameters: list[Tensor | None]
+) -> list[Tensor]:
+    """The portable form's input projection, and then one kernel in place of its steps."""
+    builder, reverse = Builder(layer.target), Cell(*layer.settings).reverse
+    stepper = Stepper(
+        builder, layer, checked_weights(builder, parameters), q, {"hidden": INT16_UNIT}
+    )
+    builder.graph.outputs["sums"] = stepper.project(builder.input("x", (1, *x.shape), q))
+    (sums,) = execute(builder.graph, [(x.flip(0) if reverse else x)[None]])
+    ((weights, bias),) = stepper.recurrent
+    assert weights.data is not None
+    scales = torch.tensor(weights.q.scales, dtype=torch.float64, device="cpu")
+    real = INT16_UNIT.scale * scales / PORTABLE_SUM.scale
+    rescaling = Rescaling.make(Rounding.SHORT, real, bias.data, 0, PORTABLE_SUM.limits, torch.int16)
+    functions = [table(PORTABLE_SUM.scale) for table in (tables.int16_logistic, tables.int16_tanh)]
+    y = exact.gru(sums[0], h, weights.data.flatten(1), rescaling, functions)
+    return [y.flip(0) if reverse else y, y[-1]]
 
 
 def _integers(real: Tensor, given: Quantization | None, wanted: Quantization) -> Tensor:
@@ -70,9 +111,9 @@ def _integers(real: Tensor, given: Quantization | None, wanted: Quantization) ->
     return execute(builder.graph, [given.quantize(real)])[0]
 
 
-def _pieces(steps: int, active: Tensor | None) -> list[slice]:
+def _pieces(steps: int, most: int, active: Tensor | None) -> list[slice]:
     """Spans of time in each of which the same rows are active."""
-    cuts = {*range(0, steps, _MOST_STEPS), steps}
+    cuts = {*range(0, steps, most), steps}
     if active is not None:
         cuts.update((active.diff(dim=0).any(1).nonzero().flatten() + 1).tolist())
     return list(itertools.starmap(slice, itertools.pairwise(sorted(cuts))))

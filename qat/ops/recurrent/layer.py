@@ -59,6 +59,12 @@ def initial_state(builder: Builder, state: Value | Tensor, q: Quantization | Non
     return Value.stored(builder.constant(f"{builder.scope}/initial", data, q))
 
 
+def checked_weights(builder: Builder, parameters: Sequence[Tensor | None]) -> Weights:
+    for parameter in parameters:
+        require_finite(builder, parameter)
+    return Weights(*(p if p is None else p.detach().cpu().double() for p in parameters))  # type: ignore[arg-type]
+
+
 def lower_recurrent(
     builder: Builder,
     layer: Layer,
@@ -68,9 +74,7 @@ def lower_recurrent(
     scales: Mapping[str, Quantization],
 ) -> list[Value]:
     """The outputs and the final states. `scales` has those of `scale_kinds`, or none for float."""
-    for parameter in parameters:
-        require_finite(builder, parameter)
-    weights = Weights(*(p if p is None else p.detach().cpu().double() for p in parameters))  # type: ignore[arg-type]
+    weights = checked_weights(builder, parameters)
     names = "hidden", "cell"
     first = [initial_state(builder, s, scales.get(n)) for s, n in zip(states, names, strict=False)]
     lower = lower_fused if layer.form == "fused" else lower_portable

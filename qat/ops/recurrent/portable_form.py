@@ -33,7 +33,7 @@ def lower_portable(
 ) -> list[Value]:
     source = builder.arrange(x.reshaped((1, *x.shape)))
     first = [builder.arrange(state.reshaped((1, 1, *state.shape))) for state in states]
-    stepper = _Stepper(builder, layer, weights, source.quantization, scales)
+    stepper = Stepper(builder, layer, weights, source.quantization, scales)
     steps = x.shape[0]
     run = _loop if form_at(layer, steps) == "loop" else _unroll
     y, *finals = run(builder, stepper, source, first)
@@ -41,7 +41,7 @@ def lower_portable(
     return [Value.stored(t).reshaped(shape) for t, shape in zip((y, *finals), shapes, strict=True)]
 
 
-def _unroll(builder: Builder, stepper: "_Stepper", x: graph.Tensor, states: States) -> States:
+def _unroll(builder: Builder, stepper: "Stepper", x: graph.Tensor, states: States) -> States:
     direction, outputs = -1 if stepper.cell.reverse else 1, []
     for sums in builder.split(stepper.project(x), 1, x.shape[1])[::direction]:
         states = stepper.step(sums, states)
@@ -49,7 +49,7 @@ def _unroll(builder: Builder, stepper: "_Stepper", x: graph.Tensor, states: Stat
     return [builder.concatenate(outputs[::direction], 1), *states]
 
 
-def _loop(builder: Builder, stepper: "_Stepper", x: graph.Tensor, states: States) -> States:
+def _loop(builder: Builder, stepper: "Stepper", x: graph.Tensor, states: States) -> States:
     """Runtimes copy what a loop carries at every turn, so it carries the input, not its sums."""
     steps, h, reverse = x.shape[1], states[0], stepper.cell.reverse
     y = builder.tensor(f"{builder.scope}/blank", (1, steps, *h.shape[2:]), h.quantization)
@@ -95,7 +95,7 @@ def _loop(builder: Builder, stepper: "_Stepper", x: graph.Tensor, states: States
     return results[3:]
 
 
-class _Stepper:
+class Stepper:
     """Emits steps into `builder`. With no scales, they are in float."""
 
     def __init__(

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from qat.kernels.integer import Rescaling, Rounding
+from qat.kernels.products import Products
+from qat.kernels.recurrent import exact
 from qat.numerics import functions, tables
 from qat.numerics.fixed_point import (
     apply_multiplier,
@@ -40,6 +43,7 @@ class Slot(IntEnum):
     NORM_WEIGHTS = 20
 
 
+_PLAIN = {*range(Slot.PEEPHOLES), *range(Slot.BIASES, Slot.PROJECTION), Slot.HIDDEN, Slot.CELL}
 PEEPHOLE_SLOTS = {INPUT: Slot.PEEPHOLES, FORGET: Slot.PEEPHOLES + 1, OUTPUT: Slot.PEEPHOLES + 2}
 
 
@@ -82,10 +86,20 @@ class SequenceLstm(Operator):
         if PEEPHOLE_SLOTS[OUTPUT] in tensors:
             node.require(hidden.shape == cell.shape, "as many outputs as cells with peepholes")
         if node.target == "micro":
-            plain = {*range(Slot.PEEPHOLES), *range(Slot.BIASES, Slot.PROJECTION), 18, 19}
-            node.require(set(tensors) == plain, "four gates and nothing more on this target")
+            node.require(set(tensors) == _PLAIN, "four gates and nothing more on this target")
 
     def run_all(self, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
+        given = node.by_slot(values)
+        if set(given) != _PLAIN or not exact.serves(given[Slot.HIDDEN]):
+            return self.run_step_by_step(node, *values)
+        cell = (_MicroCell if node.target == "micro" else _Cell)(self, node, values)
+        x = values[0] if self.time_major else values[0].transpose(0, 1)
+        y, c = cell.run_plain(
+            x, *(given[s].reshape(x.shape[1], -1) for s in (Slot.HIDDEN, Slot.CELL))
+        )
+        return [y if self.time_major else y.transpose(0, 1), y[-1], c]
+
+    def run_step_by_step(self, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
         kind = _MicroCell if node.target == "micro" else _Cell
         cell, given = kind(self, node, values), node.by_slot(values)
         x = values[0] if self.time_major else values[0].transpose(0, 1)
@@ -128,6 +142,45 @@ class _Cell:
         sums = F.linear(x.double(), self.data[weights], offsets)
         return rescale(sums, self._ratio(self.q[weights].scale, scale, result_scale))
 
+    def run_plain(
+        self, x: torch.Tensor, h: torch.Tensor, c: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Every step of a cell with four gates and nothing more, in one kernel."""
+        source, hidden, size = self.q[Slot.X], self.q[Slot.HIDDEN], c.shape[1]
+        is_micro = isinstance(self, _MicroCell)
+
+        def joined(first: int) -> torch.Tensor:
+            return torch.cat([self.data[first + gate] for gate in range(4)])
+
+        def rescaling(first: int, scale: float, bias: torch.Tensor | None, bits: int) -> Rescaling:
+            ratios = [self._ratio(self.q[first + g].scale, scale, GATE_SCALE) for g in range(4)]
+            real = torch.tensor(ratios, dtype=torch.float64, device="cpu").repeat_interleave(size)
+            limits = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+            return Rescaling.make(Rounding.TWICE, real, bias, 0, limits, torch.int16)
+
+        products = Products(joined(Slot.INPUT_WEIGHTS), source.zero_point)(x.flatten(0, 1))
+        sums = rescaling(Slot.INPUT_WEIGHTS, source.scale, joined(Slot.BIASES), 16)(products)
+        real = products.new_full(
+            [size], self._ratio(2.0**-15, 2.0**-15, hidden.scale), dtype=torch.float64
+        )
+        rescalings = (
+            rescaling(Slot.RECURRENT_WEIGHTS, hidden.scale, None, 16 if is_micro else 18),
+            Rescaling.make(
+                Rounding.TWICE, real, None, hidden.zero_point, hidden.limits, torch.int8
+            ),
+        )
+        return exact.lstm(
+            sums.view(len(x), len(h), -1),
+            h,
+            c,
+            joined(Slot.RECURRENT_WEIGHTS),
+            rescalings,
+            (self._logistic(), self._tanh(12), self._tanh(self.cell_bits)),
+            _clip_level(self.options.cell_clip, self.q[Slot.CELL].scale, 32767),
+            self.cell_bits,
+            is_micro,
+        )
+
     def project_input(self, gate: int, x: torch.Tensor) -> torch.Tensor:
         q, bias = self.q[Slot.X], None if self.normalizes else Slot.BIASES + gate
         weights, scale = Slot.INPUT_WEIGHTS + gate, self.sum_scales[gate]
@@ -144,7 +197,7 @@ class _Cell:
             total = saturate(total + rescale(self.data[slot].long() * c, ratio), 16)
         if self.normalizes:
             total = self._normalize(gate, total)
-        return self._tanh(total, 12) if gate == CANDIDATE else self._logistic(total)
+        return tables.look_up(self._tanh(12) if gate == CANDIDATE else self._logistic(), total)
 
     def _normalize(self, gate: int, x: torch.Tensor) -> torch.Tensor:
         """The mean has 10 fraction bits, and the variance 20 before it is truncated."""
@@ -158,11 +211,11 @@ class _Cell:
         mantissa, exponent = split_number(scale)
         return saturate(apply_multiplier(shift_right(affine, 10), mantissa, exponent + 12), 16)
 
-    def _logistic(self, x: torch.Tensor) -> torch.Tensor:
-        return tables.look_up(tables.series_table(functions.logistic, 3), x)
+    def _logistic(self) -> torch.Tensor:
+        return tables.series_table(functions.logistic, 3)
 
-    def _tanh(self, x: torch.Tensor, fraction_bits: int) -> torch.Tensor:
-        return tables.look_up(tables.series_table(functions.tanh, 15 - fraction_bits), x)
+    def _tanh(self, fraction_bits: int) -> torch.Tensor:
+        return tables.series_table(functions.tanh, 15 - fraction_bits)
 
     def _shifted(self, product: torch.Tensor, bits: int) -> torch.Tensor:
         return shift_right(product, bits).short().long()
@@ -177,7 +230,9 @@ class _Cell:
         if limit := _clip_level(self.options.cell_clip, self.q[Slot.CELL].scale, 32767):
             c = c.clamp(-limit, limit)
 
-        product = self._gate(OUTPUT, x[OUTPUT], h, c) * self._tanh(c, self.cell_bits)
+        product = self._gate(OUTPUT, x[OUTPUT], h, c) * tables.look_up(
+            self._tanh(self.cell_bits), c
+        )
         inner, hidden = self.unprojected, self.q[Slot.HIDDEN]
         levels = rescale(product, self._ratio(2.0**-15, 2.0**-15, inner.scale))
         if not self.projects:
@@ -198,11 +253,11 @@ class _MicroCell(_Cell):
     def _project_state(self, gate: int, h: torch.Tensor) -> torch.Tensor:
         return saturate(super()._project_state(gate, h), 16)
 
-    def _logistic(self, x: torch.Tensor) -> torch.Tensor:
-        return tables.look_up(tables.int16_logistic(GATE_SCALE), x)
+    def _logistic(self) -> torch.Tensor:
+        return tables.int16_logistic(GATE_SCALE)
 
-    def _tanh(self, x: torch.Tensor, fraction_bits: int) -> torch.Tensor:
-        return tables.look_up(tables.int16_tanh(2.0**-fraction_bits), x)
+    def _tanh(self, fraction_bits: int) -> torch.Tensor:
+        return tables.int16_tanh(2.0**-fraction_bits)
 
     def _shifted(self, product: torch.Tensor, bits: int) -> torch.Tensor:
         return saturate(rescale(product, 2.0**-bits), 16)

@@ -1,0 +1,118 @@
+"""The steps of the plain integer LSTM and GRU in Numba. The executor is their reference.
+
+Products are summed in float32, which bounds the number of units.
+"""
+
+import numba
+import numpy as np
+from numpy import float32, int32, ndarray
+
+from qat.kernels.cpu_integer import in_32_bits, round_twice
+from qat.kernels.cpu_threads import inner, serial, threaded
+from qat.kernels.recurrent import cpu_math as m
+
+
+@inner
+def _saturated(x: int) -> int32:
+    return min(max(int32(x), int32(-32768)), int32(32767))
+
+
+@inner
+def _shifted(x: int, bits: int, twice: bool) -> int32:
+    """`x / 2**bits`, as a shift with ties away from zero or as the runtime's product."""
+    x, bits = (x + 1) >> 1 if twice else x, bits - twice
+    return int32((x + (1 << (bits - 1)) - (x < 0)) >> bits)
+
+
+@inner
+def _look_up(values: ndarray, table: ndarray) -> None:
+    for j in range(len(values)):
+        values[j] = table[np.uint16(values[j] + 32768)]
+
+
+@serial
+def _lstm_rows(
+    start: int, stop: int, buffers: tuple[ndarray, ...], numbers: tuple[int, ...]
+) -> None:
+    sums, ys, cells, panels, terms, output_terms, tables = buffers
+    zero, reach, clip, cell_bits, is_micro = numbers
+    size, rows, output_rows = cells.shape[1], in_32_bits(terms), in_32_bits(output_terms)
+    h, u = np.empty((stop - start, size), float32), m.room_for(stop - start, panels)
+    gates, twice = np.empty(4 * size, int32), is_micro != 0
+    i, f, g, o = gates[:size], gates[size:], gates[2 * size :], gates[3 * size :]
+    for t in range(len(sums)):
+        for b in range(start, stop):
+            for j in range(size):
+                h[b - start, j] = float32(ys[t, b, j]) - float32(zero)
+        m.multiply(u, h, panels, False)
+        for b in range(start, stop):
+            x, c = sums[t, b], cells[b]
+            round_twice(
+                u[b - start][: 4 * size], gates, rows, int32(0), int32(-reach), int32(reach - 1)
+            )
+            for j in range(4 * size):
+                gates[j] = _saturated(gates[j] + x[j])
+            for gate in range(4):
+                _look_up(gates[gate * size : (gate + 1) * size], tables[int(gate == 2)])
+            for j in range(size):
+                kept = _shifted(f[j] * c[j], 15, twice)
+                total = _saturated(kept + _shifted(i[j] * g[j], 30 - cell_bits, twice))
+                i[j] = c[j] = min(max(total, -clip), clip)
+            _look_up(i, tables[2])
+            for j in range(size):
+                i[j] *= o[j]
+            round_twice(i, ys[t + 1, b], output_rows, int32(zero), int32(-128), int32(127))
+
+
+@threaded
+def lstm(threads: int, buffers: tuple[ndarray, ...], numbers: tuple[int, ...]) -> None:
+    for thread in numba.prange(threads):
+        start, stop = m.share(len(buffers[2]), threads, thread)
+        _lstm_rows(start, stop, buffers, numbers)
+
+
+@serial
+def _gru_rows(
+    start: int,
+    stop: int,
+    sums: ndarray,
+    ys: ndarray,
+    panels: ndarray,
+    terms: ndarray,
+    tables: ndarray,
+) -> None:
+    count, size = stop - start, ys.shape[2]
+    halves, u = np.empty((2 * count, size), float32), m.room_for(2 * count, panels)
+    gates, bias, shifts = np.empty(3 * size, int32), terms[0], 15 - terms[2]
+    shorts = np.minimum((terms[1] + 2**15) >> 16, 2**15 - 1)
+    r, z, n = gates[:size], gates[size:], gates[2 * size :]
+    for t in range(len(sums)):
+        for b in range(count):
+            h, upper, lower = ys[t, start + b], halves[2 * b], halves[2 * b + 1]
+            for j in range(size):
+                upper[j], lower[j] = int32(h[j] >> 8), int32(h[j] & 255)
+        m.multiply(u, halves, panels, False)
+        for b in range(count):
+            x, h, out = sums[t, start + b], ys[t, start + b], ys[t + 1, start + b]
+            upper, lower = u[2 * b], u[2 * b + 1]
+            for j in range(3 * size):
+                total = 256 * int32(upper[j]) + int32(lower[j]) + bias[j]
+                gates[j] = _saturated((total * shorts[j] + (1 << (shifts[j] - 1))) >> shifts[j])
+            for j in range(2 * size):
+                gates[j] = _saturated(gates[j] + x[j])
+            _look_up(gates[: 2 * size], tables[0])
+            for j in range(size):
+                n[j] = _saturated(x[2 * size + j] + _saturated(_shifted(r[j] * n[j], 15, True)))
+            _look_up(n, tables[1])
+            for j in range(size):
+                admitted = _saturated(n[j] - _shifted(z[j] * n[j], 15, True))
+                out[j] = _saturated(admitted + _shifted(z[j] * h[j], 15, True))
+
+
+@threaded
+def gru(
+    threads: int, sums: ndarray, ys: ndarray, panels: ndarray, terms: ndarray, tables: ndarray
+) -> None:
+    for thread in numba.prange(threads):
+        start, stop = m.share(ys.shape[1], threads, thread)
+        _gru_rows(start, stop, sums, ys, panels, terms, tables)
