@@ -18,28 +18,29 @@ setup(
     package_dir={"qat": "qat", **RENAMED},
     package_data={"": ["py.typed", "*.html", "*.yaml"]},
     install_requires=[
-        # No bounds, and no Triton: either could make pip replace the user's own torch build.
+        # No bounds on torch, and no Triton: either could make pip replace the user's own build.
         # `import qat` checks the version, and GPU builds of torch bring their own Triton.
         "torch",
         "ai-edge-litert>=2.4.1",  # earlier releases round MUL and RELU differently
-        "flatbuffers",
-        "jinja2",
-        "numba",
-        "numpy",
-        "pillow",
-        "protobuf",
-        "ruamel.yaml",
-        "scikit-learn",
-        "soundfile",
-        "tabulate",
-        "tensorboard",
-        "tqdm",
+        "flatbuffers>=24.3.25",
+        "jinja2>=3.1.4",
+        "numba>=0.61.2",
+        "numpy>=2.0.2",
+        "pillow>=10.4",
+        "protobuf>=5.29",
+        "ruamel.yaml>=0.18.6",
+        "scikit-learn>=1.5.2",
+        "soundfile>=0.12.1",
+        "tabulate>=0.9",
+        "tensorboard>=2.19",
+        "tqdm>=4.66.5",
     ],
     extras_require={
         "dev": [
             "build",
             "ethos-u-vela",
             "hypothesis",
+            "import-linter",
             "lightning",
             "mypy",
             "pytest",

@@ -1,12 +1,16 @@
 """Reading settings and writing results."""
 
 import io
+import math
 import os
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from qat.errors import QatError
+
+MOST_YAML_BYTES, MOST_YAML_DEPTH = 2**16, 20
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -33,10 +37,33 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
 def parse_yaml(text: str | bytes, source: str) -> Any:
     from ruamel.yaml import YAML, YAMLError  # here, because training needs no YAML
 
+    if len(text) > MOST_YAML_BYTES:
+        raise QatError(
+            f"{source} has over {MOST_YAML_BYTES:,} bytes, which is too many for settings"
+        )
     try:
+        _check_extent(YAML(typ="safe", pure=True).parse(text), source)
         return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError) as error:  # ValueError: a date that does not exist
+    except (YAMLError, TypeError, ValueError) as error:  # as for a date that does not exist
         raise QatError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def _check_extent(events: Iterable[Any], source: str) -> None:
+    """An alias counts for all that it repeats, or a few lines could stand for gigabytes."""
+    count, opened, sizes = 0.0, [], dict[str, float]()
+    for event in events:
+        kind = type(event).__name__
+        count += sizes.get(event.anchor, 1) if kind == "AliasEvent" else 1
+        if kind in ("MappingStartEvent", "SequenceStartEvent"):
+            opened.append((event.anchor, count))
+            sizes[event.anchor] = math.inf  # inside itself, it has no end
+        elif kind in ("MappingEndEvent", "SequenceEndEvent"):
+            anchor, start = opened.pop()
+            sizes[anchor] = count - start
+        if len(opened) > MOST_YAML_DEPTH:
+            raise QatError(f"{source} is nested over {MOST_YAML_DEPTH} deep")
+        if count > MOST_YAML_BYTES:
+            raise QatError(f"the aliases in {source} stand for over {MOST_YAML_BYTES:,} values")
 
 
 def write_yaml(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
@@ -49,7 +76,8 @@ def write_yaml(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        content = parse_yaml(Path(path).read_bytes(), str(path))
+        with Path(path).open("rb") as file:
+            content = parse_yaml(file.read(MOST_YAML_BYTES + 1), str(path))
     except OSError as error:
         raise QatError(f"cannot read {path}: {error.strerror}") from error
     if not isinstance(content, dict):

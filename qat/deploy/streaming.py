@@ -10,12 +10,12 @@ from qat.errors import QatError
 from qat.ops.base import Call
 from qat.ops.recurrent.cell import Cell
 from qat.ops.recurrent.layer import Recurrent
+from qat.plan.float_pass import FloatPass
 from qat.plan.prepared import Prepared
 from qat.plan.recording import record
 from qat.plan.scope import Arguments
 from qat.plan.sites import Plan, Site, Step
 from qat.plan.structure import plain_tensors
-from qat.plan.training import FloatPass
 
 _LEAST_TRIAL_STEPS = 8
 _WAY_OUT = "Export it without streaming, or move that part out of the model."

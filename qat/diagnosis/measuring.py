@@ -11,10 +11,10 @@ from qat.errors import QatError
 from qat.numerics.scales import Quantization
 from qat.ops.masking import BLOCKING, MASK
 from qat.plan.evaluation import ExactPass
+from qat.plan.float_pass import FloatPass
 from qat.plan.prepared import Prepared
 from qat.plan.scope import Arguments
 from qat.plan.sites import Step
-from qat.plan.training import FloatPass
 
 
 class _Reference(FloatPass):

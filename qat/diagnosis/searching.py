@@ -16,10 +16,10 @@ from qat.deploy.exporting import build_file
 from qat.deploy.streaming import find_timeline
 from qat.errors import QatError
 from qat.ops.base import OPS
+from qat.plan.float_pass import FloatPass
 from qat.plan.install import install, prepared_state, unwrapped
 from qat.plan.prepared import scope_of
 from qat.plan.structure import plain_tensors
-from qat.plan.training import FloatPass
 from qat.training import calibrate
 
 

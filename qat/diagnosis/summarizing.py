@@ -1,20 +1,18 @@
 """`summary`: what each layer has become."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from qat.batches import batch_axes, each_batch, last_seen, resized
 from qat.deploy.exporting import lower, require_data
-from qat.diagnosis import table
 from qat.diagnosis.isolation import isolated
 from qat.diagnosis.layers import describe
 from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import real_range
+from qat.diagnosis.table import LayerSummary, Summary
 from qat.errors import QatError
 from qat.numerics.scales import Quantization
 from qat.ops.base import OPS
@@ -25,61 +23,6 @@ from qat.plan.prepared import Prepared
 from qat.plan.scope import Arguments
 from qat.plan.sites import Step
 from qat.tflite.graph import Tensor
-
-
-@dataclass(frozen=True)
-class LayerSummary:
-    """One input, one layer, or one tensor inside a recurrent layer.
-
-    `dtype`, `scale`, `zero_point` and the range from `low` to `high` are those of its output.
-    `clipped` is the share of the float model's values outside the range, `levels` counts the
-    integers that occur, and `snr_db` compares `eval()` with the float model; these need batches.
-    `operations` is for one example, with a multiply-accumulate counted as one.
-    """
-
-    name: str
-    op: str
-    runs_in_float: bool
-    dtype: str
-    weight_dtype: str | None
-    scale: float | None
-    zero_point: int | None
-    low: float | None
-    high: float | None
-    clipped: float | None
-    levels: int | None
-    snr_db: float | None
-    bytes: int
-    operations: int
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Shows as a table, in a terminal or a notebook."""
-
-    layers: tuple[LayerSummary, ...]
-
-    @property
-    def bytes(self) -> int:
-        return sum(layer.bytes for layer in self.layers)
-
-    @property
-    def operations(self) -> int:
-        return sum(layer.operations for layer in self.layers)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data. JSON has no infinity, so the `snr_db` of a layer with no error is None."""
-        layers = [
-            {k: None if v in (math.inf, -math.inf) else v for k, v in vars(layer).items()}
-            for layer in self.layers
-        ]
-        return {"layers": layers, "bytes": self.bytes, "operations": self.operations}
-
-    def __repr__(self) -> str:
-        return table.as_text(self)
-
-    def _repr_html_(self) -> str:
-        return table.as_html(self)
 
 
 def summary(model: nn.Module, batches: Iterable[Any] | None = None) -> Summary:

@@ -1,16 +1,70 @@
-"""A summary as a table, in text or HTML."""
+"""A summary's data, and its table in text or HTML."""
 
 from __future__ import annotations
 
 import html
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from qat.diagnosis.summarizing import LayerSummary, Summary
+import math
+from dataclasses import dataclass
+from typing import Any
 
 _WIDTH, _LEAST_NAME_WIDTH = 100, 12
 _HEADERS = "layer op type weights range clipped levels SNR/dB bytes ops".split()  # noqa: SIM905
 _WORDS = "layer", "op", "type", "weights"  # aligned to the left
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """One input, one layer, or one tensor inside a recurrent layer.
+
+    `dtype`, `scale`, `zero_point` and the range from `low` to `high` are those of its output.
+    `clipped` is the share of the float model's values outside the range, `levels` counts the
+    integers that occur, and `snr_db` compares `eval()` with the float model; these need batches.
+    `operations` is for one example, with a multiply-accumulate counted as one.
+    """
+
+    name: str
+    op: str
+    runs_in_float: bool
+    dtype: str
+    weight_dtype: str | None
+    scale: float | None
+    zero_point: int | None
+    low: float | None
+    high: float | None
+    clipped: float | None
+    levels: int | None
+    snr_db: float | None
+    bytes: int
+    operations: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Shows as a table, in a terminal or a notebook."""
+
+    layers: tuple[LayerSummary, ...]
+
+    @property
+    def bytes(self) -> int:
+        return sum(layer.bytes for layer in self.layers)
+
+    @property
+    def operations(self) -> int:
+        return sum(layer.operations for layer in self.layers)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data. JSON has no infinity, so the `snr_db` of a layer with no error is None."""
+        layers = [
+            {k: None if v in (math.inf, -math.inf) else v for k, v in vars(layer).items()}
+            for layer in self.layers
+        ]
+        return {"layers": layers, "bytes": self.bytes, "operations": self.operations}
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
 
 def cells(summary: Summary) -> list[dict[str, str]]:

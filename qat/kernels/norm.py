@@ -34,8 +34,8 @@ class Normalized(NamedTuple):
 
     def reference(self, grid: Tensor, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
         mean, inverse = torch.from_numpy(self.terms[2:])
-        statistics = (None, None) if self.training else (mean, inverse**-2 - self.eps)
-        y = F.batch_norm(self.x, *statistics, self.weight, self.bias, self.training, 0, self.eps)
+        mean, variance = (None, None) if self.training else (mean, inverse**-2 - self.eps)
+        y = F.batch_norm(self.x, mean, variance, self.weight, self.bias, self.training, 0, self.eps)
         return fake_quantize(y, grid, None, bounds)
 
 

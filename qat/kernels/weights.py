@@ -1,7 +1,7 @@
 """Finding the steps of a layer's weights and rounding to them, in one pass on the CPU.
 
-No weight is clipped, so the gradient needs no mask. `qat.ops.weighted.weight_grids` with
-`fake_quantize` is the reference, and serves every other case.
+No weight is clipped, so the gradient needs no mask. `weight_grids` with `fake_quantize` is the
+reference, and serves every other case.
 """
 
 import math

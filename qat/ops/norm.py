@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.ops.base import Call, Lowering, Op, spelled
-from qat.ops.weighted import layer_constants
+from qat.ops.weight_rounding import layer_constants
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, channels_last_order, permuted
 from qat.tflite.ops import DepthwiseConv2d

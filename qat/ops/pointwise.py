@@ -190,7 +190,7 @@ def _named(op: Pointwise, *functions: Any) -> Pointwise:
     return op
 
 
-ABS = _named(Pointwise("abs", torch.abs, ops.Abs), Tensor.__abs__)
+_named(Pointwise("abs", torch.abs, ops.Abs), Tensor.__abs__)
 SQRT = _named(Root("sqrt", torch.sqrt, FLOAT_ONLY["SQRT"]))
 RSQRT = _named(Root("rsqrt", torch.rsqrt, ops.Rsqrt))
 RECIPROCAL = _named(Root("reciprocal", torch.reciprocal, None))

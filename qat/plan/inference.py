@@ -74,7 +74,7 @@ class InferencePass(ExactPass):
         try:
             program = self.state.programs.get(
                 step.index,
-                (layer, shapes, sources, output, inner),
+                (layer, shapes, sources, output, *inner),
                 [*fixed, *parameters, call.extra],
                 functools.partial(Program, *arguments, tabulates=True),
             )

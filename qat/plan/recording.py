@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import os
-import sys
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -21,6 +16,7 @@ from qat.ops.norm import BATCH_NORM
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import PACK
 from qat.ops.shape import INDEX_TYPES, TRANSPARENT
+from qat.plan import stack
 from qat.plan.dataflow import RANDOM, Labels, values_read
 from qat.plan.masks import is_shortcut
 from qat.plan.scope import Arguments, Interceptor, Scope, describe, evaluating
@@ -30,11 +26,6 @@ _ESCAPES = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"),
     *("__bool__", "__float__", "__int__", "__index__", "__array__", "__dlpack__"),
 }
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
-
 Address = tuple[str, str]  # a module's path and the name of its parameter or buffer
 
 
@@ -287,16 +278,16 @@ class _Recorder(Interceptor):
         return next((address for address in addresses if address[0] == self.path), addresses[0])
 
     def _add(self, name: str, sources: list[Event], problem: str) -> Event:
-        frames = _frames()
+        frames = stack.frames_up_to(record.__code__)
         event = Event(name, self.path, operands=[*sources], problem=problem)
         event.is_loss = any(source.is_loss for source in sources)
         event.is_plain = bool(sources) and all(source.is_plain for source in sources)
         event.stack = tuple(
-            (id(f.f_code), _positions(f.f_code)[f.f_lasti // 2])
+            (id(f.f_code), stack.positions(f.f_code)[f.f_lasti // 2])
             for f in frames
             if f.f_code.co_filename != __file__
         )
-        event.source_line = _source_line(frames)
+        event.source_line = stack.source_line(frames)
         self.events.append(event)
         return event
 
@@ -308,11 +299,11 @@ class _Recorder(Interceptor):
         self._labels.set(tensor, (event, self._last_write(tensor)))
 
     def _check_escape(self, name: str, known: dict[Tensor, Event]) -> None:
-        frames = _frames()
-        if any(event.is_loss for event in known.values()) or _in_hook(frames):
+        frames = stack.frames_up_to(record.__code__)
+        if any(event.is_loss for event in known.values()) or stack.in_hook(frames):
             return
         error = QatError(
-            f"{describe(self.path)} reads a tensor's value with {name}{_source_line(frames)}. "
+            f"{describe(self.path)} reads a tensor's value with {name}{stack.source_line(frames)}. "
             "A file cannot follow control flow or Python code that depends on the data. Compute it "
             "with tensor ops, or, if it is only a check, move it to a hook or under "
             "`if self.training`."
@@ -337,35 +328,3 @@ def name_of(function: Any) -> str:
 def _address_of(tensor: Tensor) -> int:
     has_memory = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
     return (has_memory and tensor.untyped_storage().data_ptr()) or id(tensor)
-
-
-def _frames() -> list[FrameType]:
-    """The stack, innermost first, up to where the recording began."""
-    frames, frame = [], sys._getframe(2)  # with the caller's, a cycle would keep its tensors
-    while frame.f_back and frame.f_code is not record.__code__:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
-
-
-@functools.lru_cache(maxsize=1024)
-def _positions(code: CodeType) -> list[Any]:
-    """Each instruction's place in the source. Which one makes a call changes as Python warms up."""
-    return list(code.co_positions())
-
-
-def _source_line(frames: list[FrameType]) -> str:
-    for frame in frames:
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return f" ({frame.f_code.co_filename}:{frame.f_lineno})"
-    return ""
-
-
-def _in_hook(frames: list[FrameType]) -> bool:
-    """Whether `Module.__call__` is running something other than a `forward`."""
-    machinery = nn.modules.module.__file__
-    return any(
-        caller.f_code.co_filename == machinery != frame.f_code.co_filename
-        and frame.f_code is not Scope.__call__.__code__
-        for frame, caller in itertools.pairwise(frames)
-    )

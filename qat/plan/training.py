@@ -1,4 +1,4 @@
-"""The passes that compute in float: fake quantization for `train()`, and calibration."""
+"""The pass behind `train()`: fake quantization."""
 
 from typing import Any
 
@@ -21,7 +21,8 @@ from qat.ops.recurrent.cell import scale_kinds
 from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.simulation import round_weights, simulate
 from qat.ops.shape import REQUANTIZE
-from qat.ops.weighted import Convolution, Linear, Weighted, weight_grids
+from qat.ops.weight_rounding import weight_grids
+from qat.ops.weighted import Convolution, Linear, Weighted
 from qat.plan.passes import ModelState, Pass, compute
 from qat.plan.ranges import union
 from qat.plan.scope import Scope
@@ -282,21 +283,3 @@ def _is_private(state: ModelState, plan: Plan, scope: Scope) -> bool:
 def _range_of(values: list[Tensor]) -> Tensor:
     extremes = torch.stack([end for x in values if x.numel() for end in x.detach().aminmax()])
     return torch.stack(extremes.aminmax())[None].float()
-
-
-class FloatPass(FakeQuantPass):
-    """Computes what the float model does, and notes each output's range."""
-
-    def __init__(self, state: ModelState, plan: Plan, scope: Scope, strict: bool = True) -> None:
-        super().__init__(state, plan, scope, strict)
-        self.unseeded, self._learned = set(), None
-        self.takes_tails = state.config.range_estimator in ("percentile", "mse")
-        self.grids = [None if grid is None else torch.zeros_like(grid) for grid in self.grids]
-
-    def round_constants(self, step: Step, call: Call) -> Call:
-        return call
-
-    def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:
-        results, values = simulate(call)
-        self.note_parts(step, values)
-        return results

@@ -7,7 +7,7 @@ from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
 from qat.kernels.weights import round_rows
 from qat.numerics.scales import weight_limit
 from qat.ops.base import Layer
-from qat.ops.weighted import weight_grids
+from qat.ops.weight_rounding import weight_grids
 
 
 @pytest.mark.parametrize("shape", [(6, 1), (6, 300), (6, 5, 3), (40, 200, 3, 3), (6, 1, 3, 2)])

@@ -14,7 +14,7 @@ from qat.numerics.scales import Quantization
 from qat.ops.base import Layer
 from qat.ops.constants import NonFiniteConstant
 from qat.ops.exact import decode, with_float64
-from qat.ops.recurrent.cell import PORTABLE_SUM, Cell, scale_kinds
+from qat.ops.recurrent.cell import PORTABLE_SUM, Cell, Weights, scale_kinds
 from qat.ops.recurrent.layer import checked_weights, lower_recurrent
 from qat.ops.recurrent.portable_form import Stepper
 from qat.tflite.builder import Builder
@@ -52,13 +52,15 @@ def _run_recurrent(
         shapes = [(steps, *x.shape[1:]), *(tuple(state.shape) for state in states)]
         return _graph(layer, list(zip(shapes, each, strict=True)), parameters, scales)
 
+    is_plain_gru = _is_plain_gru(layer, Weights(*parameters), inner[0])  # type: ignore[arg-type]
+
     def run(x: Tensor, states: list[Tensor]) -> list[Tensor]:
-        if _is_plain_gru(layer, states[0], inner[0]):
+        if is_plain_gru:
             return _run_plain_gru(layer, x, each[0], states[0], parameters)
         return execute(graph_for(len(x)), [x, *states])
 
     y = states[0].new_empty(len(x), *states[0].shape)
-    is_whole = layer.form == "fused" or _is_plain_gru(layer, states[0], inner[0])
+    is_whole = layer.form == "fused" or is_plain_gru
     for span in _pieces(len(x), len(x) if is_whole else _MOST_STEPS, active)[
         :: -1 if Cell(*layer.settings).reverse else 1
     ]:
@@ -76,10 +78,15 @@ def _run_recurrent(
     ]
 
 
-def _is_plain_gru(layer: Layer, h: Tensor, hidden: Quantization) -> bool:
+def _is_plain_gru(layer: Layer, weights: Weights, hidden: Quantization) -> bool:
     cell = Cell(*layer.settings)
     is_plain = not cell.is_lstm and cell.reset_after and not cell.hard_sigmoid
-    return is_plain and hidden == INT16_UNIT and exact.serves(h)
+    if not (is_plain and hidden == INT16_UNIT and exact.serves(weights.recurrent)):
+        return False
+    # Larger weights need a second step to reach the scale of the sums.
+    return all(
+        p is None or p.abs().max() < 1000 for p in (weights.recurrent, weights.recurrent_bias)
+    )
 
 
 def _run_plain_gru(

@@ -182,7 +182,10 @@ class Stepper:
         self, x: graph.Tensor, matrix: list[graph.Tensor], q: Quantization | None
     ) -> graph.Tensor:
         shape = (*x.shape[:3], matrix[0].shape[0])
-        return self.builder.emit(ops.Conv2d(), [x, *matrix], shape, q, helper=True)
+        # The kernel bounds its multiplier, and QUANTIZE makes up the rest.
+        wide = q and q.widened_to(max(matrix[1].q.scales) / 127)
+        sums = self.builder.emit(ops.Conv2d(), [x, *matrix], shape, wide, helper=True)
+        return self.builder.convert(Value.stored(sums), q).tensor
 
     def _clip(self, x: graph.Tensor, clip: float) -> graph.Tensor:
         return self.builder.clamp(x, (-clip, clip)) if clip else x

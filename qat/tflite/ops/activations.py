@@ -94,9 +94,6 @@ class Softmax(FixedRange):
     def may_abort(self, node: Node) -> bool:
         return node.output.dtype == "int8" and node.output.shape[-1] >= SOFTMAX_SUM_LIMIT
 
-    def aborts(self, node: Node, x: torch.Tensor) -> bool:
-        return bool((self._terms(node, x)[1] >= SOFTMAX_SUM_LIMIT << 19).any())
-
     def _terms(self, node: Node, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The exponentials, and each row's sum with 19 fraction bits."""
         below_peak = x.amax(dim=-1, keepdim=True).long() - x

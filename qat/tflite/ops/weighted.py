@@ -1,6 +1,7 @@
 """Convolutions and the dense layer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from qat.tflite.ops.common import Fusing, Padding, Windowed, centered, same_padd
 
 def _multipliers(node: Node, source: int = 0) -> torch.Tensor:
     """Each output channel's."""
-    scales = np.array(node.inputs[1].q.scales, np.float32 if node.is_for_xnnpack else np.float64)
-    real = scales.dtype.type
+    real: Any = np.float32 if node.is_for_xnnpack else np.float64
+    scales = np.array(node.inputs[1].q.scales, real)
     return torch.from_numpy(real(node.inputs[source].q.scale) * scales / real(node.output.q.scale))
 
 

@@ -106,3 +106,12 @@ def test_a_thousand_steps_with_saturated_gates_and_cell(kind, name, target):
     x = 5 * sequence(layer, 1000, 1)
     x.view(1000, 6)[300:700] = 20  # a constant input lets the cell run to its limit
     assert_exact(layer, x)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_weights_and_inputs_too_large_for_one_multiplier(kind, target):
+    layer, x = kind(3, 4), 1e4 * torch.randn(5, 2, 3)
+    layer.weight_ih_l0.data[0] *= 1e4
+    layer.weight_hh_l0.data[1] *= 1e7
+    config = qat.Config(target=target, recurrent_lowering="unrolled")
+    assert_exact(calibrated(layer, x, config=config), x)
