@@ -81,6 +81,7 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
     if (version := _convert(int, fields.get("version", VERSION), "version")) != VERSION:
         raise QatError(f"{path} has version {version!r}, and this release reads {VERSION}")
     recipe = _build(Recipe, fields, "")
+    recipe = dataclasses.replace(recipe, task=recipe.task.lower())
     for key in "model", "data":
         if not getattr(recipe, key):
             raise QatError(f"{path} names no {key}. Add a line such as '{key}: my_module:name'.")

@@ -35,6 +35,10 @@ def test_overrides_are_typed_and_leave_their_neighbours_alone():
     assert recipe.qat.epochs == load_recipe(path).qat.epochs
 
 
+def test_a_task_in_capitals():
+    assert load_recipe(find_recipe("digits"), ["task=Classification"]).task == "classification"
+
+
 def test_quoted_numbers_and_an_empty_description_are_understood(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("version: '1'\ndescription:\nmodel: a:b\ndata: a:c\nqat: {lr: '1e-5'}")

@@ -1,7 +1,9 @@
 """Compiles every kernel for one GPU, which need not be present, and prints the assembly as JSON."""
 
 import json
+import subprocess
 import sys
+import tempfile
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -72,7 +74,13 @@ def assembly(kernel, types, constants, target):
     )
     binary, text = ("cubin", "ptx") if target.backend == "cuda" else ("hsaco", "amdgcn")
     assert compiled.asm[binary]
-    return compiled.asm[text]
+    if target.backend != "cuda":
+        return compiled.asm[text]
+    with tempfile.NamedTemporaryFile() as file:  # spills show only once registers are assigned
+        file.write(compiled.asm[binary])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        return compiled.asm[text] + subprocess.check_output(command, text=True)
 
 
 if __name__ == "__main__":

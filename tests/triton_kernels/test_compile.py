@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_kernels_compile_to_wide_loads_exact_division_and_tensor_cores(target):
+def test_kernels_compile_to_wide_loads_exact_division_tensor_cores_and_no_spills(target):
     # In a process of its own, since a kernel defined for the interpreter cannot be compiled.
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_all.py"), target]
@@ -27,6 +28,7 @@ def test_kernels_compile_to_wide_loads_exact_division_and_tensor_cores(target):
     )
     for name, assembly in kernels.items():
         assert target in assembly
+        assert re.search(r"vgpr_spill_count: +0\b| STACK:0 ", assembly)
         if name.startswith("steps"):
             assert wide_load in assembly
             assert ("v_mfma" if target == "gfx942" else "mma.sync") in assembly
