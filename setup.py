@@ -27,7 +27,7 @@ setup(
         "numba>=0.61.2",
         "numpy>=2.0.2",
         "pillow>=10.4",
-        "protobuf>=5.29",
+        "protobuf>=5.29.1",
         "ruamel.yaml>=0.18.6",
         "scikit-learn>=1.5.2",
         "soundfile>=0.12.1",

@@ -40,3 +40,8 @@ def elementwise_buffers(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor, Te
     x = laid_out_as(result, x)
     run = x.numel() if axis is None or x.shape[axis] == 1 else x.stride(axis)
     return x, result, torch.empty_like(result, dtype=torch.bool), run
+
+
+def placeholder(like: Tensor) -> Tensor:
+    """A tensor that takes no memory. A read that comes before its values finds NaN."""
+    return like.new_full((), torch.nan).expand(like.shape).detach()

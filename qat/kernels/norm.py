@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, is_eager
-from qat.kernels.memory import laid_out_as, prefer_huge_pages
+from qat.kernels.memory import laid_out_as, placeholder, prefer_huge_pages
 
 _NO_GRID = torch.zeros(3, dtype=torch.float32, device="cpu")
 
@@ -31,6 +31,10 @@ class Normalized(NamedTuple):
     ) -> tuple[Tensor, Tensor]:
         """What `fake_quantize` returns for the norm's result."""
         return _Fused.apply(*self, grid, bounds)
+
+    def placeholder(self) -> Tensor:
+        """The norm's result as autograd knows it, without the values."""
+        return _Fused.apply(*self, None, UNBOUNDED)[0]
 
     def reference(self, grid: Tensor, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
         mean, inverse = torch.from_numpy(self.terms[2:])
@@ -66,24 +70,34 @@ def normalize(
     return Normalized(x, parameters[2], parameters[3], terms, training, eps)
 
 
+def _channels_last(x: Tensor) -> Tensor:
+    """Its layout may have changed since the statistics were taken."""
+    if x.dim() != 4 or x.is_contiguous(memory_format=torch.channels_last):
+        return x
+    return x.contiguous(memory_format=torch.channels_last)
+
+
 def _flat(x: Tensor) -> np.ndarray:
     return x.numpy(force=True).ravel("K")
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
         from qat.kernels import cpu_norm
 
         x, weight, bias, terms, *_, grid, bounds = arguments
+        ctx.save_for_backward(x, weight, bias)
+        ctx.set_materialize_grads(False)
+        ctx.rest = *arguments[3:6], _NO_GRID if grid is None else grid, bounds
+        if grid is None:
+            return placeholder(x), None
+        x = _channels_last(x)
         result = torch.empty_like(x)
         prefer_huge_pages(result)
         seen = cpu_norm.forward(x.numel(), _flat(x), _flat(result), terms, grid.numpy(), *bounds)
         seen = torch.from_numpy(seen)
-        ctx.save_for_backward(x, weight, bias)
         ctx.mark_non_differentiable(seen)
-        ctx.set_materialize_grads(False)
-        ctx.rest = arguments[3:]
         return result, seen
 
     @staticmethod
@@ -93,7 +107,7 @@ class _Fused(torch.autograd.Function):
         if gradient is None:
             return (None,) * 8
         saved, (terms, training, _eps, grid, (low, high)) = ctx.saved_tensors, ctx.rest
-        x = saved[0]
+        x = _channels_last(saved[0])
         if torch.is_grad_enabled() or not is_eager(gradient):  # as for a second derivative
             with torch.enable_grad():
                 y = Normalized._make((*saved, *ctx.rest[:3])).reference(grid, (low, high))[0]

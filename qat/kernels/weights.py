@@ -72,8 +72,10 @@ class _Round(torch.autograd.Function):
         from qat.kernels import cpu_weights
 
         is_plain = is_eager(gradient) and not torch.is_grad_enabled()
-        if not (ctx.moves and is_plain and gradient.is_contiguous(memory_format=_LAST)):
+        if not ctx.moves:
             return gradient, None
+        if not (is_plain and gradient.is_contiguous(memory_format=_LAST)):
+            return gradient.contiguous(), None
         result = gradient.new_empty(gradient.shape)  # autograd's own copy is slower
         cpu_weights.transpose_rows(result.numel(), _rows(gradient), _rows(result), result.shape[1])
         return result, None

@@ -24,8 +24,8 @@ _NOTES = """
 - A batch norm after a layer with weights is folded into it. A clamp fuses into the op before it.
 - With int16 activations, int4 weights need LiteRT and no groups. An embedding's
   table stays int8.
-- Layer norm is computed in int16, by about 25 ops. `sqrt`, `reciprocal` and `div` look up a table, as do `exp`,
-  `log`, `elu` and `gelu` on `micro`.
+- Layer norm is computed in int16, by about 25 ops.
+- `sqrt`, `reciprocal` and `div` look up a table, as do `exp`, `log`, `elu` and `gelu` on `micro`.
 - `pad` is constant or reflecting, and `interpolate` nearest or linear. A transposed convolution has
   no groups or dilation.
 """

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qat.plan.structure import tensors_in
 
-_READS_NO_VALUES = {
+READS_NO_VALUES = {
     *(Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
 }
@@ -34,29 +34,22 @@ class Deferred:
         self.looked_at = looked_at  # the steps with an inner value that was needed
         self.promises: dict[int, Promise] = {}
 
-    def placeholder(
-        self, like: Tensor, step: int, compute: Callable[[], Tensor], payload: Any = None
-    ) -> Tensor:
-        """It takes no memory, and a read that passes us by finds NaN."""
-        tensor = like.new_empty_strided(like.shape, (0,) * like.dim())
-        tensor.as_strided((), ()).fill_(torch.nan)
-        self.watch(tensor, step, torch.set_grad_enabled(torch.is_grad_enabled())(compute), payload)
-        return tensor
-
     def watch(
         self, x: Tensor, step: int, compute: Callable[[], Tensor] | None = None, payload: Any = None
-    ) -> None:
+    ) -> Tensor:
+        """With `compute`, `x` is a placeholder."""
         key, promises = id(x), self.promises
         promises[key] = Promise(
             weakref.ref(x, lambda _: promises.pop(key, None)), step, compute, payload
         )
+        return x
 
     def promise_of(self, x: Tensor) -> Promise | None:
         return self.promises.get(id(x)) if self.promises else None
 
     def settle(self, function: Any, arguments: Any) -> None:
         """Call it before an op reads its arguments."""
-        if self.promises and function not in _READS_NO_VALUES:
+        if self.promises and function not in READS_NO_VALUES:
             for x in tensors_in(arguments):
                 if promise := self.promises.pop(id(x), None):
                     self._keep(promise)
@@ -68,23 +61,20 @@ class Deferred:
     def _keep(self, promise: Promise) -> None:
         self.looked_at.add(promise.step)
         if promise.compute and (tensor := promise.tensor()) is not None:
-            _become(tensor, promise.compute())
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.data = promise.compute()
 
     def overwrite(self, x: Tensor, result: Tensor) -> Tensor:
         """`x.copy_(result)`, with no gradient of zeros for what `x` was."""
         promise = self.promises.pop(id(x), None) if self.promises else None
+        if promise and promise.compute and result.requires_grad:
+            return _Overwrite.apply(x, result, Tensor.set_)
         if promise and promise.compute:
-            return _become(x, result)
+            x.data = result
+            return x
         if torch.compiler.is_compiling() or x._is_view() or not result.requires_grad:
             return x.copy_(result)
         return _Overwrite.apply(x, result, Tensor.copy_)
-
-
-def _become(placeholder: Tensor, value: Tensor) -> Tensor:
-    if not value.requires_grad:
-        return placeholder.set_(value)  # type: ignore[call-overload]
-    with torch.enable_grad():
-        return _Overwrite.apply(placeholder, value, Tensor.set_)
 
 
 class _Overwrite(torch.autograd.Function):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat.kernels.memory import placeholder
 from qat.ops.base import Call
 from qat.ops.constants import NonFiniteConstant
 from qat.ops.exact import Program
@@ -44,11 +45,12 @@ class InferencePass(ExactPass):
         if site.last:
             result = self.exact.pop(step.index)
             return self._laid_out(result if site.first else result.reshape(x.shape), x)
+        if not self.may_rearrange:  # a hook may read it in a way that we cannot see
+            return inner()
         if not (isinstance(call.op, Weighted) or self.deferred.promise_of(x)):
             return inner()  # it is cheap, and its operands may yet be overwritten
-        return self.deferred.placeholder(
-            self.exact[step.index] if site.first else x, step.index, inner
-        )
+        like = self.exact[step.index] if site.first else x
+        return self.deferred.watch(placeholder(like), step.index, inner)
 
     def run_recurrent(self, step: Step, call: Call) -> tuple[Tensor, ...]:
         if torch.is_grad_enabled() or not all(x.isfinite().all() for x in call.operands):
@@ -93,11 +95,12 @@ class InferencePass(ExactPass):
             return compute(self.round_constants(step, weighted._replace(operands=(x,))))
 
         if isinstance(call.op, Weighted):
+            self.rearranged |= self.may_rearrange and operands[0].dim() > 2
             return program(inputs), first_op
         return program(inputs), lambda: compute(self.round_constants(step, call))
 
     def _laid_out(self, result: Tensor, operand: Tensor) -> Tensor:
-        result = result.to(operand.device)
+        result = result.to(operand.device).detach()
         if result.is_contiguous() or result.stride() == operand.stride():
             return result
         self.rearranged |= self.may_rearrange

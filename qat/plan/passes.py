@@ -18,6 +18,7 @@ from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.packing import PACK
 from qat.ops.shape import REQUANTIZE, TRANSPARENT
 from qat.ops.weighted import Weighted
+from qat.plan import layouts
 from qat.plan.deferring import Deferred
 from qat.plan.masks import is_shortcut
 from qat.plan.matching import Claim, Matcher
@@ -70,6 +71,8 @@ class Pass(Interceptor):
 
     def run_other(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An op that is no site."""
+        if self.rearranged and not self.checkpointed:  # whose second run needs the same layouts
+            layouts.restore_for(function, (args, kwargs))
         if self.rearranged and function in (Tensor.view, Tensor.view_as):
             try:
                 return function(*args, **kwargs)
@@ -103,9 +106,12 @@ class Pass(Interceptor):
                 self.checkpointed = True
                 region.passes.append(self)
                 region.rerun = region.rerun or functools.partial(_repeat_calls, region.passes)
-        result = self.intercept(self._call, self.scope.map(self._admit, arguments))
-        self.deferred.settle_all()
-        return result
+        try:
+            return self.intercept(self._call, self.scope.map(self._admit, arguments))
+        finally:
+            self.deferred.settle_all()
+            if self.rearranged and self.scope.module.training and not self.checkpointed:
+                layouts.restore(layouts.kept_by(self.state.modules.values()))
 
     def _call(self, arguments: Arguments) -> Any:
         result = self.enter(self.scope, arguments)

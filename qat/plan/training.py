@@ -23,6 +23,7 @@ from qat.ops.recurrent.simulation import round_weights, simulate
 from qat.ops.shape import REQUANTIZE
 from qat.ops.weight_rounding import weight_grids
 from qat.ops.weighted import Convolution, Linear, Weighted
+from qat.plan.layouts import has_hooks_inside, is_channels_last
 from qat.plan.passes import ModelState, Pass, compute
 from qat.plan.ranges import union
 from qat.plan.scope import Scope
@@ -48,7 +49,11 @@ class FakeQuantPass(Pass):
         )
         self.tails: list[tuple[str, Tensor, int]] = []  # kept in calibration only
         self._weight_grids: dict[int, Tensor] = {}
-        self.may_rearrange = not torch.compiler.is_compiling() and _is_private(state, plan, scope)
+        self.may_rearrange = not (
+            torch.compiler.is_compiling()
+            or plan.leaks
+            or has_hooks_inside(state.modules, scope.path)
+        )
         self._seen: list[tuple[str, tuple[Any, ...], Tensor]] = []
 
     def observations(self, losers: list[tuple[Any, ...]]) -> dict[str, Tensor]:
@@ -106,8 +111,7 @@ class FakeQuantPass(Pass):
         assert weight is not None
         if not (self.may_rearrange and x.dim() == weight.dim() == 4):
             return x
-        if x.is_contiguous() and weight.is_contiguous():  # or else the user has chosen it
-            self.rearranged = True
+        self.rearranged |= not (is_channels_last(x) or is_channels_last(weight))  # by the user
         return x.to(memory_format=torch.channels_last)
 
     def _run_fused(self, site: Site, call: Call) -> Tensor | None:
@@ -118,7 +122,8 @@ class FakeQuantPass(Pass):
             if promise is None or promise.payload is None:
                 return None
             if site.last:
-                return self._round_norm(step, promise.payload, call.settings)
+                with torch.set_grad_enabled(torch.is_grad_enabled() and x.requires_grad):
+                    return self._round_norm(step, promise.payload, call.settings)
             self.deferred.settle(None, x)
             return None
         if (norm := normalize(x, call.parameters, *call.settings)) is None:
@@ -128,13 +133,12 @@ class FakeQuantPass(Pass):
             result = norm.rounded()[0]
             if site.last:
                 return self.round(step, result)
-            self.deferred.watch(result, step.index)
-            return result
+            return self.deferred.watch(result, step.index)
         if site.last:
             return self._round_norm(step, norm, UNBOUNDED)
         if step.index in self.plan.looked_at:
             return norm.rounded()[0]
-        return self.deferred.placeholder(x, step.index, lambda: norm.rounded()[0], norm)
+        return self.deferred.watch(norm.placeholder(), step.index, lambda: norm.rounded()[0], norm)
 
     def _round_norm(self, step: Step, norm: Normalized, bounds: tuple[float, float]) -> Tensor:
         result, seen = norm.rounded(self.grid_of(step.index), bounds)
@@ -268,16 +272,6 @@ class FakeQuantPass(Pass):
     def _note(self, step: Step, seen: Tensor) -> None:
         if step.observes is not None and not self.is_repeat:
             self._seen.append((step.observes, () if self.claim is None else self.claim.key, seen))
-
-
-def _is_private(state: ModelState, plan: Plan, scope: Scope) -> bool:
-    """Whether no tensor leaves the call but its result. Outside, `view` needs the usual order."""
-    inner = (module for path, module in state.modules.items() if path != scope.path)
-    return not (
-        plan.leaks
-        or torch.nn.modules.module._has_any_global_hook()
-        or any(m._forward_hooks or m._forward_pre_hooks for m in inner)
-    )
 
 
 def _range_of(values: list[Tensor]) -> Tensor:

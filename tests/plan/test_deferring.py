@@ -80,20 +80,25 @@ def test_a_value_inside_a_fused_layer_is_there_when_it_is_first_wanted(forward, 
 class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
+        ctx.save_for_backward(x)
         return x.clone()
 
     @staticmethod
     def backward(ctx, gradient):
-        return -gradient
+        return -gradient + 0 * ctx.saved_tensors[0].view(-1).sum()
 
 
-def test_a_custom_function_on_a_norm_always_gets_its_gradient():
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_a_custom_function_on_a_norm_always_gets_its_gradient(steps_before):
     def forward(m, x):
         y = m.norm(m.conv(x))
-        side = Reversal.apply(y).sum() if m.training else None
+        side = Reversal.apply(y).sum() if m.training and m.is_on else None
         return y.relu(), side
 
-    model = qat.prepare(block(forward))
+    model = qat.prepare(block(forward, is_on=False))
+    for _ in range(steps_before):
+        model(images())
+    model.is_on = True
     for _ in range(3):
         assert (torch.autograd.grad(model(images())[1], model.norm.bias)[0] == -8 * 36).all()
 
@@ -107,6 +112,43 @@ def test_what_hooks_and_attributes_keep_can_be_viewed(mode):
         with torch.no_grad():
             model(images())
     assert all(x.is_contiguous() for x in (*seen, *kept.kept))
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_a_returned_feature_map_is_the_one_that_the_rest_is_made_from(mode):
+    model = trained(qat.prepare(block(lambda m, x: ((y := plain(m, x)).mean(), y))), images())
+    score, features = getattr(model, mode)()(images())
+    assert features.is_contiguous()
+    assert torch.autograd.grad(score, features)[0].any()
+
+
+@pytest.mark.parametrize("alias", [lambda y: y.view(8, -1), torch.flatten, torch.Tensor.contiguous])
+def test_training_alone_may_write_through_a_view_and_keep_a_feature_map(alias):
+    def forward(m, x):
+        y = plain(m, x) + 1
+        if m.training:
+            m.kept = {"first": plain(m, x)}
+            alias(y).zero_()
+        return y
+
+    model = qat.prepare(block(forward))
+    for _ in range(3):
+        assert not model(images()).any()
+        assert model.kept["first"].is_contiguous()
+
+
+def test_values_are_there_after_forward_has_raised():
+    def forward(m, x):
+        y = m.conv(x)
+        if m.stops:
+            raise StopIteration(y)
+        return m.norm(y).relu()
+
+    model = calibrated(block(forward, stops=False), images())
+    model.stops = True
+    with torch.no_grad(), pytest.raises(StopIteration) as caught:
+        model(images())
+    assert caught.value.value.isfinite().all()
 
 
 EDITS = {
@@ -158,3 +200,45 @@ def test_nan_stays_in_its_own_row():
         found = model(x)
     expected[3] = math.nan
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.conv(x[:, :, 1:-1, 1:-1]).relu().view(8, -1),
+        lambda m, x: m.norm(m.conv(x.mT)).relu(),
+        lambda m, x: m.norm(m.conv(x)).view(8, -1).relu(),
+    ],
+)
+def test_results_have_the_layout_of_the_float_model(forward):
+    model, x = trained(qat.prepare(block(forward)), images()), images()
+    assert model(x).is_contiguous()
+    with torch.no_grad():
+        y = model.eval()(x)
+    assert y.is_contiguous()
+    assert y.equal(model(x))
+
+
+def test_a_norm_under_no_grad_is_not_trained():
+    def forward(m, x):
+        with torch.no_grad():
+            y = m.norm(m.conv(x))
+        return y.relu() * m.gain
+
+    model = trained(qat.prepare(block(forward, gain=nn.Parameter(torch.ones(1)))), images())
+    assert model.norm.weight.grad is None
+
+
+def test_the_gradient_is_right_after_a_norms_input_has_changed_its_layout():
+    def forward(m, x):
+        y = m.conv(x)
+        z = m.norm(y).relu()
+        if m.training and m.looks:
+            y.view(-1)
+        return z
+
+    model, x = trained(qat.prepare(block(forward, looks=False)), images()), images()
+    twin = copy.deepcopy(model)
+    twin.looks = True
+    found = [torch.autograd.grad(m(x).square().sum(), m.conv.weight) for m in (model, twin)]
+    torch.testing.assert_close(*found)
