@@ -1,4 +1,4 @@
-"""The other QAT libraries, each as its documentation sets it up for int8."""
+"""The other QAT libraries, each set up for int8 and for speed."""
 
 import copy
 import importlib.util
@@ -18,6 +18,7 @@ def with_torch_ao(model: nn.Module, x: Tensor) -> nn.Module:
 
 def with_brevitas(model: nn.Module, x: Tensor) -> nn.Module:
     """Its layers in place of PyTorch's, each rounding its input and its weights."""
+    from brevitas import config
     from brevitas import nn as layers
     from brevitas.graph.base import ModuleToModuleByClass
     from brevitas.quant import Int8ActPerTensorFloat, Int8WeightPerChannelFloat
@@ -25,7 +26,7 @@ def with_brevitas(model: nn.Module, x: Tensor) -> nn.Module:
     class Extremes(Int8ActPerTensorFloat):
         scaling_stats_op = "max"  # its default sorts each tensor for the first 300 steps
 
-    model = copy.deepcopy(model)
+    model, config.IGNORE_MISSING_KEYS = copy.deepcopy(model), True
     for old, new in (nn.Conv2d, layers.QuantConv2d), (nn.Linear, layers.QuantLinear):
         options = {"input_quant": Extremes, "weight_quant": Int8WeightPerChannelFloat}
         model = ModuleToModuleByClass(old, new, **options).apply(model)

@@ -10,6 +10,7 @@ from qat.kernels.cpu_scalars import (
     as_array,
     clamp,
     finite_range,
+    is_finite,
     narrow,
     nearest,
     no_ranks,
@@ -64,11 +65,17 @@ def _quantize_run(
     for i in range(len(x)):
         value = widen(x[i])
         clamped = clamp(value, low, high)
-        real, is_inside = rounded(clamped, scale, lowest, highest)
-        result[i] = narrow(real, result)
-        passes[i] = (value > low) & (value < high) & is_inside
+        level = nearest(clamped / scale)
+        kept = clamp(level, lowest, highest)
+        result[i] = narrow(kept * scale, result)
+        passes[i] = (value > low) & (value < high) & (kept == level)
         rank = to_rank(clamped)
         least, greatest = min(least, rank), max(greatest, rank)
+    if scale == 0 or not is_finite(least, greatest):  # too rare for the loop above to provide for
+        for i in range(len(x)):
+            value = widen(x[i])
+            real, is_inside = rounded(clamp(value, low, high), scale, lowest, highest)
+            result[i], passes[i] = narrow(real, result), (value > low) & (value < high) & is_inside
     return least, greatest
 
 

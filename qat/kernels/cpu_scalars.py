@@ -107,6 +107,11 @@ def nearest(x: float32) -> float32:
     return np.trunc(x + np.copysign(float32(0.49999997), x))
 
 
+@inner
+def is_finite(least: int, greatest: int) -> bool:
+    return np.isfinite(from_rank(least)) and np.isfinite(from_rank(greatest))
+
+
 @serial
 def no_ranks(threads: int, channels: int) -> ndarray:
     """Room for the least and greatest rank that each thread sees in each channel."""
@@ -126,8 +131,7 @@ def finite_range(ranks: ndarray) -> ndarray:
         for thread in range(1, len(ranks)):
             least = min(least, ranks[thread, channel, 0])
             greatest = max(greatest, ranks[thread, channel, 1])
-        low, high = from_rank(least), from_rank(greatest)
-        finite = np.isfinite(low) and np.isfinite(high)
+        low, high, finite = from_rank(least), from_rank(greatest), is_finite(least, greatest)
         seen[channel, 0] = low if finite else np.nan
         seen[channel, 1] = high if finite else np.nan
     return seen

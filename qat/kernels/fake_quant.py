@@ -36,10 +36,10 @@ def fake_quantize(
         result, seen = _Learning.apply(x, log_scale, grids, axis, bounds)
     elif not is_eager(x):
         result, _, seen = torch.ops.qat.fake_quantize(x, grids, axis, *bounds)
-    elif x.requires_grad and torch.is_grad_enabled():
-        result, seen = _Eager.apply(x, grids, axis, bounds)
     else:
-        result, _, seen = _forward(x, grids, axis, *bounds)
+        result, passes, seen = _forward(x.detach(), grids, axis, *bounds)
+        if x.requires_grad and torch.is_grad_enabled():
+            result = _Eager.apply(x, (result, passes))
     return result, seen
 
 
@@ -49,23 +49,18 @@ def is_eager(x: Tensor) -> bool:
 
 
 class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, grids: Tensor, axis: int | None, bounds: tuple[float, float]
-    ) -> tuple[Tensor, Tensor]:
-        result, passes, seen = _forward(x, grids, axis, *bounds)
-        ctx.save_for_backward(passes)
-        ctx.mark_non_differentiable(seen)
-        ctx.set_materialize_grads(False)
-        return result, seen
+    """Joins a result that is already computed to its input. One output costs less than three."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if gradient is not None:
-            direct = is_eager(gradient) and not torch.is_grad_enabled()
-            mask = _mask_gradient if direct else torch.ops.qat.mask_gradient
-            gradient = mask(gradient, *ctx.saved_tensors)
-        return gradient, None, None, None
+    def forward(ctx: Any, _: Tensor, computed: tuple[Tensor, Tensor]) -> Tensor:
+        ctx.save_for_backward(computed[1])
+        return computed[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        direct = is_eager(gradient) and not torch.is_grad_enabled()
+        mask = _mask_gradient if direct else torch.ops.qat.mask_gradient
+        return mask(gradient, *ctx.saved_tensors), None
 
 
 class _Learning(torch.autograd.Function):
@@ -101,11 +96,11 @@ class _StraightThrough(torch.autograd.Function):
 
 
 @functools.cache
-def _backend(device_type: str, dtype: torch.dtype) -> ModuleType:
+def _backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
     # Imported on first use: Numba and Triton each take longer to import than all the rest.
-    if dtype in _FUSED_DTYPES and device_type == "cpu":
+    if dtype in _FUSED_DTYPES and device.type == "cpu":
         return importlib.import_module("qat.kernels.cpu")
-    if dtype in _FUSED_DTYPES and device_type == "cuda" and importlib.util.find_spec("triton"):
+    if dtype in _FUSED_DTYPES and device.type == "cuda" and importlib.util.find_spec("triton"):
         return importlib.import_module("qat.kernels.gpu")
     return reference
 
@@ -121,25 +116,25 @@ def _forward(
     x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     # The kernels index raw memory, so a wrong table must not reach them.
-    expected = (1 if axis is None else x.shape[axis], 3)
-    if grids.shape != expected or grids.dtype != torch.float32 or grids.device != x.device:
+    expected, device = (1 if axis is None else x.shape[axis], 3), x.device
+    if grids.shape != expected or grids.dtype != torch.float32 or grids.device != device:
         raise ValueError(f"grids must be float32, shaped {expected} and on {x.device}")
     if x.numel() == 0:
         return _allocate(x, grids, axis, low, high)
     axis = None if axis is None else axis % x.dim()
-    return _backend(x.device.type, x.dtype).fake_quantize(x, grids.contiguous(), axis, low, high)
+    return _backend(device, x.dtype).fake_quantize(x, grids.contiguous(), axis, low, high)
 
 
 def _mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     if gradient.stride() != passes.stride():
         gradient = torch.empty_like(passes, dtype=gradient.dtype).copy_(gradient)
-    return _backend(gradient.device.type, gradient.dtype).mask_gradient(gradient, passes)
+    return _backend(gradient.device, gradient.dtype).mask_gradient(gradient, passes)
 
 
 def _step_gradient(
     gradient: Tensor, x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
-    backend, axis = _backend(x.device.type, x.dtype), None if axis is None else axis % x.dim()
+    backend, axis = _backend(x.device, x.dtype), None if axis is None else axis % x.dim()
     return backend.step_gradient(gradient, x, grids.contiguous(), axis, low, high)
 
 

@@ -25,8 +25,8 @@ def flat(x: Tensor) -> Tensor:
 
 
 def laid_out_as(like: Tensor, x: Tensor) -> Tensor:
-    pairs = zip(x.shape, x.stride(), like.stride(), strict=True)
-    if x.stride() == like.stride() or all(size == 1 or own == other for size, own, other in pairs):
+    own, other = x.stride(), like.stride()
+    if own == other or all(n == 1 or a == b for n, a, b in zip(x.shape, own, other, strict=True)):
         return x
     return torch.empty_like(like, dtype=x.dtype).copy_(x)
 
