@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from qat.plan.deferring import READS_NO_VALUES
 from qat.plan.structure import tensors_in
 
+_BUILT_IN, _HOLDERS = frozenset(vars(nn.Module())), {Tensor, list, dict}
 _IGNORES_LAYOUT = {
     *READS_NO_VALUES,
     *(F.dropout, F.dropout2d, torch.dropout, Tensor.to, Tensor.float, Tensor.type_as),
@@ -47,10 +48,7 @@ def kept_by(modules: Iterable[nn.Module]) -> list[Tensor]:
     return [
         x
         for module in modules
-        for name, value in vars(module).items()
-        if isinstance(value, (Tensor, list, dict)) and name not in _BUILT_IN
+        for name in vars(module).keys() - _BUILT_IN
+        if type(value := vars(module)[name]) in _HOLDERS
         for x in tensors_in(value)
     ]
-
-
-_BUILT_IN = frozenset(vars(nn.Module()))

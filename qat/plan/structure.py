@@ -35,6 +35,10 @@ def leaves(tree: Any, name: str = "") -> list[tuple[str, Any]]:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    if type(tree) in (tuple, list):  # this runs for every op, so the usual cases come first
+        return [tensor for child in tree for tensor in tensors_in(child)]
+    if type(tree) in (int, bool, float, str, type(None)):
+        return []
     if isinstance(tree, Tensor):
         return [tree]
     return [tensor for _, child in _children(tree) or () for tensor in tensors_in(child)]
