@@ -114,7 +114,8 @@ class Builder:
         output = self.tensor(name, tuple(shape), quantization, plain)
         data = [tensor.data for tensor in inputs if tensor.data is not None]
         if len(data) == len(inputs) and (quantization or operator.only_moves):
-            output.data = operator.run(Node(operator, list(inputs), [output], self.target), *data)
+            node = Node(operator, list(inputs), [output], self.target)
+            output.data = operator.run(node, *data).reshape(output.shape)
         else:
             self.add(operator, inputs, [output])
         return output

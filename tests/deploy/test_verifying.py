@@ -130,3 +130,14 @@ def test_a_softmax_that_would_abort_the_runtime_is_an_error(tmp_path):
     assert qat.verify(model, tmp_path / "m.tflite", [4 * torch.randn(2, 600)]).mismatches == 0
     with pytest.raises(qat.QatError, match="would abort"):
         qat.verify(model, tmp_path / "m.tflite", [x])
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_the_wrong_layer_after_a_recurrent_one_is_named_on_each_target(kind, target, tmp_path):
+    model = Net(lambda m, x: m.head(m.rnn(x)[0].abs()), rnn=kind(3, 4), head=nn.Linear(4, 2))
+    x = torch.randn(3, 2, 3)
+    path = qat.export(
+        calibrated(model, x, config=qat.Config(target=target)), tmp_path / "m", x
+    ).path
+    model.head.weight.data *= -1
+    assert qat.verify(model, path, [x]).first_differing_layer == "head"

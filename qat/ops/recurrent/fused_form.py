@@ -84,6 +84,13 @@ def _read_after(builder: Builder, variable: graph.Tensor, result: graph.Tensor) 
     return builder.emit(Maximum(), [variable, least], variable.shape, q, helper=True)
 
 
+def _bound_multiplier(source: Quantization, weights: graph.Tensor, *bias: graph.Tensor) -> None:
+    """From 2**15 up, any sum but zero saturates a gate. Far beyond, the kernel's shift fails."""
+    if (excess := source.scale * weights.q.scale / (GATE_SCALE * 2**15)) > 1:
+        for tensor in weights, *bias:
+            tensor.quantization = Quantization((tensor.q.scale / excess,))
+
+
 def constants(
     builder: Builder,
     layer: Layer,
@@ -143,6 +150,9 @@ def constants(
                 / 1024
             )
         add(Slot.BIASES + gate, f"bias_{letter}", bias, bias_scale, torch.int32)
+        if weights.norm is None:
+            _bound_multiplier(x, result[Slot.INPUT_WEIGHTS + gate], result[Slot.BIASES + gate])
+            _bound_multiplier(scales["hidden"], result[Slot.RECURRENT_WEIGHTS + gate])
     if weights.projection is not None:
         scale = add(
             Slot.PROJECTION, "weight_hr", weights.projection, float(row_scales[2][0]), torch.int8

@@ -1,5 +1,7 @@
 """Every variant, form and target against the real runtime, and against the float layer."""
 
+import copy
+
 import pytest
 import torch
 
@@ -113,5 +115,6 @@ def test_weights_and_inputs_too_large_for_one_multiplier(kind, target):
     layer, x = kind(3, 4), 1e4 * torch.randn(5, 2, 3)
     layer.weight_ih_l0.data[0] *= 1e4
     layer.weight_hh_l0.data[1] *= 1e7
-    config = qat.Config(target=target, recurrent_lowering="unrolled")
-    assert_exact(calibrated(layer, x, config=config), x)
+    for form, inputs in ("unrolled", x), ("auto", 1e7 * x):
+        config = qat.Config(target=target, recurrent_lowering=form)
+        assert_exact(calibrated(copy.deepcopy(layer), inputs, config=config), inputs)
