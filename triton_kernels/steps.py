@@ -38,7 +38,7 @@ def multiply(
     for first_column in range(0, N, 128):
         n = first_column + tl.arange(0, 128)[None, :]
         total = tl.zeros((present.shape[0], 128), tl.float32)
-        for first in range(0, K, 32):
+        for first in tl.range(0, K, 32, num_stages=2):  # with three, sm_80 spills registers
             k = first + tl.arange(0, 32)
             a = tl.load(a_rows + k[None, :], present & (k[None, :] < K), other=0.0)
             offset = n * K + k[:, None] if TRANSPOSED else k[:, None] * N + n

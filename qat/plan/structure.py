@@ -5,12 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(tree, Tensor):
+    if isinstance(tree, (Tensor, torch.dtype, torch.device)):  # PyTorch 2.11 cannot trace the rest
         return None
     if isinstance(tree, PackedSequence):  # its lengths are no part of a file
         return [("", tree.data)]
