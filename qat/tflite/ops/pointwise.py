@@ -170,6 +170,7 @@ class Gelu(Tabulated):
     code = "GELU"
     options_table = "GeluOptions"
     int8_version = 2
+    int16_version = 1
 
     approximate: bool = False
 
