@@ -26,7 +26,7 @@ batches = [
     tokenizer(lines[i : i + 16], return_tensors="pt", **options) for i in range(0, len(lines), 16)
 ]
 
-qat.prepare(model)
+qat.prepare(model, config=qat.Config(activations="int16"))
 qat.calibrate(model, batches)
 print(qat.export(model, "distilbert.tflite"))  # takes input_ids and attention_mask
 print(qat.verify(model, "distilbert.tflite", batches[:1]))
