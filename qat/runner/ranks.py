@@ -1,5 +1,7 @@
 """The processes of one `qat run`: several under `torchrun`, and otherwise one."""
 
+import gc
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,6 +67,9 @@ def joined(device: torch.device) -> Iterator[Ranks]:
             )
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
+    # Whatever still holds the group at exit keeps its threads running, and they may then abort the
+    # process. This module would, if imported later, in its default arguments; so would a wrapper.
+    importlib.import_module("torch.distributed.nn.functional")
     try:
         dist.init_process_group(dist.get_default_backend_for_device(device))
     except (ValueError, RuntimeError) as error:
@@ -72,4 +77,5 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     try:
         yield Ranks(device, dist.get_rank(), dist.get_world_size())
     finally:
+        gc.collect()
         dist.destroy_process_group()

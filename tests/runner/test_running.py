@@ -20,9 +20,13 @@ from tests.plan.test_distributed import LOOPBACK
 
 # STOP is the training step at which the first rank is killed, or interrupted if it is negative.
 CODE = """
-import os, random, signal
+import atexit, os, pathlib, random, signal
 import numpy, torch
 from torch import nn
+
+if "RANK" in os.environ:
+    threads = pathlib.Path("/proc/self/task").glob("*/comm")
+    atexit.register(lambda: print("at exit:", *(name.read_text() for name in threads)))
 
 class Model(nn.Sequential):
     steps = 0
@@ -145,6 +149,8 @@ def test_torchrun_reports_once_and_resumes_after_a_kill():
     whole = torchrun("whole")
     assert whole.returncode == 0, whole.stderr
     assert whole.stdout.count("file_accuracy") == 1
+    assert whole.stdout.count("at exit:") == 2
+    assert "gloo" not in whole.stdout  # a thread that is left may abort its process
     assert len(list(Path("whole/logs").iterdir())) == 1
     results = json.loads(Path("whole/results.json").read_text())
     assert (results["file_accuracy"], results["mismatches"]) == (1, 0)
