@@ -57,8 +57,8 @@ class Experiment:
         seed_all(self.seed)
         return [x for x, _ in islice(self.loaders.train, count)]
 
-    def calibrated(self, config: qat.Config, model: nn.Module | None = None) -> nn.Module:
-        model = qat.prepare(model or copy.deepcopy(self.model), self.example, config)
+    def calibrated(self, config: qat.Config) -> nn.Module:
+        model = qat.prepare(copy.deepcopy(self.model), self.example, config)
         qat.calibrate(model, self.batches(CALIBRATION_BATCHES))
         return model
 

@@ -166,11 +166,7 @@ def lower(
                 "every result of forward depends on the labels, so there is nothing to export. "
                 "Return the predictions too, or make the labels optional."
             )
-        if unknown := prepared.ranges.unknown(plan):
-            raise QatError(
-                f"the range {unknown[0]!r} has seen no data. Train or calibrate the model with "
-                "arguments that take the same path through forward."
-            )
+        prepared.ranges.require_known(plan)
         return LoweringPass(prepared, plan, root, float_io, channels_last, streaming).lower(
             arguments
         )

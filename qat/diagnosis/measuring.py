@@ -43,15 +43,9 @@ class Measurement:
 
         try:
             plan = prepared.record(copied())
-        except QatError:
-            raise
         except (RuntimeError, IndexError, TypeError, ValueError) as error:
             raise QatError(f"forward fails on the batch: {error}") from error
-        if unknown := prepared.ranges.unknown(plan):
-            raise QatError(
-                f"the range {unknown[0]!r} has seen no data. Train or calibrate the model with "
-                "arguments that take the same path through forward."
-            )
+        prepared.ranges.require_known(plan)
         prepared.ranges.move_to(prepared.device())
         names, reference = self.names.of(plan), dict[int, Tensor]()
 

@@ -14,6 +14,7 @@ from numpy import float32, ndarray
 from torch import Tensor
 
 from qat.kernels.cpu_threads import inner, serial
+from qat.kernels.memory import flat_array
 
 _CARRIERS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
 _I16, _I32, _HALF, _FLOAT = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
@@ -22,7 +23,7 @@ _I16, _I32, _HALF, _FLOAT = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.Fl
 def as_array(x: Tensor) -> np.ndarray:
     """A dense tensor's memory as a flat array that `widen` and `narrow` understand."""
     x = x.detach().view(_CARRIERS[x.dtype]) if x.dtype in _CARRIERS else x
-    return x.numpy(force=True).ravel("K")
+    return flat_array(x)
 
 
 @intrinsic

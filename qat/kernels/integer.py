@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.kernels.memory import laid_out_as
+from qat.kernels.memory import flat_array, laid_out_as
 from qat.numerics import fixed_point, xnnpack
 from qat.numerics.scales import Quantization
 
@@ -52,7 +52,7 @@ class Rescaling(NamedTuple):
 
         sums = sums.contiguous() if len(self.multipliers) > 1 else sums
         result = torch.empty_like(sums, dtype=self.dtype)
-        arrays = _flat(laid_out_as(result, sums)), _flat(result), self.multipliers.numpy()
+        arrays = flat_array(laid_out_as(result, sums)), flat_array(result), self.multipliers.numpy()
         options = int(self.rounding), self.zero_point, *self.limits
         cpu_integer.rescale(sums.numel(), *arrays, self.terms.numpy(), *options)
         return result
@@ -78,7 +78,7 @@ def integers_of(x: Tensor, q: Quantization) -> Tensor | None:
     from qat.kernels import cpu_integer
 
     result = torch.empty_like(x, dtype=q.dtype)
-    arrays = _flat(laid_out_as(result, x)), _flat(result)
+    arrays = flat_array(laid_out_as(result, x)), flat_array(result)
     return (
         None
         if cpu_integer.quantize(x.numel(), *arrays, q.scale, q.zero_point, *q.limits)
@@ -93,7 +93,7 @@ def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
     from qat.kernels import cpu_integer
 
     result = torch.empty_like(integers, dtype=torch.float32)
-    arrays = _flat(laid_out_as(result, integers)), _flat(result)
+    arrays = flat_array(laid_out_as(result, integers)), flat_array(result)
     cpu_integer.dequantize(result.numel(), *arrays, scale, zero_point)
     return result
 
@@ -105,10 +105,6 @@ def look_up(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
     from qat.kernels import cpu_integer
 
     result = torch.empty_like(first, dtype=table.dtype)
-    arrays = (_flat(laid_out_as(result, x)) for x in (first, second))
-    cpu_integer.look_up(result.numel(), _flat(table), *arrays, _flat(result))
+    arrays = (flat_array(laid_out_as(result, x)) for x in (first, second))
+    cpu_integer.look_up(result.numel(), flat_array(table), *arrays, flat_array(result))
     return result
-
-
-def _flat(x: Tensor) -> object:
-    return x.numpy(force=True).ravel("K")

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,11 @@ def prefer_huge_pages(empty: Tensor) -> None:
 def flat(x: Tensor) -> Tensor:
     """A dense tensor's elements, in memory order."""
     return x.detach().as_strided((x.numel(),), (1,))
+
+
+def flat_array(x: Tensor) -> np.ndarray:
+    """A dense CPU tensor's elements in memory order, as a NumPy view."""
+    return x.numpy(force=True).ravel("K")
 
 
 def laid_out_as(like: Tensor, x: Tensor) -> Tensor:

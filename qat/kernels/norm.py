@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, is_eager
-from qat.kernels.memory import laid_out_as, placeholder, prefer_huge_pages
+from qat.kernels.memory import flat_array, laid_out_as, placeholder, prefer_huge_pages
 
 _NO_GRID = torch.zeros(3, dtype=torch.float32, device="cpu")
 
@@ -60,7 +60,7 @@ def normalize(
         return None
     from qat.kernels import cpu_norm  # here, because Numba is slow to import
 
-    values = _flat(x)
+    values = flat_array(x)
     # Distances from the first pixel, or the squares of a large mean would hide the variance.
     origin = values[None, :channels]
     sums = cpu_norm.moments(len(values), values, origin) if training else np.zeros((2, 0))
@@ -77,10 +77,6 @@ def _channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _flat(x: Tensor) -> np.ndarray:
-    return x.numpy(force=True).ravel("K")
-
-
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
@@ -95,7 +91,9 @@ class _Fused(torch.autograd.Function):
         x = _channels_last(x)
         result = torch.empty_like(x)
         prefer_huge_pages(result)
-        seen = cpu_norm.forward(x.numel(), _flat(x), _flat(result), terms, grid.numpy(), *bounds)
+        seen = cpu_norm.forward(
+            x.numel(), flat_array(x), flat_array(result), terms, grid.numpy(), *bounds
+        )
         seen = torch.from_numpy(seen)
         ctx.mark_non_differentiable(seen)
         return result, seen
@@ -119,6 +117,6 @@ class _Fused(torch.autograd.Function):
             low, high = max(low, (lowest - 0.5) * scale), min(high, (highest + 0.5) * scale)
         result = torch.empty_like(x)
         prefer_huge_pages(result)
-        arrays = _flat(laid_out_as(x, gradient)), _flat(x), _flat(result)
+        arrays = flat_array(laid_out_as(x, gradient)), flat_array(x), flat_array(result)
         rows = cpu_norm.backward(x.numel(), *arrays, terms, low, high, training)
         return result, torch.from_numpy(rows[1]), torch.from_numpy(rows[0]), *[None] * 5

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qat.kernels.fake_quant import is_eager
+from qat.kernels.memory import flat_array
 
 _LAST = torch.channels_last
 
@@ -54,7 +55,7 @@ def round_rows(
 
 
 def _rows(weight: Tensor) -> np.ndarray:
-    return weight.numpy(force=True).ravel("K").reshape(weight.shape[0], -1)
+    return flat_array(weight).reshape(weight.shape[0], -1)
 
 
 class _Round(torch.autograd.Function):

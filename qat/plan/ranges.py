@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from qat.errors import QatError
 from qat.numerics.estimators import learned_factor
 from qat.numerics.scales import Format
 from qat.plan.learning import Learned
@@ -54,6 +55,13 @@ class Ranges:
         """The plan's ranges that have seen no data. It waits for the device."""
         counts = self.table[:, 2].tolist()
         return [name for name in plan.range_names if not counts[self.rows[name]] > 0]
+
+    def require_known(self, plan: Plan) -> None:
+        if unknown := self.unknown(plan):
+            raise QatError(
+                f"the range {unknown[0]!r} has seen no data. Train or calibrate the model with "
+                "arguments that take the same path through forward."
+            )
 
     def grids(self, plan: Plan) -> list[Tensor | None]:
         """Each step's grid."""
@@ -111,7 +119,8 @@ def union(first: Tensor, second: Tensor) -> Tensor:
 def _range_grids(table: Tensor, format: str, learned: Tensor | None) -> Tensor:
     low, high, count = table.unbind(1)
     if learned is not None:
-        low, high = low * learned_factor(learned), high * learned_factor(learned)
+        factor = learned_factor(learned)
+        low, high = low * factor, high * factor
     return Format[format].grid(low, high).where(count[:, None] > 0, 0)
 
 
