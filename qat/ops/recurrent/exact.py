@@ -43,7 +43,8 @@ def _run_recurrent(
     given = [None if grid is None else Quantization.from_grid(grid.tolist()) for grid in grids]
     assert given[0] is not None
     each = [given[0], *inner[: len(operands) - 1]]
-    x, *states = map(_integers, map(with_float64, operands), given, each)
+    integers_of = functools.partial(_integers, layer.target)
+    x, *states = map(integers_of, map(with_float64, operands), given, each)
     if x.numel() == 0:
         return results
 
@@ -109,10 +110,10 @@ def _run_plain_gru(
     return [y.flip(0) if reverse else y, y[-1]]
 
 
-def _integers(real: Tensor, given: Quantization | None, wanted: Quantization) -> Tensor:
+def _integers(target: str, real: Tensor, given: Quantization | None, wanted: Quantization) -> Tensor:
     if given in (None, wanted):
         return wanted.quantize(real)
-    builder = Builder()
+    builder = Builder(target)
     converted = builder.convert(Value.stored(builder.input("x", tuple(real.shape), given)), wanted)
     builder.graph.outputs["y"] = converted.tensor
     return execute(builder.graph, [given.quantize(real)])[0]

@@ -47,6 +47,19 @@ def test_given_states_come_back_at_the_scale_they_go_in(kind, form, batch, targe
 
 
 @each_kind
+@pytest.mark.parametrize("squash", [torch.tanh, lambda h: h / 9], ids=["fixed", "observed"])
+def test_states_from_another_layer_are_rescaled_as_the_target_does(kind, form, squash, target):
+    def forward(m, x, context):
+        h, c = squash(m.hidden(context))[None], m.cell(context)[None]
+        return m.rnn(x, (h, c) if kind is nn.LSTM else h)[0]
+
+    model = Net(forward, hidden=nn.Linear(6, 16), cell=nn.Linear(6, 16), rnn=kind(5, 16))
+    inputs = torch.randn(3, 32, 5), torch.randn(32, 6)
+    config = qat.Config(target=target, recurrent_lowering=form)
+    assert_exact(calibrated(model, *inputs, config=config), *inputs)
+
+
+@each_kind
 def test_a_sequence_in_pieces_equals_the_whole_though_training_never_gave_states(kind, form):
     layer, x = kind(5, 8, 2), torch.randn(12, 3, 5)
     trained(qat.prepare(layer, config=qat.Config(recurrent_lowering=form)), x).eval()
