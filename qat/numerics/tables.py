@@ -32,6 +32,11 @@ def _apply(name: str, x: Tensor) -> Tensor:
     return x.new_tensor(list(map(_c_function(name), x.tolist())))
 
 
+def exp_in_float64(x: Tensor) -> Tensor:
+    """By the C library too, which `math` calls."""
+    return x.new_tensor(list(map(math.exp, x.tolist())), dtype=torch.float64)
+
+
 def logistic(x: Tensor) -> Tensor:
     return (1 + _apply("expf", -x)).reciprocal()
 
@@ -100,7 +105,8 @@ def series_table(function: Callable[[Tensor, int, int], Tensor], integer_bits: i
 
 def special_scale(scale: float, is_tanh: bool) -> float | None:
     """The power of two that the int16 kernels take a scale close to it for."""
-    exponent = np.log(np.float32(scale)) * (1 / np.log(np.float32(2)))
+    logf = _c_function("logf")
+    exponent = np.float32(logf(scale)) * (1 / np.float32(logf(2)))
     powers = (p for p in (-12, -11)[: 1 + is_tanh] if abs(exponent - p) < 1e-3)
     return next((2.0**power for power in powers), None)
 
@@ -152,7 +158,8 @@ def int16_table(function: Callable[[Tensor], Tensor], source: float, result: flo
 @functools.lru_cache(maxsize=64)
 def int16_rsqrt(source: float, result: float) -> Tensor:
     def rsqrt(x: Tensor) -> Tensor:
-        return (torch.ones_like(x) / x.sqrt()).where(x > 0, x.new_tensor(result) * INT16_MAX)
+        root = _apply("sqrtf", x.clamp(min=0))  # PyTorch's is not always correctly rounded
+        return (torch.ones_like(x) / root).where(x > 0, x.new_tensor(result) * INT16_MAX)
 
     return _between(rsqrt, source, result)
 
@@ -170,7 +177,7 @@ def int16_softmax(in_float32: bool) -> tuple[Tensor, Tensor]:
             _between(reciprocal, 1 / 65535, 2 / 65535, INT16_MIN),
         )
     least, zero, one = torch.tensor([-10, 0, 1], dtype=torch.float64, device="cpu")
-    return _knotted(torch.exp, least, zero, 32768), _knotted(reciprocal, zero, one, 32768)
+    return _knotted(exp_in_float64, least, zero, 32768), _knotted(reciprocal, zero, one, 32768)
 
 
 def _interpolated_logistic(scale: float, bits: int) -> tuple[Tensor, Tensor]:
@@ -181,7 +188,7 @@ def _interpolated_logistic(scale: float, bits: int) -> tuple[Tensor, Tensor]:
     x = (_every_int16() * math.floor(12288 * scale * 2**shift) + (1 << shift >> 1)) >> shift
 
     # The second factor offsets half the sag of linear interpolation.
-    exact = (torch.arange(256, dtype=torch.float64, device="cpu") / 24).sigmoid()
+    exact = 1 / (1 + exp_in_float64(torch.arange(256, dtype=torch.float64, device="cpu") / -24))
     knots = (65536 * exact * (1 + (1 - exact) * (2 * exact - 1) / 9216)).round().long()
     knots[255] = 65535
     index, fraction = (x.abs() >> bits).clamp(max=254), x.abs() & (2**bits - 1)

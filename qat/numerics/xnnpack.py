@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qat.numerics.scales import INT8_MAX, INT8_MIN, Quantization
+from qat.numerics.tables import exp_in_float64
 
 # A layer with weights whose multiplier reaches this fails to load.
 MULTIPLIER_LIMIT = 256
@@ -46,7 +47,7 @@ def table(function: Callable[[Tensor], Tensor], source: Quantization, q: Quantiz
 
 
 def logistic(x: Tensor) -> Tensor:
-    power = x.double().clamp(-100, 100).exp()
+    power = exp_in_float64(x.clamp(-100, 100))
     return (power / (1 + power)).float()
 
 

@@ -451,3 +451,41 @@ def test_an_int16_scale_near_a_power_of_two_is_taken_for_it(operator, octaves, r
     source = case.x(x.shape, Quantization((2.0**octaves,), bits=16))
     case.graph.outputs["y"] = case.emit(operator, [source], x.shape, INT16_UNIT)
     assert execute(case.graph, [x])[0].equal(open_on(runtime, serialize(case.graph))([x])[0])
+
+
+def count_differences(case, inputs):
+    (expected,) = open_on(case.target, serialize(case.graph))(inputs)
+    return int((execute(case.graph, inputs)[0] != expected).sum())
+
+
+def every_level(tensor):
+    least, greatest = tensor.q.limits
+    return torch.arange(least, greatest + 1).to(tensor.q.dtype)
+
+
+@pytest.mark.parametrize(
+    ("code", "bits"),
+    [
+        *((code, 8) for code in ("LOGISTIC", "TANH", "RSQRT", *TABULATED)),
+        *((code, 16) for code in ("LOGISTIC", "TANH", "RSQRT", "GELU")),
+    ],
+)
+def test_whole_tables_equal_the_runtime_over_many_scales(code, bits, target):
+    """A routine that is wrong in its last bit moves one entry, for about 1 scale in 100."""
+    if target == "micro" and code in TABULATED:
+        pytest.skip("there is no such kernel")
+    is_delicate = (target, bits) == ("reference", 16) and code in ("RSQRT", "GELU")
+    for seed in range(1, 500 if is_delicate else 60, 2):
+        case, kind = Case(seed, target, bits), ops.OPERATORS[code]
+        x = case.x((2**bits,), case.q(2.0 ** (4 - bits), octaves=4))
+        if code == "RSQRT":
+            x.quantization = replace(x.q, zero_point=0)
+            output = case.q(x.q.scale**-0.5 / 2 ** (bits + 3), 1)
+        elif code in TABULATED:
+            output = case.q(x.q.scale, 1)
+        else:
+            output = INT16_UNIT if bits == 16 else kind.output_quantization
+        case.graph.outputs["y"] = case.emit(kind(), [x], x.shape, output)
+        if not (target == "xnnpack" and is_avoided_on_xnnpack(case.graph.nodes[-1])):
+            levels = every_level(x).clamp(min=0) if code == "RSQRT" else every_level(x)
+            assert count_differences(case, [levels]) == 0, f"seed {seed}"
