@@ -110,7 +110,9 @@ def _run_plain_gru(
     return [y.flip(0) if reverse else y, y[-1]]
 
 
-def _integers(target: str, real: Tensor, given: Quantization | None, wanted: Quantization) -> Tensor:
+def _integers(
+    target: str, real: Tensor, given: Quantization | None, wanted: Quantization
+) -> Tensor:
     if given in (None, wanted):
         return wanted.quantize(real)
     builder = Builder(target)
