@@ -1,6 +1,6 @@
 """Channels-last inside a call, and PyTorch's usual order wherever the user's code could tell."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,16 @@ def has_hooks_inside(modules: Mapping[str, nn.Module], path: str) -> bool:
 
 def is_channels_last(x: Tensor) -> bool:
     return x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous()
+
+
+def is_safe_channels_last(weight_shape: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether the CPU's backward pass of a convolution, transposed or not, can be trusted so.
+
+    For a strided 1x1 kernel with fewer channels than a vector has lanes, oneDNN writes outside its
+    buffer: below 8 with AVX2, and below 16 with AVX-512. The limit here allows for 2,048 bits.
+    """
+    _, channels, *kernel = weight_shape
+    return channels >= 64 or max(kernel) > 1 or max(stride) == 1
 
 
 def restore(tensors: Iterable[Tensor]) -> None:

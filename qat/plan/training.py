@@ -22,8 +22,8 @@ from qat.ops.recurrent.layer import Recurrent
 from qat.ops.recurrent.simulation import round_weights, simulate
 from qat.ops.shape import REQUANTIZE
 from qat.ops.weight_rounding import weight_grids
-from qat.ops.weighted import Convolution, Linear, Weighted
-from qat.plan.layouts import has_hooks_inside, is_channels_last
+from qat.ops.weighted import Convolution, Linear, TransposedConvolution, Weighted
+from qat.plan.layouts import has_hooks_inside, is_channels_last, is_safe_channels_last
 from qat.plan.passes import ModelState, Pass, compute
 from qat.plan.ranges import union
 from qat.plan.scope import Scope
@@ -69,7 +69,7 @@ class FakeQuantPass(Pass):
 
     def run_site(self, site: Site, call: Call) -> Any:
         step = site.step
-        if isinstance(call.op, Convolution):
+        if isinstance(call.op, (Convolution, TransposedConvolution)):
             call = call._replace(operands=(self._channels_last(call),))
         if step.rounds and not self.matcher.strict and call.op in (BATCH_NORM, CLAMP):
             fused = self._run_fused(site, call)
@@ -109,7 +109,11 @@ class FakeQuantPass(Pass):
     def _channels_last(self, call: Call) -> Tensor:
         x, weight = call.operands[0], call.parameters[0]
         assert weight is not None
-        if not (self.may_rearrange and x.dim() == weight.dim() == 4):
+        if x.is_cpu and not is_safe_channels_last(weight.shape, call.settings[0]):
+            # With one channel, `contiguous` would keep strides that PyTorch reads as channels-last.
+            return x.clone(memory_format=torch.contiguous_format) if self.rearranged else x
+        is_plain = isinstance(call.op, Convolution) and x.dim() == weight.dim() == 4
+        if not (self.may_rearrange and is_plain):
             return x
         self.rearranged |= not (is_channels_last(x) or is_channels_last(weight))  # by the user
         return x.to(memory_format=torch.channels_last)
