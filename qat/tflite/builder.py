@@ -19,7 +19,7 @@ from qat.tflite.layout import (
     plain_order,
     refined,
 )
-from qat.tflite.ops.arithmetic import Maximum, Minimum
+from qat.tflite.ops.arithmetic import Add, Maximum, Minimum, aligned_scale
 from qat.tflite.ops.common import ACTIVATION_BOUNDS, Fusing
 from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.movement import (
@@ -109,6 +109,8 @@ class Builder:
 
         The output takes the scope's name; that of a `helper` has the operator's name added.
         """
+        if self.target == "xnnpack" and isinstance(operator, Add) and quantization:
+            inputs = [self._as_term(tensor, quantization) for tensor in inputs]
         name = f"{self.scope}/{operator.code.lower()}" if helper else self.scope
         plain = inputs[0].dtype if all(t.dtype in ("int32", "bool") for t in inputs) else "float32"
         output = self.tensor(name, tuple(shape), quantization, plain)
@@ -119,6 +121,13 @@ class Builder:
         else:
             self.add(operator, inputs, [output])
         return output
+
+    def _as_term(self, tensor: Tensor, total: Quantization) -> Tensor:
+        """An input of ADD or SUB, at a scale where all the default interpreter's kernels agree."""
+        if total.bits == 16:
+            aligned = Quantization((aligned_scale(tensor.q.scale, total.scale),), bits=16)
+            return self.convert(Value.stored(tensor), aligned).tensor
+        return tensor
 
     def add(self, operator: Operator, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Node:
         self.graph.nodes.append(Node(operator, list(inputs), list(outputs), self.target))

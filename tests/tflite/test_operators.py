@@ -489,3 +489,42 @@ def test_whole_tables_equal_the_runtime_over_many_scales(code, bits, target):
         if not (target == "xnnpack" and is_avoided_on_xnnpack(case.graph.nodes[-1])):
             levels = every_level(x).clamp(min=0) if code == "RSQRT" else every_level(x)
             assert count_differences(case, [levels]) == 0, f"seed {seed}"
+
+
+def large_sum(seed, kind, target, bits, octaves):
+    """A case whose inputs' scales are the output's times 2 to a power in each span of `octaves`."""
+    case = Case(seed, target, bits)
+    output = case.q()
+    scales = [output.scale * 2 ** case.random.uniform(*span) for span in octaves]
+    case.random.shuffle(scales)
+    # Vector kernels leave a row's last elements, and some broadcasts, to scalar code.
+    shapes = (256, 263), case.random.choice([(256, 263)] * 4 + [(263,), (256, 1), (1,)])
+    inputs = [
+        case.x(shape, replace(case.q(), scales=(scale,)))
+        for shape, scale in zip(shapes, scales, strict=True)
+    ]
+    case.graph.outputs["y"] = case.emit(kind(), inputs, shapes[0], output)
+    return case, list(map(random_input, inputs))
+
+
+@pytest.mark.parametrize("kind", [ops.Add, ops.Sub])
+@pytest.mark.parametrize("bits", [8, 16])
+def test_large_sums_equal_the_runtime(kind, bits, target):
+    for seed in range(40):
+        case, inputs = large_sum(seed, kind, target, bits, [(-8, 1), (-2, 3)])
+        assert count_differences(case, inputs) == 0, f"seed {seed}"
+
+
+@pytest.mark.parametrize("kind", [ops.Add, ops.Sub])
+def test_an_int16_sum_for_the_default_interpreter_leaves_its_kernels_nothing_to_round(kind):
+    """So those of other processors agree too."""
+    for seed in range(20):
+        case, inputs = large_sum(seed, kind, "xnnpack", 16, [(-20, 13), (-2, 13)])
+        node = case.graph.nodes[-1]
+        case.graph.outputs.update(first=node.inputs[0], second=node.inputs[1])
+        total, *terms = execute(case.graph, inputs)
+        first, second = (
+            x.double() * (tensor.q.scale / node.output.q.scale)
+            for x, tensor in zip(terms, node.inputs, strict=True)
+        )
+        assert total.double().equal((first + kind.sign * second).clamp(*node.output.q.limits))

@@ -1,5 +1,6 @@
 """Elementwise arithmetic on two tensors, and the mean."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -26,6 +27,16 @@ from qat.tflite.ops.common import (
 
 # Inputs are shifted up by this many bits before they are brought to a common scale.
 ADD_HEADROOM_BITS = {8: 20, 16: 15}
+
+
+def aligned_scale(source: float, result: float) -> float:
+    """The least scale from `source` up at which an int16 term is whole steps of its sum.
+
+    LiteRT's scalar, NEON and AVX2 kernels for ADD and SUB each round in their own way, and the
+    tensor's size decides which one an element meets. At such scales, none has anything to round.
+    The kernels' headroom ends at 2**13 steps.
+    """
+    return result * 2 ** min(max(math.ceil(math.log2(source / result)), 0), 13)
 
 
 def _float32_multiplier(node: Node) -> float:
@@ -56,6 +67,10 @@ class Add(Fusing):
             bits = ADD_HEADROOM_BITS[node.output.q.bits]
             fits = _common_scale(node) < 2**bits * node.output.q.scale
             node.require(fits, f"an output scale above 2**-{bits - 1} of its inputs'")
+        if node.target == "xnnpack" and node.output.dtype == "int16":
+            scales = [tensor.q.scale for tensor in node.inputs]
+            is_aligned = all(s == aligned_scale(s, node.output.q.scale) for s in scales)
+            node.require(is_aligned, "input scales of 2**n output steps on this target")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         if node.output.dtype == "int32":  # a counter
