@@ -19,7 +19,7 @@ from qat.tflite.layout import (
     plain_order,
     refined,
 )
-from qat.tflite.ops.arithmetic import Add, Maximum, Minimum, aligned_scale
+from qat.tflite.ops.arithmetic import Add, Maximum, Minimum, Sub, aligned_scale
 from qat.tflite.ops.common import ACTIVATION_BOUNDS, Fusing
 from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.movement import (
@@ -110,7 +110,7 @@ class Builder:
         The output takes the scope's name; that of a `helper` has the operator's name added.
         """
         if self.target == "xnnpack" and isinstance(operator, Add) and quantization:
-            inputs = [self._as_term(tensor, quantization) for tensor in inputs]
+            inputs, quantization = self._fit_sum(operator, inputs, quantization)
         name = f"{self.scope}/{operator.code.lower()}" if helper else self.scope
         plain = inputs[0].dtype if all(t.dtype in ("int32", "bool") for t in inputs) else "float32"
         output = self.tensor(name, tuple(shape), quantization, plain)
@@ -122,12 +122,23 @@ class Builder:
             self.add(operator, inputs, [output])
         return output
 
-    def _as_term(self, tensor: Tensor, total: Quantization) -> Tensor:
-        """An input of ADD or SUB, at a scale where all the default interpreter's kernels agree."""
+    def _fit_sum(
+        self, operator: Add, inputs: Sequence[Tensor], total: Quantization
+    ) -> tuple[Sequence[Tensor], Quantization]:
+        """The ends of an ADD or SUB, at scales where the default interpreter's kernels agree."""
+        terms = [Value.stored(tensor) for tensor in inputs]
         if total.bits == 16:
-            aligned = Quantization((aligned_scale(tensor.q.scale, total.scale),), bits=16)
-            return self.convert(Value.stored(tensor), aligned).tensor
-        return tensor
+            for index, term in enumerate(terms):
+                scale = aligned_scale(term.tensor.q.scale, total.scale)
+                terms[index] = self.convert(term, Quantization((scale,), bits=16))
+        elif not isinstance(operator, Sub):
+            # XNNPACK leaves other ratios to a vector kernel that rounds otherwise, and wraps.
+            total = total.widened_to(max(tensor.q.scale for tensor in inputs) / 255)
+            for index in range(2):
+                while (q := terms[index].tensor.q).scale < total.scale * 2**-10:
+                    scale = min(128 * q.scale, total.scale * 2**-9)  # QUANTIZE has a limit too
+                    terms[index] = self.convert(terms[index], q.widened_to(scale))
+        return [term.tensor for term in terms], total
 
     def add(self, operator: Operator, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Node:
         self.graph.nodes.append(Node(operator, list(inputs), list(outputs), self.target))

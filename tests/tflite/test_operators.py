@@ -509,9 +509,14 @@ def large_sum(seed, kind, target, bits, octaves):
 
 @pytest.mark.parametrize("kind", [ops.Add, ops.Sub])
 @pytest.mark.parametrize("bits", [8, 16])
-def test_large_sums_equal_the_runtime(kind, bits, target):
-    for seed in range(40):
-        case, inputs = large_sum(seed, kind, target, bits, [(-8, 1), (-2, 3)])
+@pytest.mark.parametrize(
+    "octaves",
+    [[(-8, 1), (-2, 3)], [(-24, -10), (2, 7)], [(-2, 12), (7, 12)]],
+    ids=["alike", "one faint", "cancelling"],
+)
+def test_large_sums_equal_the_runtime(kind, bits, octaves, target):
+    for seed in range(40 if target == "xnnpack" else 6):  # the others have no vector kernels
+        case, inputs = large_sum(seed, kind, target, bits, octaves)
         assert count_differences(case, inputs) == 0, f"seed {seed}"
 
 
