@@ -130,6 +130,19 @@ def assert_exact(model, *inputs, **options):
     return content
 
 
+def output_scales(model, *inputs, **named):
+    """The step of each output in the model's file, or None if it is not quantized."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = qat.export(copy.deepcopy(model), Path(folder, "model.tflite"), named or inputs)
+    return [output.scale for output in report.outputs]
+
+
+def steps_apart(actual, expected, scale):
+    """The greatest difference, in steps of `scale`."""
+    assert actual.shape == expected.shape
+    return float((actual - expected).detach().abs().max()) / scale
+
+
 def _louder(_, x):
     return 3 * torch.randn_like(x) if x.is_floating_point() else x
 

@@ -19,7 +19,7 @@ from qat.tflite.layout import (
     plain_order,
     refined,
 )
-from qat.tflite.ops.arithmetic import Add, Maximum, Minimum, Sub, aligned_scale
+from qat.tflite.ops.arithmetic import Add, Maximum, Minimum, Mul, Sub, aligned_scale
 from qat.tflite.ops.common import ACTIVATION_BOUNDS, Fusing
 from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.movement import (
@@ -111,6 +111,10 @@ class Builder:
         """
         if self.target == "xnnpack" and isinstance(operator, Add) and quantization:
             inputs, quantization = self._fit_sum(operator, inputs, quantization)
+        is_int8_product = isinstance(operator, Mul) and inputs[0].dtype == "int8"
+        if self.target == "xnnpack" and is_int8_product and quantization:
+            # XNNPACK leaves a larger multiplier to a vector kernel that wraps.
+            quantization = quantization.widened_to(inputs[0].q.scale * inputs[1].q.scale / 255)
         name = f"{self.scope}/{operator.code.lower()}" if helper else self.scope
         plain = inputs[0].dtype if all(t.dtype in ("int32", "bool") for t in inputs) else "float32"
         output = self.tensor(name, tuple(shape), quantization, plain)

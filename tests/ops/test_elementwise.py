@@ -7,7 +7,17 @@ from torch import nn
 
 import qat
 from qat.tflite.reader import parse
-from tests.helpers import Net, assert_exact, calibrated, check_model, exported, op_counts, trained
+from tests.helpers import (
+    Net,
+    assert_exact,
+    calibrated,
+    check_model,
+    exported,
+    op_counts,
+    output_scales,
+    steps_apart,
+    trained,
+)
 
 FUNCTIONS = {
     "add": lambda m, a, b: a + b,
@@ -226,3 +236,23 @@ def test_an_infinite_constant_is_refused():
     model.offset[0] = math.inf
     with pytest.raises(qat.QatError, match="add with a constant that holds NaN or infinity"):
         exported(model)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, a, b: (a - b).clamp(-1, 1),
+        lambda m, a, b: (a + b).clamp(-1, 1),
+        lambda m, a, b: (a * b).clamp(-50, 50),
+        lambda m, a, b: F.hardsigmoid(5 * a) + F.hardsigmoid(b),
+    ],
+)
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+def test_a_result_far_beyond_its_range_saturates(function, activations, target):
+    inputs = (1e4 * torch.randn(2, 40, 50)).unbind()
+    model = calibrated(Net(function), *inputs, config=qat.Config(activations, target=target))
+    assert_exact(model, *inputs)
+    a, b = inputs
+    is_clear = torch.stack([a, b, a + b, a - b]).abs().amin(0) > 1000  # of the inputs' rounding
+    (scale,) = output_scales(model, a, b)
+    assert steps_apart(model(a, b)[is_clear], function(None, a, b)[is_clear], scale) <= 2
