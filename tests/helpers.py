@@ -1,5 +1,6 @@
 import copy
 import tempfile
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -132,7 +133,8 @@ def assert_exact(model, *inputs, **options):
 
 def output_scales(model, *inputs, **named):
     """The step of each output in the model's file, or None if it is not quantized."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", qat.QatWarning)
         report = qat.export(copy.deepcopy(model), Path(folder, "model.tflite"), named or inputs)
     return [output.scale for output in report.outputs]
 
@@ -143,20 +145,31 @@ def steps_apart(actual, expected, scale):
     return float((actual - expected).detach().abs().max()) / scale
 
 
+def assert_within(steps, actual, expected, scales):
+    """Each output is within `steps` of its own scale. A list gives each output its own number."""
+    limits = steps if isinstance(steps, list) else [steps] * len(scales)
+    outputs = zip(tensors_in(actual), tensors_in(expected), scales, limits, strict=True)
+    for found, wanted, scale, limit in outputs:
+        distance = steps_apart(found, wanted, scale)
+        assert distance <= limit, f"{distance:.2f} steps apart, and {limit} are allowed"
+
+
 def _louder(_, x):
     return 3 * torch.randn_like(x) if x.is_floating_point() else x
 
 
-def check_model(model, *inputs, config=None, error=0.04):
-    """The file equals `eval()`, and `eval()` is within `error` of the float outputs' peak.
+def check_model(model, *inputs, config=None, steps=2):
+    """The file equals `eval()`, and `eval()` is within `steps` of float, at each output's scale.
 
     Both `eval()` and the file come from one lowering, so only the float model can show that the
     lowering computes the right function. Returns the file.
     """
     with torch.no_grad():
-        expected = tensors_in(copy.deepcopy(model).eval()(*copy.deepcopy(inputs)))
+        expected = copy.deepcopy(model).eval()(*copy.deepcopy(inputs))
         calibrated(model, *inputs, config=config)
-        for real, actual in zip(expected, tensors_in(model(*inputs)), strict=True):
-            torch.testing.assert_close(actual, real, rtol=0, atol=error * float(real.abs().max()))
+        actual = model(*inputs)
     assert_exact(model, *map_tensors(_louder, inputs))
-    return assert_exact(model, *inputs)
+    content = assert_exact(model, *inputs)
+    scales = [detail["quantization"][0] for detail in interpreter(content).get_output_details()]
+    assert_within(steps, actual, expected, scales)
+    return content

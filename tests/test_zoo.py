@@ -10,6 +10,7 @@ from torch import nn
 import qat
 from qat.plan.structure import tensors_in
 from qat.tflite.reader import read
+from tests.helpers import assert_within, output_scales
 
 
 def vision(name, **options):
@@ -208,6 +209,7 @@ def test_distilbert_honours_its_padding_mask(attention, tmp_path):
     qat.calibrate(model, [batch])
     qat.export(model, path, {name: x[:1] for name, x in full.items()})
     assert (model(**batch).logits - expected).norm() < 0.15 * expected.norm()
+    assert_within(8, model(**batch).logits, expected, output_scales(model, **batch))
     other = {**batch, "input_ids": tokens.where(mask == 1, 7)}
     assert model(**other).logits.equal(model(**batch).logits)
     assert not model(**full).logits.equal(model(**batch).logits)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from tests.helpers import assert_exact, trained
+from tests.helpers import assert_exact, assert_within, output_scales, trained
 
 
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "LSTMCell", "GRUCell"])
@@ -12,7 +12,10 @@ def test_a_drop_in_takes_pytorchs_weights_and_quantizes_itself(name):
     theirs, ours = getattr(nn, name)(5, 8), getattr(qat.nn, name)(5, 8)
     ours.load_state_dict(theirs.state_dict())
     x = torch.randn(6, 5)
-    torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=0.02)
+    actual = ours(x)
+    scales = output_scales(ours, x)
+    steps = [192 if scale == 2**-15 else 1.5 for scale in scales]  # int16, or int8
+    assert_within(steps, actual, theirs(x), scales)
     assert_exact(trained(ours, x), x)
 
 

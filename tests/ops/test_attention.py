@@ -4,7 +4,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from tests.helpers import Net, assert_exact, calibrated, check_model, op_counts, trained
+from tests.helpers import (
+    Net,
+    assert_exact,
+    assert_within,
+    calibrated,
+    check_model,
+    op_counts,
+    output_scales,
+    trained,
+)
 
 LENGTHS = torch.tensor([7, 3, 5])
 KEEP = torch.arange(7) < LENGTHS[:, None]
@@ -29,21 +38,22 @@ def attention(function):
     return Net(function, qkv=nn.Linear(8, 24), mha=mha, table=nn.Embedding(9, 8))
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        sdpa,
-        lambda m, x: sdpa(m, x, is_causal=True, scale=2.0),
-        lambda m, x: sdpa(m, x, CAUSAL - torch.arange(7) / 2),
-        lambda m, x: by_hand(m, x, lambda s: s + CAUSAL),
-        lambda m, x: by_hand(m, x, lambda s: s.masked_fill_(CAUSAL < 0, -1e9)),
-        lambda m, x: m.mha(x, x, x, attn_mask=CAUSAL),
-        lambda m, x: m.mha(x[0, :2], x[1], x[1], average_attn_weights=False),
-    ],
-)
+CONSTANT_MASKS = [
+    sdpa,
+    lambda m, x: sdpa(m, x, is_causal=True, scale=2.0),
+    lambda m, x: sdpa(m, x, CAUSAL - torch.arange(7) / 2),
+    lambda m, x: by_hand(m, x, lambda s: s + CAUSAL),
+    lambda m, x: by_hand(m, x, lambda s: s.masked_fill_(CAUSAL < 0, -1e9)),
+    lambda m, x: m.mha(x, x, x, attn_mask=CAUSAL),
+    lambda m, x: m.mha(x[0, :2], x[1], x[1], average_attn_weights=False),
+]
+
+
+@pytest.mark.parametrize("function", CONSTANT_MASKS)
 def test_constant_masks(function, target):
     model, x = attention(function), torch.randn(3, 7, 8)
-    check_model(model, x, config=qat.Config(target=target), error=0.08)
+    steps = [6, 1.5] if function is CONSTANT_MASKS[-1] else 3.5
+    check_model(model, x, config=qat.Config(target=target), steps=steps)
     assert_exact(trained(model, x), x)
 
 
@@ -73,6 +83,7 @@ def test_a_mask_from_an_argument_is_an_input_of_the_file(name, target, tmp_path)
     expected = model(x, mask)
     calibrated(model, x, mask, config=qat.Config(target=target))
     assert (model(x, mask) - expected).norm() < 0.04 * expected.norm()
+    assert_within(4.5, model(x, mask), expected, output_scales(model, x, mask))
     assert len(trained(model, x, mask)(x, mask).unique()) <= 256
 
     report = qat.export(model, tmp_path / "m.tflite")
@@ -89,7 +100,10 @@ def test_a_mask_from_the_token_numbers(target):
         return m.mha(x, x, x, key_padding_mask=tokens == 0)[0]
 
     model, tokens = attention(forward), torch.randint(1, 9, (3, 7)) * KEEP
-    assert op_counts(check_model(model, tokens, config=qat.Config(target=target)))["EQUAL"] == 1
+    assert (
+        op_counts(check_model(model, tokens, config=qat.Config(target=target), steps=4))["EQUAL"]
+        == 1
+    )
     assert len(trained(model, tokens)(tokens).unique()) <= 256
 
 
@@ -121,6 +135,7 @@ def test_a_transformer_encoder_with_both_masks(batch_first, norm_first, tmp_path
     expected = model(**batch)
     qat.calibrate(qat.prepare(model), [batch])
     assert (model(**batch) - expected).norm() < 0.05 * expected.norm()
+    assert_within(3, model(**batch), expected, output_scales(model, **batch))
     model.train()(**batch).sum().backward()
     report = qat.export(model, tmp_path / "m.tflite")
     assert [end.shape for end in report.inputs] == [

@@ -10,6 +10,7 @@ from qat.tflite.reader import parse
 from tests.helpers import (
     Net,
     assert_exact,
+    assert_within,
     calibrated,
     check_model,
     exported,
@@ -45,10 +46,12 @@ FUNCTIONS = {
 def test_function(name, device):
     model = Net(FUNCTIONS[name], conv=nn.Conv2d(3, 3, 1), gain=nn.Parameter(torch.randn(3, 1, 1)))
     inputs = torch.randn(2, 2, 3, 4, 5, device=device).unbind()
-    check_model(model.to(device), *inputs)
+    check_model(model.to(device), *inputs, steps=3)
     with torch.no_grad():
         qat.freeze(model)
-        torch.testing.assert_close(model.train()(*inputs), model.eval()(*inputs), rtol=0, atol=0.13)
+        simulated, exact = model.train()(*inputs), model.eval()(*inputs)
+    steps = 1.5 if name.startswith("cat") else 3
+    assert_within(steps, simulated, exact, output_scales(model, *inputs))
 
 
 @pytest.mark.parametrize(
@@ -56,27 +59,25 @@ def test_function(name, device):
 )
 def test_a_clamp_around_zero_costs_no_op(bounds):
     model = Net(lambda m, x: m.fc(x).clamp(*bounds), fc=nn.Linear(4, 50))
-    assert op_counts(check_model(model, 5 * torch.rand(20, 4), error=0.06)) == {
-        "FULLY_CONNECTED": 1
-    }
+    assert op_counts(check_model(model, 5 * torch.rand(20, 4), steps=5)) == {"FULLY_CONNECTED": 1}
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "steps"),
     [
-        lambda m, x: m.fc(x).clamp(0.25, 0.75),
-        lambda m, x: m.fc(x).clamp(-0.8, -0.2),
-        lambda m, x: m.fc(x).relu().clamp(-1, 0.5).clamp(min=0.1),
-        lambda m, x: m.fc(x).clamp(max=0.2).clamp(min=0.5),
-        lambda m, x: x.clamp(-0.5, 1),
-        lambda m, x: F.relu6(x.sigmoid() * 9),
-        lambda m, x: x.tanh().clamp(0, 0.5),
-        lambda m, x: F.max_pool1d(x, 2).clamp(-0.5, 0.7),
-        lambda m, x: (lambda y: y + y.relu())(m.fc(x)),
+        (lambda m, x: m.fc(x).clamp(0.25, 0.75), 3),
+        (lambda m, x: m.fc(x).clamp(-0.8, -0.2), 2),
+        (lambda m, x: m.fc(x).relu().clamp(-1, 0.5).clamp(min=0.1), 4),
+        (lambda m, x: m.fc(x).clamp(max=0.2).clamp(min=0.5), 0.5),
+        (lambda m, x: x.clamp(-0.5, 1), 2),
+        (lambda m, x: F.relu6(x.sigmoid() * 9), 2),
+        (lambda m, x: x.tanh().clamp(0, 0.5), 5),
+        (lambda m, x: F.max_pool1d(x, 2).clamp(-0.5, 0.7), 1),
+        (lambda m, x: (lambda y: y + y.relu())(m.fc(x)), 2),
     ],
 )
-def test_other_clamps(function):
-    check_model(Net(function, fc=nn.Linear(4, 8)), torch.randn(20, 4))
+def test_other_clamps(function, steps):
+    check_model(Net(function, fc=nn.Linear(4, 8)), torch.randn(20, 4), steps=steps)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_a_dead_tensor_after_large_ones_stays_dead(function):
     inputs = (1e4 * torch.rand(2, 6, 4) + 100).unbind()
     model = calibrated(Net(function), *inputs)
     assert_exact(model, *inputs)
-    torch.testing.assert_close(model(*inputs), function(None, *inputs), rtol=0, atol=0.01)
+    assert_within(0.5, model(*inputs), function(None, *inputs), output_scales(model, *inputs))
 
 
 @pytest.mark.parametrize(

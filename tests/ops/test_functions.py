@@ -97,7 +97,8 @@ def after_a_convolution(name):
 @pytest.mark.parametrize("name", [*FUNCTIONS, *MODULES])
 def test_op(name, target):
     model, x = after_a_convolution(name), torch.randn(2, 4, 5, 6)
-    content = check_model(model, x, config=qat.Config(target=target), error=0.06)
+    steps = {"log": 4, "sum": 4, "maximum": 2, "log_softmax": 1}.get(name, 3)
+    content = check_model(model, x, config=qat.Config(target=target), steps=steps)
     assert not [t for t in parse(content).subgraphs[0].tensors if t.dtype == "float32"]
     assert_exact(trained(model, x), x)
     assert 0 < model.first.weight.grad.abs().sum() < torch.inf
@@ -128,7 +129,8 @@ def test_the_first_of_equal_extremes_wins(function, target):
 @pytest.mark.parametrize("function", [torch.sigmoid, torch.tanh, lambda x: x.log_softmax(1)])
 def test_observed_ranges_in_place_of_the_fixed_ones(function):
     model, x = Net(lambda m, x: function(x)), 0.2 * torch.randn(64, 3)
-    content = check_model(model, x, config=qat.Config(fixed_output_ranges=False))
+    steps = 2 if function in (torch.sigmoid, torch.tanh) else 6
+    content = check_model(model, x, config=qat.Config(fixed_output_ranges=False), steps=steps)
     assert op_counts(content)["QUANTIZE"] == 1
     assert parse(content).subgraphs[0].outputs[0].q.scale == pytest.approx(
         float(function(x).max().clamp(min=0) - function(x).min().clamp(max=0)) / 255, rel=1e-5

@@ -3,7 +3,14 @@ import torch
 from torch import nn
 
 import qat
-from tests.helpers import Net, assert_exact, check_model, op_counts, trained
+from tests.helpers import (
+    Net,
+    assert_exact,
+    assert_within,
+    check_model,
+    op_counts,
+    trained,
+)
 
 MOVES = [
     lambda x: x[:, -1],
@@ -33,7 +40,10 @@ def test_moves(move, after_convolution, target):
     model = Net(
         lambda m, x: move(m.a(x)), a=nn.Conv2d(4, 4, 1) if after_convolution else nn.Identity()
     )
-    check_model(model, torch.randn(2, 4, 5, 6), config=qat.Config(target=target), error=0.1)
+    steps = 2.5 if after_convolution else 1.5
+    if move is MOVES[3]:  # a single value, of a few steps
+        steps = 0.36 if after_convolution else 0.5
+    check_model(model, torch.randn(2, 4, 5, 6), config=qat.Config(target=target), steps=steps)
 
 
 def test_a_transpose_to_the_stored_order_costs_nothing():
@@ -54,7 +64,7 @@ def test_embedding(sparse, target):
     trained(model, torch.randint(2, (4, 7)), steps=30)
     assert not table.weight[0].any()
     rows = table.eval()(torch.arange(20))  # those that training never saw are not clipped
-    torch.testing.assert_close(rows, table.weight, rtol=0, atol=0.02)
+    assert_within(0.51, rows, table.weight, [qat.summary(model).layers[-2].scale])
     assert op_counts(assert_exact(model, torch.randint(20, (2, 5))))["GATHER"] == 1
 
 
@@ -80,7 +90,8 @@ MANY_AXES = {
 @pytest.mark.parametrize("name", MANY_AXES)
 def test_more_axes_than_a_kernel_takes(name, target):
     shape, function = MANY_AXES[name]
-    check_model(Net(lambda _, x: function(x)), torch.randn(shape), config=qat.Config(target=target))
+    model, steps = Net(lambda _, x: function(x)), 4 if name == "normalize" else 0.51
+    check_model(model, torch.randn(shape), config=qat.Config(target=target), steps=steps)
 
 
 def test_arithmetic_on_six_axes_is_refused_at_prepare():

@@ -14,6 +14,6 @@ def test_quiet_rows_constant_rows_and_outliers_are_all_normalized(kind, size, lo
     x[-1, 0] = 3
     x, model = loudness * x, kind(size)
     expected = model(x)
-    check_model(model, x, config=qat.Config("int16", target=target), error=0.02)
+    check_model(model, x, config=qat.Config("int16", target=target), steps=400)
     assert ((model(x) - expected).norm(dim=1) <= 0.025 * expected.norm(dim=1)).all()
     assert (model(x) - expected)[:2].norm() < 0.002 * expected[:2].norm()

@@ -30,7 +30,7 @@ def test_random_pooling(seed, device):
     ])  # fmt: skip
     model = nn.Sequential(getattr(nn, f"{kind}{rank}d")(*arguments), *[nn.ReLU()] * (seed % 2))
     x = torch.rand(*rng.choice([(), (2,)]), 3, *per_axis(4, 11), device=device) * 3 - 1
-    assert "RELU" not in op_counts(check_model(model, x))
+    assert "RELU" not in op_counts(check_model(model, x, steps=1.5))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,6 @@ def test_random_pooling(seed, device):
     ],
 )
 def test_usual_pooling_is_one_op(pool, expected):
-    counts = op_counts(check_model(pool, torch.rand(2, 1, 8, 8)))
+    counts = op_counts(check_model(pool, torch.rand(2, 1, 8, 8), steps=1))
     counts.pop("RESHAPE", None)
     assert counts == expected

@@ -8,10 +8,12 @@ import qat
 from qat.tflite.reader import parse
 from tests.helpers import (
     assert_exact,
+    assert_within,
     calibrated,
     check_model,
     exported,
     op_counts,
+    output_scales,
     randomize_norms,
     trained,
 )
@@ -38,7 +40,7 @@ def test_random_convolution(seed, device):
     )
     batch = rng.choice([(), (1,), (3,)])
     x = torch.randn(*batch, convolution.in_channels, *per_axis(7, 12), device=device)
-    check_model(convolution.to(device), x)
+    check_model(convolution.to(device), x, steps=3)
 
 
 @pytest.mark.parametrize("shape", [(6,), (4, 6), (2, 3, 6), (2, 1, 3, 6)])
@@ -66,7 +68,7 @@ def test_linear(shape, bias, device):
 def test_batch_norm_folds(layer, norm, shape, per_channel):
     model = randomize_norms(nn.Sequential(layer(), norm(), nn.ReLU()))
     config = qat.Config(per_channel_dense=per_channel)
-    counts = op_counts(check_model(model, torch.randn(shape), config=config))
+    counts = op_counts(check_model(model, torch.randn(shape), config=config, steps=3))
     assert sum(counts.values()) - counts["TRANSPOSE"] - counts["RESHAPE"] == 1
 
 
@@ -116,8 +118,10 @@ def test_a_dead_channel_puts_out_its_bias(weight, input_size, layer):
     model.weight.data[0], model.bias.data[0] = weight, 3
     calibrated(model, x)
     assert_exact(model, x)
+    (scale,) = output_scales(model, x)
     for mode in True, False:
-        assert (model.train(mode)(x).view(8, 2)[:, 0] - 3).abs().max() < 0.02
+        dead = model.train(mode)(x).view(8, 2)[:, 0]
+        assert_within(0.51, dead, torch.full((8,), 3.0), [scale])
 
 
 def test_a_weight_scale_widens_in_training_too():

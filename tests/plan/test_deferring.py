@@ -9,7 +9,16 @@ from torch import nn
 
 import qat
 from qat.ops.exact import Program
-from tests.helpers import Net, assert_exact, calibrated, images, randomize_norms, small_cnn, trained
+from tests.helpers import (
+    Net,
+    assert_exact,
+    assert_within,
+    calibrated,
+    images,
+    randomize_norms,
+    small_cnn,
+    trained,
+)
 
 
 def block(forward, **more):
@@ -69,7 +78,9 @@ def test_a_value_inside_a_fused_layer_is_there_when_it_is_first_wanted(forward, 
     with torch.set_grad_enabled(training):
         model(x)
     first, second = model.kept
-    torch.testing.assert_close(first, torch.conv2d(x, *model.conv.parameters()), rtol=0, atol=0.2)
+    real = torch.conv2d(x, *model.conv.parameters())
+    scale = float((real.max() - real.min()).detach()) / 255  # if it had a range of its own
+    assert_within(1.5, first, real, [scale])
     statistics = model.norm.running_mean.clone(), model.norm.running_var.clone()
     expected = nn.functional.batch_norm(first, *statistics, *model.norm.parameters(), training)
     torch.testing.assert_close(second, expected, rtol=0, atol=1e-5)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import qat
-from tests.helpers import Net, assert_exact, exported, ranges, trained
+from tests.helpers import Net, assert_exact, assert_within, exported, output_scales, ranges, trained
 
 
 def two_layers(function):
@@ -84,7 +84,7 @@ def test_training_follows_an_attribute_that_changes_the_path():
         y = model(x)
         assert len(y.unique()) <= 256
         assert (y.min() < 0) == (model.stage > 0)
-        torch.testing.assert_close(model.eval()(x), y, rtol=0, atol=0.05)
+        assert_within(2, model.eval()(x), y, output_scales(model, x))
 
 
 def test_a_clamp_that_only_eval_applies_is_reported():

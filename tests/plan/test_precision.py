@@ -7,9 +7,11 @@ from qat.tflite.reader import parse
 from tests.helpers import (
     Net,
     assert_exact,
+    assert_within,
     calibrated,
     check_model,
     images,
+    output_scales,
     small_cnn,
     trained,
 )
@@ -41,7 +43,8 @@ def test_each_op_in_int16_is_exact_and_far_closer_to_float_or_is_refused(name, t
         with pytest.raises(qat.QatError, match=r"has no int16 kernel.*by a Rule"):
             qat.prepare(model, x, config)
         return
-    content = check_model(model, x, config=config, error=0.015)  # what int8 weights leave
+    steps = 32 if name == "maximum" else 256  # what int8 weights leave: one step of int8
+    content = check_model(model, x, config=config, steps=steps)
     assert {t.dtype for t in parse(content).subgraphs[0].outputs} == {"int16"}
     assert_exact(trained(model, x), x)
 
@@ -52,6 +55,7 @@ def test_attention_with_a_mask_in_int16(target, tmp_path):
     expected = model(x, mask)
     calibrated(model, x, mask, config=qat.Config("int16", target=target))
     assert (model(x, mask) - expected).norm() < 0.01 * expected.norm()
+    assert_within(192, model(x, mask), expected, output_scales(model, x, mask))
     assert (
         qat.verify(model, qat.export(model, tmp_path / "m.tflite").path, [(x, mask)]).mismatches
         == 0
@@ -84,7 +88,7 @@ def test_int4_weights_are_the_trained_integers_in_half_the_bytes(activations, pe
 @pytest.mark.parametrize("per_channel", [True, False])
 def test_dense_int4_at_any_width(width, per_channel, target):
     config = qat.Config(weights="int4", target=target, per_channel_dense=per_channel)
-    check_model(nn.Linear(width, 5), torch.randn(3, 2, width), config=config, error=0.15)
+    check_model(nn.Linear(width, 5), torch.randn(3, 2, width), config=config, steps=13)
 
 
 def test_depthwise_int4(target):
@@ -95,7 +99,7 @@ def test_depthwise_int4(target):
         nn.Conv2d(3, 9, 3, groups=3),
         x,
         config=qat.Config(weights="int4", target=target),
-        error=0.15,
+        steps=11,
     )
 
 
@@ -126,7 +130,8 @@ def test_recurrent_layers(kind, activations, weights, target):
         with pytest.raises(qat.QatError, match="int4 weights on target 'micro'"):
             qat.prepare(model, x, config)
         return
-    found = types(check_model(model, x, config=config, error=0.01 if weights == "int8" else 0.15))
+    steps = 96 if weights == "int8" else 8 if activations == "int8" else 1400
+    found = types(check_model(model, x, config=config, steps=steps))
     assert (found["input_0"], found["rnn.l1.weight_hh"], found["head"]) == (
         activations,
         weights,
@@ -161,7 +166,8 @@ def test_inputs_at_ties_round_as_the_target_does(io, target, tmp_path):
 @pytest.mark.parametrize("reach", [8, 16, 1e6])
 def test_int16_ranges_that_the_kernels_treat_specially(function, reach, target):
     x = torch.linspace(-reach, reach, 999)[None]
-    check_model(Net(lambda _, x: function(x)), x, config=qat.Config("int16", target=target))
+    model, steps = Net(lambda _, x: function(x)), 700 if reach > 16 else 16
+    check_model(model, x, config=qat.Config("int16", target=target), steps=steps)
 
 
 def test_float_input_to_int16_is_refused_on_xnnpack(tmp_path):

@@ -7,7 +7,17 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qat
-from tests.helpers import assert_exact, calibrated, exported, images, ranges, small_cnn, trained
+from tests.helpers import (
+    assert_exact,
+    assert_within,
+    calibrated,
+    exported,
+    images,
+    output_scales,
+    ranges,
+    small_cnn,
+    trained,
+)
 
 
 def test_training_learns(device):
@@ -34,7 +44,8 @@ def test_batch_norm_keeps_its_momentum_and_epsilon_after_an_example_of_one(momen
     twin = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4, eps=2, momentum=momentum))
     model, x = qat.prepare(copy.deepcopy(twin), torch.randn(1, 6)), torch.randn(64, 6) + 1
     for mode in True, True, False:
-        torch.testing.assert_close(model.train(mode)(x), twin.train(mode)(x), rtol=0, atol=0.35)
+        actual = model.train(mode)(x)
+        assert_within(2, actual, twin.train(mode)(x), output_scales(model, x))
     torch.testing.assert_close(model[1].state_dict(), twin[1].state_dict(), rtol=0, atol=0.01)
 
 

@@ -69,7 +69,7 @@ def layers():
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_no_transpose_between_layers(name, batch):
-    content = check_model(Net(MODELS[name], **layers()), torch.randn(batch, 1, 5, 5))
+    content = check_model(Net(MODELS[name], **layers()), torch.randn(batch, 1, 5, 5), steps=3.5)
     assert "TRANSPOSE" not in op_counts(content)
 
 

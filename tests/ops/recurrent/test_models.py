@@ -15,10 +15,12 @@ from qat.tflite.runtime import open_on
 from tests.helpers import (
     Net,
     assert_exact,
+    assert_within,
     calibrated,
     check_model,
     exported,
     op_counts,
+    output_scales,
     ranges,
     trained,
 )
@@ -38,9 +40,9 @@ def test_given_states_come_back_at_the_scale_they_go_in(kind, form, batch, targe
         kind(5, 8, 2, bidirectional=True),
         qat.Config(target=target, recurrent_lowering=form),
     )
-    content = check_model(
-        layer, torch.randn(7, *batch, 5), states_for(kind, 4, *batch, 8), config=config, error=0.08
-    )
+    steps = {"fused": [1, 1, 32], "loop": [16, 28, 8], "auto": 60}[form]  # int16 steps are finer
+    inputs = torch.randn(7, *batch, 5), states_for(kind, 4, *batch, 8)
+    content = check_model(layer, *inputs, config=config, steps=steps)
     main = parse(content).subgraphs[0]
     assert [t.q for t in main.inputs[1:]] == [t.q for t in main.outputs[1:]]
     assert main.inputs[-1].dtype == "int16"
@@ -100,9 +102,8 @@ def test_a_state_that_another_layer_computes(kind, form):
         return m.rnn(x, (h, m.learned.expand_as(h)) if kind is nn.LSTM else h)[0]
 
     model = Net(decode, start=nn.Linear(2, 8), rnn=kind(5, 8), learned=nn.Parameter(torch.randn(8)))
-    check_model(
-        model, torch.randn(6, 3, 5), torch.randn(3, 2), config=qat.Config(recurrent_lowering=form)
-    )
+    config, steps = qat.Config(recurrent_lowering=form), {"fused": 1.5, "loop": 128, "auto": 256}
+    check_model(model, torch.randn(6, 3, 5), torch.randn(3, 2), config=config, steps=steps[form])
 
 
 def looped(m, x):
@@ -188,7 +189,9 @@ def test_padding_touches_neither_ranges_nor_final_states(kind, form, as_list, tm
     expected = tensors_in(model(x, lengths))
     twin = copy.deepcopy(qat.prepare(model, config=qat.Config(recurrent_lowering=form)))
     filled = x.masked_fill((torch.arange(9) >= lengths[:, None])[..., None], 1000)
-    torch.testing.assert_close(tensors_in(model(x, lengths)), expected, rtol=0, atol=0.03)
+    actual = model(x, lengths)
+    steps = {"fused": [2, 1.5, 160], "loop": [2, 128, 8], "auto": [2, 192]}[form]
+    assert_within(steps, actual, expected, output_scales(model, x, lengths))
     twin(filled, lengths)
     torch.testing.assert_close(ranges(model), ranges(twin), rtol=0, atol=0)
 
@@ -227,9 +230,9 @@ def test_the_default_interpreter_reads_the_cell_after_the_op_has_written_it():
     model = Net(forward, gru=nn.GRU(5, 5), first=nn.Linear(5, 5), rnn=nn.LSTM(5, 8))
     inputs = torch.randn(6, 1, 5), *states_for(nn.LSTM, 1, 1, 8)
     content = exported(calibrated(model, *inputs), inputs, io="float")
-    torch.testing.assert_close(
-        open_on("xnnpack", content)(inputs)[0], model(*inputs), rtol=0, atol=0.02
-    )
+    actual = open_on("xnnpack", content)(inputs)
+    # The file is for the reference kernels, and an int8 step before the LSTM may differ.
+    assert_within(64, actual, model(*inputs), output_scales(model, *inputs))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
@@ -308,7 +311,8 @@ def test_recording_does_not_advance_a_state_that_the_module_keeps():
         return y
 
     model, x = Net(forward, rnn=nn.GRU(5, 8), h=None), torch.randn(3, 2, 5)
-    torch.testing.assert_close(qat.prepare(copy.deepcopy(model))(x), model(x), rtol=0, atol=0.02)
+    prepared = qat.prepare(copy.deepcopy(model))
+    assert_within(160, prepared(x), model(x), [2**-15])  # a GRU's state is int16
 
 
 @pytest.mark.parametrize("streaming", [False, True])
