@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from tests.helpers import assert_exact, randomize_norms, trained
+from tests.helpers import assert_exact, output_scales, randomize_norms, steps_apart, trained
+from tests.simulation import rounding_errors
 
 UNARY = [
     F.relu,
@@ -97,9 +98,12 @@ def test_random_model(seed, target, device):
     wide = [qat.Rule("layers.0", activations="int16")] if model.layers and seed % 4 == 1 else []
     activations = "int16" if seed % 4 == 0 else "int8"
     config = qat.Config(activations, "int8", target, wide, per_channel_dense=seed % 3 > 0)
+    errors = rounding_errors(model, x, [127] * len(model.layers), config.per_channel_dense, 0)
     qat.prepare(model, config=config)
     qat.calibrate(model, [x])
-    for real, actual in zip(expected, model(x), strict=True):
+    outputs = zip(expected, model(x), errors, output_scales(model, x), strict=True)
+    for real, actual, error, scale in outputs:
+        assert steps_apart(actual, real, scale) <= 1 + 3 * error / scale
         assert (actual - real).abs().mean() <= 0.05 * real.abs().max() + 0.01
 
     if model.layers:

@@ -1,8 +1,10 @@
 """Seeded models of any op, precision and target, with extreme weights and inputs.
 
-Each must equal its runtime, or be refused at `prepare`.
+Each must equal its runtime and be as near to float as rounding allows, or else be refused at
+`prepare` for the reasons that docs/ops.md gives.
 """
 
+import copy
 import os
 import random
 
@@ -12,24 +14,36 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from tests.helpers import Net, assert_exact, randomize_norms
+from tests.helpers import Net, assert_exact, output_scales, randomize_norms, steps_apart
+from tests.simulation import rounding_errors
+
+NO_INT16 = {}  # a step's function: the op in it that has no int16 kernel, and on which targets
+
+
+def int8_only(op, function, targets=("reference", "xnnpack", "micro")):
+    NO_INT16[function] = op, targets
+    return function
+
 
 UNARY = [
-    *(F.relu, F.relu6, F.hardtanh, torch.sigmoid, torch.tanh, F.silu, F.gelu, F.elu, torch.abs),
-    *(F.hardswish, F.hardsigmoid, F.leaky_relu, torch.neg, torch.square, F.normalize),
+    *(F.relu, F.relu6, F.hardtanh, torch.sigmoid, torch.tanh, F.silu, torch.abs),
+    *(F.hardswish, F.hardsigmoid, F.leaky_relu, torch.neg, torch.square),
+    int8_only("gelu", F.gelu, ["micro"]),
+    int8_only("elu", F.elu),
+    int8_only("normalize", F.normalize),
     lambda x: x.clamp(-0.4, 1.7),
     lambda x: x.clamp(min=3),
-    lambda x: x.clamp(max=4).exp(),
-    lambda x: (x.abs() + 0.1).log(),
+    int8_only("exp", lambda x: x.clamp(max=4).exp()),
+    int8_only("log", lambda x: (x.abs() + 0.1).log()),
     lambda x: (x.abs() + 0.1).rsqrt(),
-    lambda x: x.abs().sqrt(),
+    int8_only("sqrt", lambda x: x.abs().sqrt()),
     lambda x: x.softmax(1),
-    lambda x: x.log_softmax(-1),
+    int8_only("log_softmax", lambda x: x.log_softmax(-1)),
     lambda x: 1e3 - x * 1e-3,
     lambda x: x * 0,
     lambda x: x - x.mean(-1, keepdim=True),
     lambda x: x.sum(1, keepdim=True),
-    lambda x: x.amax(-1, keepdim=True),
+    int8_only("amax", lambda x: x.amax(-1, keepdim=True), ["micro"]),
     lambda x: x.transpose(1, -1),
     lambda x: x.flatten(1),
     lambda x: x.flip(1)[..., ::2],
@@ -39,8 +53,12 @@ UNARY = [
 SPATIAL = [
     lambda x: x @ x.mT,
     lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
-    lambda x: F.interpolate(x, scale_factor=2),
-    lambda x: F.interpolate(x, 5, mode="linear" if x.dim() == 3 else "bilinear"),
+    int8_only("interpolate", lambda x: F.interpolate(x, scale_factor=2), ["micro"]),
+    int8_only(
+        "interpolate",
+        lambda x: F.interpolate(x, 5, mode="linear" if x.dim() == 3 else "bilinear"),
+        ["micro"],
+    ),
     lambda x: getattr(F, f"max_pool{x.dim() - 2}d")(x, 3, 2, 1),
     lambda x: getattr(F, f"avg_pool{x.dim() - 2}d")(x, 3, 2, 1, count_include_pad=False),
     lambda x: getattr(F, f"adaptive_avg_pool{x.dim() - 2}d")(x, 2),
@@ -49,9 +67,14 @@ SPATIAL = [
 BINARY = [
     *(torch.add, torch.sub, torch.mul, torch.maximum),
     lambda a, b: torch.cat([a, b], 1),
-    lambda a, b: a / (b.abs() + 0.5),
+    int8_only("div", lambda a, b: a / (b.abs() + 0.5)),
     lambda a, b: a * b.mean(1, keepdim=True),
 ]
+
+
+def from_given_states(m, x):
+    h = torch.stack([m.start(x[:, 0]).tanh()] * (1 + m.rnn.bidirectional))
+    return m.rnn(x, (h, 2 * h) if isinstance(m.rnn, nn.LSTM) else h)[0]
 
 
 def random_layer(rng, x):
@@ -78,6 +101,7 @@ def random_layer(rng, x):
         kind, options_of_rnn = rng.choice([nn.LSTM, nn.GRU]), {"bidirectional": rng.random() < 0.3}
         rnn = kind(last, width, batch_first=True, **options_of_rnn)
         makers += [lambda: Net(lambda m, x: m.rnn(x)[0], rnn=rnn)] * 2
+        makers += [lambda: Net(from_given_states, rnn=rnn, start=nn.Linear(last, width))] * 2
     return rng.choice(makers)()
 
 
@@ -106,18 +130,22 @@ def random_model(rng, x):
             step = rng.choice(SPATIAL if kind == 6 and x.dim() > 2 else UNARY)
         y = step(*(values[i] for i in sources)).detach()
         if y.numel() < 20_000 and y.abs().max() < 1e12:
-            layers.extend([step] if isinstance(step, nn.Module) else [])
+            if isinstance(step, nn.Module):
+                step = len(layers.append(step)) - 1
             steps.append((step, sources))
             values.append(y)
     outputs = sorted({len(values) - 1, rng.randrange(len(values))})
 
-    def forward(_, x):
+    def forward(m, x):
         found = [x]
         for step, sources in steps:
-            found.append(step(*(found[i] for i in sources)))
+            function = m.layers[step] if isinstance(step, int) else step
+            found.append(function(*(found[i] for i in sources)))
         return [found[index] for index in outputs]
 
-    return Net(forward, layers=layers)
+    functions = [step for step, _ in steps if callable(step)]
+    widest = max(value[0].numel() for value in values)
+    return Net(forward, layers=layers, functions=functions, widest=widest).eval()
 
 
 def random_config(rng, layers, target):
@@ -140,6 +168,59 @@ def random_config(rng, layers, target):
     )
 
 
+def types_of(config, index):
+    """The activations and weights that are asked of a layer."""
+    asked = next((rule for rule in config.rules if rule.match == f"layers.{index}"), config)
+    return asked.activations, asked.weights
+
+
+def obstacle(module, activations, weights, target):
+    """What a refusal must say of this module, if it cannot have these types."""
+    op = type(module).__name__.lower().replace("transpose", "_transpose")
+    if op == "prelu" and activations == "int16":
+        return "prelu has no int16 kernel"
+    if weights != "int4" or not op.startswith(("linear", "conv", "lstm", "gru")):
+        return None
+    if "transpose" in op:
+        return f"{op} has no kernel for int4 weights"
+    if activations == "int8" and op not in ("lstm", "gru"):
+        depends = op != "linear" and target == "xnnpack"
+        return f"{op} with int4 weights rounds in a way that depends" if depends else None
+    if getattr(module, "groups", 1) > 1:
+        return f"{op} with groups has no int16 kernel for int4 weights"
+    return f"{op} has no int16 kernel for int4 weights" if target == "micro" else None
+
+
+def expected_refusals(model, config):
+    """Each cause, with the module that it lies in."""
+    found = set()
+    for function in model.functions:
+        op, targets = NO_INT16.get(function, (None, ()))
+        if config.activations == "int16" and config.target in targets:
+            found.add((f"{op} has no int16 kernel on target {config.target!r}", "own forward"))
+    for index, layer in enumerate(model.layers):
+        for path, module in layer.named_modules(prefix=f"layers.{index}"):
+            if cause := obstacle(module, *types_of(config, index), config.target):
+                found.add((cause, repr(path)))
+    return found
+
+
+def assert_refused(model, x, config, refusals):
+    with pytest.raises(qat.QatError, match="cannot quantize the model") as caught:
+        qat.prepare(model, x, config)
+    problems = str(caught.value).split("; ")
+    named = [{each for each in refusals if all(w in problem for w in each)} for problem in problems]
+    assert all(named), "a cause that was not predicted"
+    assert set().union(*named) == refusals
+
+
+def error_bounds(model, x, config):
+    limits = [7 if "int4" in types_of(config, i) else 127 for i in range(len(model.layers))]
+    clips = 0 if config.range_estimator in ("ema", "minmax") else 0.02
+    errors = rounding_errors(model, x, limits, config.per_channel_dense, clips)
+    return [3 * error for error in errors]
+
+
 @pytest.mark.filterwarnings("ignore::qat.QatWarning")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QAT_RANDOM_MODELS", 40))))
 def test_wild_model(seed, target, record_property):
@@ -148,13 +229,24 @@ def test_wild_model(seed, target, record_property):
     shape = [rng.randint(1, 6) for _ in range(rng.randint(1, 3))]
     x = torch.randn(4, *shape) * rng.choice([1, 1, 1, 1e-5, 1e4]) + rng.choice([0, 0, 0, 50])
     model = random_model(rng, x)
-    try:
-        qat.prepare(model, x, random_config(rng, model.layers, target))
-    except qat.QatError:
+    config = random_config(rng, model.layers, target)
+    if refusals := expected_refusals(model, config):
         record_property("refused", True)
+        assert_refused(model, x, config, refusals)
         return
+
+    expected, bounds = copy.deepcopy(model)(x), error_bounds(model, x, config)
+    qat.prepare(model, x, config)
     qat.calibrate(model, [x])
+    with torch.no_grad():
+        outputs = zip(model(x), expected, bounds, output_scales(model, x), strict=True)
+        for actual, real, bound, scale in outputs:
+            assert steps_apart(actual, real, scale) <= 1 + bound / scale
+
     if rng.random() < 0.3:
         model.train()(x)
     for inputs in x, rng.choice([-x, 0 * x, 100 * x, 1e30 * x.sign()]):
         assert_exact(model, inputs[: rng.randint(1, 4)])
+    if target == "xnnpack" or rng.random() < 0.2:  # for vector kernels, and rare table entries
+        count = min(2**16 // model.widest, 1024)
+        assert_exact(model, x[torch.arange(count) % 4] * (2 * torch.rand(count, *shape) - 0.5))
