@@ -9,14 +9,14 @@ from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 
 from benchmarks.harness import Work, race
 from qat.kernels.fake_quant import fake_quantize
-from qat.numerics.scales import activation_grid
+from qat.numerics.scales import int8_qparams
 
 
 def run(device: torch.device) -> Iterator[dict[str, object]]:
     for power in 12, 18, 22, 24, 26:
         x = torch.randn(2**power, device=device, requires_grad=True)
         # A model turns all its observations into grids at once; a step's time includes that.
-        grid = activation_grid(*x.detach().aminmax())
+        grid = int8_qparams(*x.detach().aminmax())
         functions = {
             "ours": lambda x, grid=grid: fake_quantize(x, grid)[0],
             "torch.ao": FusedMovingAvgObsFakeQuantize().to(device),

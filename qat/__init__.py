@@ -2,9 +2,11 @@
 
 import torch as _torch
 
-if _torch.__version__ < (2, 11):  # type: ignore[operator]
-    raise ImportError(f"exact-qat needs PyTorch 2.11 or later, and found {_torch.__version__}")
+from qat.torch_compat.versions import check_version as _check_version
 
+_check_version(_torch.__version__)
+
+# ruff: noqa: E402
 from qat import nn
 from qat.config import Config, Rule
 from qat.deploy.exporting import export

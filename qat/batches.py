@@ -9,13 +9,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from qat.errors import QatError
-from qat.ops.attention import Matmul
-from qat.ops.recurrent.layer import Recurrent
-from qat.plan.axes import sequence_batch
-from qat.plan.prepared import Prepared
-from qat.plan.recording import record
-from qat.plan.scope import Arguments
-from qat.plan.structure import tensors_in
+from qat.graph.axes import sequence_batch
+from qat.intercept.forward import Arguments
+from qat.intercept.pytrees import tensors_in
+from qat.model.prepared import Prepared
 
 
 def as_arguments(example: Any) -> Arguments:
@@ -62,7 +59,7 @@ def _is_argument(prepared: Prepared, index: int, value: Any, wanted: Collection[
     name = root.positional[index]
     if name not in root.defaults or not isinstance(value, Tensor) or name in wanted:
         return True
-    if any(name in plan.entries[""].arguments for plan in prepared.plans()):
+    if any(name in plan.modules[""].arguments for plan in prepared.plans()):
         return True
     # Class labels do not belong in a flag or an optional mask that has never been given a tensor.
     if last and tensors_in((last.args[index : index + 1], last.kwargs.get(name))):
@@ -110,12 +107,13 @@ def resized(
 
 def batch_axes(prepared: Prepared, arguments: Arguments) -> dict[str, int]:
     """The batch axis of each tensor that has one: the first, unless a sequence layer says not."""
-    root, training_inputs = prepared.root, tuple(prepared.config.training_inputs)
+    root = prepared.root
     given = root.plain_tensors(arguments)
     size, axes = next((len(x) for x in given.values() if x.dim() > 1), None), dict[str, int]()
-    if prepared.plan_for(arguments).steps_of((Recurrent, Matmul)):
-        recording = record(root, root.without(training_inputs, arguments), training_inputs)
-        own_size, axes = sequence_batch(recording)
+    with prepared.attributing_errors(arguments):
+        plan = prepared.plan_for(arguments).plan
+    if any(node.op and node.op.has_own_batch_axis for node in plan.nodes):
+        own_size, axes = sequence_batch(prepared.trace(arguments))
         packed = [n for n, x in root.leaves(arguments) if n in given and x.dim() < given[n].dim()]
         axes.update(dict.fromkeys(packed, 1))
         size = own_size if axes or own_size == 1 else size

@@ -3,7 +3,7 @@
 import dataclasses
 import fnmatch
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
@@ -11,14 +11,16 @@ from torch import nn
 
 from qat.errors import QatError, unknown_name
 from qat.files import read_yaml, write_yaml
+from qat.quantizers.observers import OBSERVERS
+from qat.targets import TARGETS
 
 VERSION = 1  # of the YAML form
 
-_CHOICES: dict[str, tuple[Any, ...]] = {
+_CHOICES: dict[str, Collection[Any]] = {
     "activations": ("int8", "int16"),
     "weights": ("int8", "int4"),
-    "target": ("reference", "xnnpack", "micro"),
-    "range_estimator": ("ema", "minmax", "percentile", "mse", "learned"),
+    "target": TARGETS,
+    "range_estimator": OBSERVERS,
     "recurrent_lowering": ("auto", "fused", "unrolled", "loop"),
     "fixed_output_ranges": (True, False),
     "allow_float": (True, False),
@@ -41,11 +43,11 @@ class _Checked:
         for key, value in list(vars(self).items()):
             if key not in _CHOICES or (optional and value is None):
                 continue
-            spelled = value.lower() if isinstance(value, str) else value
-            if spelled not in _CHOICES[key]:
+            choice = value.lower() if isinstance(value, str) else value
+            if choice not in tuple(_CHOICES[key]):
                 supported = " or ".join(map(repr, _CHOICES[key]))
                 raise QatError(f"{key}={value!r} is not supported. Use {supported}.")
-            object.__setattr__(self, key, spelled)
+            object.__setattr__(self, key, choice)
 
 
 @dataclass(frozen=True)
@@ -119,9 +121,20 @@ class Config(_Checked):
         """Write the file that `from_yaml` reads back. Its rules must match by name."""
         if classes := [rule.match for rule in self.rules if not isinstance(rule.match, str)]:
             raise QatError(f"the rule for {classes[0].__name__} cannot be saved. Match by name.")
-        rules = [{k: v for k, v in vars(rule).items() if v is not None} for rule in self.rules]
-        lists = {"training_inputs": list(self.training_inputs), "rules": rules}
-        write_yaml(path, {"version": VERSION, **vars(self), **lists})
+        write_yaml(path, {"version": VERSION, **config_fields(self)})
+
+
+def config_fields(config: Config) -> dict[str, Any]:
+    """The config as dicts and lists."""
+    rules = [{k: v for k, v in vars(rule).items() if v is not None} for rule in config.rules]
+    return {**vars(config), "training_inputs": list(config.training_inputs), "rules": rules}
+
+
+def with_rule(config: Config, rule: Rule | None) -> Config:
+    """The settings in force inside a module that `rule` matches."""
+    keys = "activations", "weights", "per_channel_dense"
+    overrides = {key: value for key in keys if (value := getattr(rule, key, None)) is not None}
+    return dataclasses.replace(config, **overrides) if overrides else config
 
 
 def config_from_mapping(fields: Mapping[Any, Any]) -> Config:

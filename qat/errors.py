@@ -1,4 +1,4 @@
-"""The one exception and the one warning that the library raises."""
+"""What the library raises. Users need only `QatError` and `QatWarning`."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class QatError(Exception):
     """A refusal. The message names the module, the cause and the way out."""
+
+
+class ForwardError(QatError):
+    """The float model itself fails on some arguments. The message is that of its error."""
 
 
 class QatWarning(UserWarning):

@@ -9,9 +9,9 @@ from torch import nn
 from qat.batches import as_arguments, each_batch
 from qat.config import Config
 from qat.errors import QatError
-from qat.plan.calibration import Calibration
-from qat.plan.install import install, prepared_state, unwrapped
-from qat.plan.scope import evaluating
+from qat.intercept.forward import evaluating
+from qat.model.install import install, prepared_state, unwrapped
+from qat.quantizers.calibration import Calibration
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +21,7 @@ def prepare(model: Model, example_inputs: Any = None, config: Config | None = No
 
     Its class, attributes, parameters and `state_dict` keys stay. `example_inputs` is a tensor, a
     tuple of arguments or a dict of keyword arguments; it gives structure, never ranges. Without
-    it, the model is recorded, and may be refused, on its first call.
+    it, the model is traced, and may be refused, on its first call.
     """
     if not isinstance(model, nn.Module):
         raise QatError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -41,14 +41,14 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
     or a dict; labels that `forward` does not take are left out.
     """
     prepared = prepared_state(model)
-    found = prepared.calibration = Calibration(prepared.config.range_estimator)
+    calibration = prepared.calibration = Calibration(prepared.observer)
     try:
         with torch.no_grad(), evaluating(prepared.model):
             for arguments in each_batch(prepared, batches):
                 prepared.model(*arguments.args, **arguments.kwargs)
     finally:
         prepared.calibration = None
-    prepared.ranges.load({**prepared.ranges.as_dict(), **found.rows()})
+    calibration.apply()
 
 
 def freeze(model: nn.Module, ranges: bool = True, batch_norm: bool = True) -> None:
@@ -57,8 +57,7 @@ def freeze(model: nn.Module, ranges: bool = True, batch_norm: bool = True) -> No
     It outlasts `model.train()` and is kept in checkpoints. Passing False starts updates again.
     """
     prepared = prepared_state(model)
-    prepared.ranges_frozen, prepared.norm_frozen = bool(ranges), bool(batch_norm)
-    if prepared.ranges.learned:
-        prepared.ranges.learned.hold(bool(ranges))
+    prepared.observer.freeze(bool(ranges))
+    prepared.norm_frozen = bool(batch_norm)
     if ranges:
         prepared.follower = None

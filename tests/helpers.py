@@ -1,4 +1,7 @@
 import copy
+import os
+import subprocess
+import sys
 import tempfile
 import warnings
 from collections import Counter
@@ -10,7 +13,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from torch import nn
 
 import qat
-from qat.plan.structure import map_tensors, tensors_in
+from qat.intercept.pytrees import map_tensors, tensors_in
+from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from qat.tflite.runtime import open_on
 
@@ -26,6 +30,17 @@ class Net(nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
+
+
+def run_python(code, folder=None, **environment):
+    """Run `code` in a new process, which must succeed. It finds modules in `folder` first."""
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)])
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def small_cnn():
@@ -69,10 +84,14 @@ def trained(model, *inputs, steps=3):
     return model
 
 
+def stored_entries(state, kind):
+    """A `state_dict`'s ranges or learned scales, by name."""
+    keys = {key.partition(f"_qat.{kind}.")[2]: key for key in state}
+    return {bytes.fromhex(digits).decode(): state[key] for digits, key in keys.items() if digits}
+
+
 def ranges(model):
-    state = model.state_dict()
-    start = "_qat.ranges."
-    return {k.removeprefix(start): v.clone() for k, v in state.items() if k.startswith(start)}
+    return stored_entries(model.state_dict(), "ranges")
 
 
 def exported(model, *args, **options):
@@ -110,7 +129,7 @@ def litert_outputs(content, inputs, target="reference"):
             limits = np.iinfo(detail["dtype"])
             value = np.clip(rounded + zero, limits.min, limits.max)
         values.append(torch.as_tensor(value.astype(detail["dtype"])))
-    runtime, outputs = open_on(target, content), []
+    runtime, outputs = open_on(TARGETS[target], content), []
     runtime(values)
     for detail, value in zip(described.get_output_details(), runtime(values), strict=True):
         value, (scale, zero) = value.numpy(), detail["quantization"]

@@ -1,6 +1,7 @@
 """The code in the manual runs, and its links lead somewhere."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 import qat
-from tests.helpers import calibrated, trained
+from tests.helpers import calibrated, run_python, trained
 
 ROOT = Path(__file__).parents[1]
 PAGES = {p.name: p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -18,6 +19,27 @@ BLOCKS = {
     for name, path in PAGES.items()
     if (blocks := re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL))
 }
+NEW_FILES = BLOCKS.pop("architecture.md")  # each starts with its path, in a comment
+USES_THE_NEW_FILES = """
+import pytest, torch, qat
+from qat.op_table import op_page
+from tests.helpers import Net, check_model, ranges, trained
+
+def model():
+    return Net(lambda m, x: m.dense(x).erf_(), dense=torch.nn.Linear(8, 4))
+
+torch.manual_seed(0)
+x, config = torch.randn(16, 8), qat.Config(target="micro_int8", range_estimator="peak_hold")
+check_model(model(), x, config=config, steps=3)
+with pytest.raises(qat.QatError, match="no int8 kernel for int4 weights on target 'micro_int8'"):
+    qat.prepare(model(), x, qat.Config(weights="int4", target="micro_int8"))
+
+prepared = trained(trained(qat.prepare(model(), x, config), x, steps=1), x / 2, steps=1)
+assert ranges(prepared)["input input_0"][1] == 0.99 * x.max()
+report = qat.verify(prepared, qat.export(prepared, "model.tflite").path, [x])
+assert (report.target, report.elements, report.mismatches) == ("micro_int8", 64, 0)
+assert "| erf | erf | observed | int8 | int8 | int8 | int8 |" in op_page()
+"""
 
 
 class Spotter(nn.Sequential):
@@ -44,6 +66,16 @@ def test_each_block_runs(page, tmp_path, monkeypatch, capsys):
             exec(block, given)
             printed = capsys.readouterr().out
             assert ("0 of 24 elements differ" in printed) == ("qat.verify(" in block)
+
+
+def test_an_op_a_target_and_an_observer_are_each_one_new_file(tmp_path):
+    pytest.importorskip("tflite_micro")
+    shutil.copytree(ROOT / "qat", tmp_path / "qat", ignore=shutil.ignore_patterns("__pycache__"))
+    assert len(NEW_FILES) == 3
+    for block in NEW_FILES:
+        with (tmp_path / block.splitlines()[0].removeprefix("# ")).open("x") as file:
+            file.write(block)
+    run_python(USES_THE_NEW_FILES, tmp_path, QAT_FAST_PATHS="0")
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -181,14 +181,14 @@ def obstacle(module, activations, weights, target):
         return "prelu has no int16 kernel"
     if weights != "int4" or not op.startswith(("linear", "conv", "lstm", "gru")):
         return None
-    if "transpose" in op:
-        return f"{op} has no kernel for int4 weights"
-    if activations == "int8" and op not in ("lstm", "gru"):
-        depends = op != "linear" and target == "xnnpack"
-        return f"{op} with int4 weights rounds in a way that depends" if depends else None
-    if getattr(module, "groups", 1) > 1:
-        return f"{op} with groups has no int16 kernel for int4 weights"
-    return f"{op} has no int16 kernel for int4 weights" if target == "micro" else None
+    is_wide = activations == "int16" or op in ("lstm", "gru")
+    lack = f"{op} has no {'int16' if is_wide else 'int8'} kernel for "
+    if "transpose" in op or (is_wide and target == "micro"):
+        return f"{lack}int4 weights on target {target!r}"
+    if is_wide:
+        return f"{lack}groups with int4 weights" if getattr(module, "groups", 1) > 1 else None
+    varies = op != "linear" and target == "xnnpack"
+    return f"{lack}int4 weights on target 'xnnpack', since its rounding depends" if varies else None
 
 
 def expected_refusals(model, config):

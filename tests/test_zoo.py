@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from qat.plan.structure import tensors_in
+from qat.intercept.pytrees import tensors_in
 from qat.tflite.reader import read
 from tests.helpers import assert_within, output_scales
 

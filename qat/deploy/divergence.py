@@ -54,7 +54,7 @@ def _agrees(
     if _is_float(node):  # the executor runs integers only
         return all(_is_stored(tensor, stored) for tensor in node.inputs)
     operands = [values[t.name] if t.data is None else t.data.cpu() for t in node.inputs]
-    results = zip(node.outputs, node.operator.run_all(node, *operands), strict=True)
+    results = zip(node.outputs, node.run(*operands), strict=True)
     return all(
         value.reshape(t.shape).equal(values[t.name]) for t, value in results if t.name in values
     )

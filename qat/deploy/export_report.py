@@ -9,32 +9,18 @@ import torch
 from torch import Tensor
 
 from qat.errors import QatWarning
-from qat.ops.recurrent.cell import MOST_UNROLLED_STEPS, choose_form, form_at
-from qat.ops.recurrent.layer import Recurrent
-from qat.ops.recurrent.packing import Pack, Unpack
-from qat.ops.shape import Concatenate
-from qat.plan.lowering import Lowered
-from qat.plan.prepared import Prepared
-from qat.plan.scope import Arguments
-from qat.plan.sites import Step
+from qat.execute.modes.export import Lowered
+from qat.graph.plan import PlanNode
+from qat.intercept.forward import Arguments
+from qat.model.prepared import Prepared
+from qat.targets import TARGETS
 from qat.tflite import graph
 from qat.tflite.arena import measure_arena
 from qat.tflite.c_array import is_source, prefix
 from qat.tflite.ops.activations import SOFTMAX_SUM_LIMIT, Softmax
-from qat.tflite.runtime import installed
+from qat.tflite.target import Target
 
 _FEWEST_LEVELS = 16
-_OPENERS = {
-    "reference": (
-        "from ai_edge_litert.interpreter import Interpreter, OpResolverType",
-        "Interpreter({!r}, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)",
-    ),
-    "xnnpack": ("from ai_edge_litert.interpreter import Interpreter", "Interpreter({!r})"),
-    "micro": (
-        "from tflite_micro import runtime",
-        "runtime.Interpreter.from_file({!r}, arena_size={})",
-    ),
-}
 _SOURCE_OPENER = (
     "{0}_resolver resolver;",
     "{0}_add_ops(resolver);",
@@ -81,7 +67,8 @@ class ExportReport:
     arena_bytes: int | None
 
     def __str__(self) -> str:
-        opener = [line.format(self.path, self.arena_bytes) for line in _OPENERS[self.target]]
+        example = TARGETS[self.target].interpreter.example
+        opener = [line.format(path=self.path, arena=self.arena_bytes) for line in example]
         if is_source(self.path):
             opener = [line.format(prefix(self.path)) for line in _SOURCE_OPENER]
         arena = f"  arena  {self.arena_bytes or 0:,} bytes with 64-bit pointers; less with 32-bit"
@@ -106,7 +93,7 @@ class ExportReport:
 def make_report(
     path: str, content: bytes, prepared: Prepared, lowered: Lowered, example: Arguments
 ) -> ExportReport:
-    arena, arena_notes = _arena(content) if prepared.config.target == "micro" else (None, [])
+    arena, arena_notes = _arena(prepared.target, content)
     return ExportReport(
         path=path,
         bytes=len(content),
@@ -115,7 +102,7 @@ def make_report(
         outputs=tuple(_info(*item) for item in lowered.graph.outputs.items()),
         ops=dict(Counter(node.operator.code for node in lowered.graph.walk())),
         notes=(
-            *_recurrent_notes(prepared, lowered),
+            *_op_notes(prepared, lowered),
             *_notes(prepared, lowered, example),
             *arena_notes,
         ),
@@ -124,24 +111,21 @@ def make_report(
     )
 
 
-def _arena(content: bytes) -> tuple[int | None, list[str]]:
-    if "micro" not in installed():
-        return None, ["the arena is not measured, since the tflite-micro package is not installed"]
-    return measure_arena(content), []
+def _arena(target: Target, content: bytes) -> tuple[int | None, list[str]]:
+    if not target.is_embedded:
+        return None, []
+    if not target.is_installed:
+        return None, [f"the arena is not measured: that needs {target.interpreter.how_to_install}"]
+    return measure_arena(target, content), []
 
 
-def _recurrent_notes(prepared: Prepared, lowered: Lowered) -> list[str]:
-    config, notes = prepared.config, []
-    for step in lowered.plan.steps_of(Recurrent):
-        assert step.layer is not None
-        steps = lowered.values[step.index].shape[0]
-        form, reason = choose_form(step.layer, config.recurrent_lowering)
-        if form == "portable":
-            reason += f", and sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
-        notes.append(f"{step.name} is lowered as {form_at(step.layer, steps)!r}: {reason}")
-    if lowered.plan.steps_of((Pack, Unpack)):
-        notes.append("the model packs its input; the file takes plain sequences at full length")
-    return list(dict.fromkeys(notes))
+def _op_notes(prepared: Prepared, lowered: Lowered) -> list[str]:
+    notes = [
+        node.spec.op.export_note(node.name, node.spec, node.shape, prepared.config)
+        for node in lowered.plan.nodes
+        if node.spec
+    ]
+    return list(dict.fromkeys(filter(None, notes)))
 
 
 def _info(name: str, tensor: graph.Tensor) -> TensorInfo:
@@ -152,7 +136,7 @@ def _info(name: str, tensor: graph.Tensor) -> TensorInfo:
 
 
 def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str]:
-    replaced = [step.name for step in lowered.plan.steps if step.state and lowered.states]
+    replaced = [node.name for node in lowered.plan.nodes if node.state and lowered.states]
     notes = [
         f"the argument {name!r} reaches no exported output, and is left out"
         for name, value in prepared.root.leaves(example)
@@ -163,9 +147,9 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
         for name in lowered.plan.left_out
     ]
     notes += [
-        f"{step.name} ({step.layer.op}) runs in float; exactness ends there"
-        for step in lowered.plan.steps
-        if step.layer and not step.layer.quantized
+        f"{node.name} ({node.spec.op.name}) runs in float; exactness ends there"
+        for node in lowered.plan.nodes
+        if node.spec and not node.spec.quantized
     ]
     notes += [
         f"the mask {name!r} is bool in the file, true where it is not zero"
@@ -177,10 +161,10 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
     for note in *_crowded(prepared, lowered), *_mismatched_states(lowered):
         notes.append(note)
         warnings.warn(note, QatWarning, stacklevel=4)
-    for node in lowered.graph.nodes:
-        if isinstance(node.operator, Softmax) and node.operator.may_abort(node):
+    for emitted in lowered.graph.nodes:
+        if isinstance(emitted.operator, Softmax) and emitted.operator.may_abort(emitted):
             notes.append(
-                f"{node.output.name}: LiteRT aborts the process if {SOFTMAX_SUM_LIMIT} or more "
+                f"{emitted.output.name}: LiteRT aborts the process if {SOFTMAX_SUM_LIMIT} or more "
                 "entries of a softmax are about equal. Consider exporting the logits."
             )
             warnings.warn(notes[-1], QatWarning, stacklevel=4)
@@ -189,21 +173,23 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
 
 def _crowded(prepared: Prepared, lowered: Lowered) -> list[str]:
     """Inputs of a concatenation that its one scale leaves few levels."""
-    steps, rows, notes = lowered.plan.steps, prepared.ranges.as_dict(), []
+    nodes, rows, notes = lowered.plan.nodes, prepared.observer.as_dict(), []
 
-    def span(step: Step) -> float:
-        if step.fixed:
-            return step.fixed.scale * (2**step.fixed.bits - 1)
-        if step.observes:
-            return float(rows[step.observes][1].clamp(min=0) - rows[step.observes][0].clamp(max=0))
-        return max((span(steps[index]) for index in step.inputs if index is not None), default=0)
+    def span(node: PlanNode) -> float:
+        if node.fixed:
+            return node.fixed.scale * (2**node.fixed.bits - 1)
+        if node.observes:
+            return float(rows[node.observes][1].clamp(min=0) - rows[node.observes][0].clamp(max=0))
+        return max((span(nodes[index]) for index in node.inputs if index is not None), default=0)
 
-    for step in lowered.plan.steps_of(Concatenate):
-        q = lowered.values[step.index].quantization
-        for source in (steps[index] for index in step.inputs if index is not None):
+    for node in nodes:
+        if not (node.op and node.op.only_copies and len(node.inputs) > 1):
+            continue
+        q = lowered.values[node.index].quantization
+        for source in (nodes[index] for index in node.inputs if index is not None):
             if q and 0 < (levels := span(source) / q.scale) < _FEWEST_LEVELS:
                 notes.append(
-                    f"{step.name} has one scale for all its inputs, which leaves {source.name} "
+                    f"{node.name} has one scale for all its inputs, which leaves {source.name} "
                     f"only {math.ceil(levels)} levels. Return them as separate outputs, or bring "
                     "them to similar ranges before joining them."
                 )
@@ -212,20 +198,21 @@ def _crowded(prepared: Prepared, lowered: Lowered) -> list[str]:
 
 def _mismatched_states(lowered: Lowered) -> list[str]:
     """Arguments that are only states, and come back in their shape but not as the same integers."""
-    steps, layers = lowered.plan.steps, lowered.plan.steps_of(Recurrent)
+    nodes = lowered.plan.nodes
+    layers = [node for node in nodes if node.is_stateful]
 
     def arguments_behind(indices: set[int | None]) -> set[str]:
         names, pending = set(), [index for index in indices if index is not None]
         while pending:
-            step = steps[pending.pop()]
-            names.update([step.name] if step.layer is None else [])
-            new = {*step.inputs} - indices if step not in layers else set()
+            node = nodes[pending.pop()]
+            names.update([node.name] if node.spec is None else [])
+            new = {*node.inputs} - indices if not node.is_stateful else set()
             indices |= new
             pending += [index for index in new if index is not None]
         return names
 
-    states = arguments_behind({i for step in layers for i in step.inputs[1:]})
-    states -= arguments_behind({step.inputs[0] for step in layers})
+    states = arguments_behind({i for node in layers for i in node.inputs[1:]})
+    states -= arguments_behind({node.inputs[0] for node in layers})
     notes = []
     for name in sorted(states & lowered.graph.inputs.keys()):
         tensor, outputs = lowered.graph.inputs[name], lowered.graph.outputs.values()
@@ -235,7 +222,7 @@ def _mismatched_states(lowered: Lowered) -> list[str]:
             and tensor.quantization
             and (
                 tensor.quantization not in alike
-                or not any(s.name == name and s.state for s in steps)
+                or not any(s.name == name and s.state for s in nodes)
             )
         ):
             notes.append(

@@ -10,16 +10,19 @@ from qat.batches import batch_axes, fit_arguments, float_type, last_seen, resize
 from qat.deploy.export_report import ExportReport, make_report
 from qat.deploy.feeding import Stream
 from qat.deploy.streaming import Timeline, find_timeline
-from qat.errors import QatError
+from qat.errors import ForwardError, QatError
+from qat.execute.interpreter import Interpreter
+from qat.execute.modes.export import ExportMode, Lowered, file_order
 from qat.files import write_atomically
-from qat.plan.install import prepared_state
-from qat.plan.lowering import Lowered, LoweringPass, file_order
-from qat.plan.prepared import Prepared
-from qat.plan.scope import Arguments, Interceptor, Scope
-from qat.plan.structure import tensors_in
+from qat.intercept.forward import Arguments, Interceptor, PatchedForward
+from qat.intercept.pytrees import plain_tensors, tensors_in
+from qat.model.install import prepared_state
+from qat.model.prepared import Prepared
+from qat.targets import TARGETS
 from qat.tflite import graph
 from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
+from qat.torch_compat.modules import has_forward_hooks
 
 
 def export(
@@ -46,11 +49,12 @@ def export(
         raise QatError(f"io={io!r} is not supported. Use 'int' or 'float'.")
     if not isinstance(path, (str, os.PathLike)):
         raise QatError(f"the second argument is the file's path, not {type(path).__name__}")
-    if is_source(path) and prepared.config.target != "micro":
+    if is_source(path) and not prepared.target.is_embedded:
+        embedded = next(target for target in TARGETS.values() if target.is_embedded)
         raise QatError(
-            "a C array is for TensorFlow Lite Micro, where a file made for target "
-            f"{prepared.config.target!r} rounds differently or crashes. Prepare the model with "
-            "Config(target='micro'), or export a .tflite file."
+            f"a C array is for {embedded.title}, where a file made for target "
+            f"{prepared.target.name!r} rounds differently or crashes. Prepare the model with "
+            f"Config(target={embedded.name!r}), or export a .tflite file."
         )
     require_data(prepared)
     if example_inputs is None:
@@ -68,11 +72,11 @@ def export(
 
     try:
         lowered, content = build(example)
-    except (RuntimeError, IndexError) as error:
+    except ForwardError as error:
         if example_inputs is not None:
             raise QatError(f"forward fails on example_inputs: {error}") from error
         raise QatError(f"forward fails at batch 1 ({error}). Pass example_inputs.") from error
-    # Whatever the recording cannot see (NumPy in a hook, TorchScript, a counter) looks like a
+    # Whatever the trace cannot see (NumPy in a hook, TorchScript, a counter) looks like a
     # constant. A real constant is the same for other data.
     if build(_other_data(prepared, example))[1] != content:
         raise QatError(
@@ -140,8 +144,8 @@ def _stream(lowered: Lowered, timeline: Timeline) -> Stream:
 
 
 def require_data(prepared: Prepared) -> None:
-    is_all_float = any(not plan.range_names for plan in prepared.plans())
-    if not (is_all_float or prepared.ranges.table[:, 2].any()):
+    is_all_float = any(not plan.required_ranges for plan in prepared.plans())
+    if not (is_all_float or prepared.observer.table[:, 2].any()):
         raise QatError(
             "the model has seen no data, so it has no ranges. Train it, call qat.calibrate, or "
             "load a checkpoint of the prepared model."
@@ -157,19 +161,27 @@ def lower(
 ) -> Lowered:
     """The model's graph at the shapes of `arguments`."""
     root = prepared.root
-    arguments = root.without(tuple(prepared.config.training_inputs), arguments)
+    arguments = root.without(prepared.training_inputs, arguments)
     arguments = root.map(lambda _, x: x.to(float_type(prepared, x)), arguments, unpack=True)
     with prepared.as_in_a_file():
-        plan = prepared.record(arguments)
+        with prepared.attributing_errors(arguments):
+            plan = prepared.make_plan(arguments)
         if not plan.outputs:
             raise QatError(
                 "every result of forward depends on the labels, so there is nothing to export. "
                 "Return the predictions too, or make the labels optional."
             )
-        prepared.ranges.require_known(plan)
-        return LoweringPass(prepared, plan, root, float_io, channels_last, streaming).lower(
-            arguments
-        )
+        prepared.observer.require_known(plan.required_ranges)
+        shapes = {name: tuple(x.shape) for name, x in root.plain_tensors(arguments).items()}
+        mode = ExportMode(prepared, plan, shapes, float_io, channels_last, streaming)
+        for name, x in root.leaves(arguments):
+            if isinstance(x, Tensor) and name not in plan.modules[""].arguments:
+                mode.masks.start(name, x)
+        interpreter = Interpreter(mode, root)
+        result = interpreter.run(arguments)
+        if not interpreter.followed_plan(result):
+            raise QatError("forward took two different paths on the same input, in eval mode")
+        return mode.finish([name for name, _ in root.leaves(arguments)], plain_tensors(result))
 
 
 def _other_data(prepared: Prepared, example: Arguments) -> Arguments:
@@ -188,11 +200,11 @@ def _other_data(prepared: Prepared, example: Arguments) -> Arguments:
 class _Probe(Interceptor):
     """Notes what the outermost `forward` takes and returns."""
 
-    def enter(self, scope: Scope, arguments: Arguments) -> Any:
-        if scope.path:
-            return super().enter(scope, arguments)
+    def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        if forward.path:
+            return super().enter(forward, arguments)
         self.taken = [tensor.clone() for tensor in tensors_in(arguments)]
-        result = super().enter(scope, arguments)
+        result = super().enter(forward, arguments)
         self.returned = [tensor.clone() for tensor in tensors_in(result)]
         return result
 
@@ -200,7 +212,7 @@ class _Probe(Interceptor):
 def _check_hooks(prepared: Prepared, example: Arguments) -> None:
     """The file is `forward`. Hooks on the model itself run outside it, and must only look."""
     model, probe = prepared.model, _Probe(prepared)
-    if not (model._forward_hooks or model._forward_pre_hooks):
+    if not has_forward_hooks(model):
         return
     noise = _other_data(prepared, example)
     given = prepared.root.map(lambda _, x: x.clone(), noise)

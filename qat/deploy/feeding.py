@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qat.errors import QatError
 from qat.tflite import graph
+from qat.tflite.target import Target
 
 Call = Callable[[Sequence[Tensor]], list[Tensor]]
 Axes = Sequence[int | None]
@@ -22,8 +23,8 @@ class Stream(NamedTuple):
 
 
 class Feeder:
-    def __init__(self, file: graph.Graph, metadata: Mapping[str, Any]) -> None:
-        self.target = metadata["target"]
+    def __init__(self, file: graph.Graph, metadata: Mapping[str, Any], target: Target) -> None:
+        self.target = target
         self.stream = stream = Stream(**metadata["stream"]) if "stream" in metadata else None
         inputs, outputs = list(file.inputs.values()), list(file.outputs.values())
         count = stream.states if stream else 0
@@ -85,5 +86,5 @@ class Feeder:
 
     def _stored_as(self, tensor: graph.Tensor, x: Tensor) -> Tensor:
         if tensor.quantization:
-            return tensor.q.quantize(x, self.target)
+            return self.target.quantize(x, tensor.q)
         return x.to(getattr(torch, tensor.dtype))

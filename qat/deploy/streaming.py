@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 
 from qat.batches import batch_axes, resized
-from qat.errors import QatError
-from qat.ops.base import Call
-from qat.ops.recurrent.cell import Cell
-from qat.ops.recurrent.layer import Recurrent
-from qat.plan.float_pass import FloatPass
-from qat.plan.prepared import Prepared
-from qat.plan.recording import record
-from qat.plan.scope import Arguments
-from qat.plan.sites import Plan, Site, Step
-from qat.plan.structure import plain_tensors
+from qat.core.op import Call
+from qat.errors import ForwardError, QatError
+from qat.execute.interpreter import Interpreter
+from qat.execute.modes.observe import ObserveMode
+from qat.graph.plan import CallSite, Plan, PlanNode
+from qat.intercept.forward import Arguments
+from qat.intercept.pytrees import plain_tensors
+from qat.model.prepared import Prepared
 
 _LEAST_TRIAL_STEPS = 8
 _WAY_OUT = "Export it without streaming, or move that part out of the model."
@@ -35,17 +33,14 @@ def find_timeline(prepared: Prepared, example: Arguments) -> Timeline:
     """
     with prepared.as_in_a_file():
         example = resized(prepared, example, batch_axes(prepared, example), 1)
-        plan = prepared.record(example)
-        layers = plan.steps_of(Recurrent)
+        plan = prepared.make_plan(example)
+        layers = [(node.name, node.spec) for node in plan.nodes if node.spec and node.is_stateful]
         if not layers:
             raise QatError("streaming=True needs an LSTM or GRU, and the model has none")
-        for step in layers:
-            if step.layer and Cell(*step.layer.settings).reverse:
-                raise QatError(
-                    f"{step.name} cannot stream: it is bidirectional, and so needs the frames that "
-                    "are still to come. Use a unidirectional layer."
-                )
-        states = {step.name for step in plan.steps if step.layer is None and step.state}
+        for name, spec in layers:
+            if obstacle := spec.op.streaming_obstacle(spec.settings):
+                raise QatError(f"{name} cannot stream: {obstacle}")
+        states = {node.name for node in plan.nodes if node.spec is None and node.state}
         axes = _time_axes(prepared, example, states)
         seen = [
             prepared.root.plain_tensors(a or example) for a in (example, prepared.last_arguments)
@@ -60,13 +55,13 @@ def find_timeline(prepared: Prepared, example: Arguments) -> Timeline:
 def _time_axes(prepared: Prepared, example: Arguments, states: set[str]) -> dict[str, int]:
     """The axis that gives the recurrent layers one step for each of its entries."""
     given = {n: x for n, x in prepared.root.plain_tensors(example).items() if n not in states}
-    training_inputs, failure = tuple(prepared.config.training_inputs), ""
+    failure = ""
 
     def steps_at(axes: dict[str, int], length: int) -> int:
-        events = record(
-            prepared.root, resized(prepared, example, axes, length), training_inputs
-        ).events
-        return sum(event.shape[0] for event in events if isinstance(event.op, Recurrent))
+        arguments = resized(prepared, example, axes, length)
+        with prepared.attributing_errors(arguments):
+            nodes = prepared.trace(arguments).nodes
+        return sum(node.shape[0] for node in nodes if node.op and node.op.is_stateful)
 
     for name, x in given.items():
         for axis, size in enumerate(x.shape):
@@ -76,12 +71,12 @@ def _time_axes(prepared: Prepared, example: Arguments, states: set[str]) -> dict
             for axes in alike, {name: axis}:
                 try:
                     many = steps_at(axes, _LEAST_TRIAL_STEPS)
-                except (RuntimeError, IndexError, ValueError):
+                except ForwardError:
                     continue  # not an axis that forward lets vary
                 try:
                     if many == _LEAST_TRIAL_STEPS * steps_at(axes, 1):
                         return axes
-                except (RuntimeError, IndexError, ValueError) as error:
+                except ForwardError as error:
                     failure = f" On a single frame, forward fails with: {error}."
     raise QatError(
         "the model cannot stream: no input axis gives its recurrent layers one step a frame. "
@@ -100,13 +95,15 @@ def _with_noise(prepared: Prepared, arguments: Arguments, states: set[str]) -> A
     return prepared.root.map(noise, arguments)
 
 
-class _Carrying(FloatPass):
-    """Starts each recurrent layer where the call before left it."""
+class _Carrying(ObserveMode):
+    """Starts each stateful op where the call before left it."""
 
-    carried: dict[int, list[Tensor]]
+    def __init__(self, prepared: Prepared, plan: Plan, carried: dict[int, list[Tensor]]) -> None:
+        super().__init__(prepared, plan)
+        self.carried = carried
 
-    def run_site(self, site: Site, call: Call) -> Any:
-        if not isinstance(call.op, Recurrent):
+    def run_site(self, site: CallSite, call: Call) -> Any:
+        if not call.op.is_stateful:
             return super().run_site(site, call)
         states = self.carried.get(site.index, call.operands[1:])
         y, *finals = super().run_site(site, call._replace(operands=(call.operands[0], *states)))
@@ -114,12 +111,12 @@ class _Carrying(FloatPass):
         return y, *finals
 
 
-def _values(run: FloatPass, arguments: Arguments) -> dict[int | str, Tensor]:
-    """Every step's output by number, and every result by name."""
+def _values(run: Interpreter, arguments: Arguments) -> dict[int | str, Tensor]:
+    """Every node's output by number, and every result by name."""
     values: dict[int | str, Tensor] = {}
 
-    def keep(step: Step, value: Tensor) -> None:
-        values[step.index] = value.clone()
+    def keep(node: PlanNode, value: Tensor) -> None:
+        values[node.index] = value.clone()
 
     run.watch = keep
     values.update(plain_tensors(run.run(arguments)))
@@ -133,13 +130,12 @@ def _compare(prepared: Prepared, whole: Arguments, axes: dict[str, int]) -> dict
         root.map(lambda n, x, t=t: x.narrow(axes[n], t, 1) if n in axes else x, whole, unpack=True)  # type: ignore[misc]
         for t in range(root.plain_tensors(whole)[first].shape[axis])
     ]
-    plan, frame_plan = prepared.record(whole), prepared.record(frames[0])
-    expected, found = _values(FloatPass(prepared, plan, root), whole), []
+    plan, frame_plan = prepared.make_plan(whole), prepared.make_plan(frames[0])
+    expected = _values(Interpreter(ObserveMode(prepared, plan), root), whole)
     carried: dict[int, list[Tensor]] = {}
-    for frame in frames:
-        run = _Carrying(prepared, frame_plan, root)
-        run.carried = carried
-        found.append(_values(run, frame))
+    found = [
+        _values(Interpreter(_Carrying(prepared, frame_plan, carried), root), f) for f in frames
+    ]
 
     result_axes = {}
     for key, name in _comparable(plan, frame_plan).items():
@@ -156,7 +152,7 @@ def _compare(prepared: Prepared, whole: Arguments, axes: dict[str, int]) -> dict
             )
         if longer and isinstance(key, str):
             result_axes[key] = longer[0]
-    if others := sorted(set(plan.range_names) ^ set(frame_plan.range_names)):
+    if others := sorted(set(plan.required_ranges) ^ set(frame_plan.required_ranges)):
         raise QatError(
             f"the model cannot stream: the range {others[0]!r} is not the same for every frame, "
             f"since forward treats some frames differently. {_WAY_OUT}"
@@ -165,7 +161,8 @@ def _compare(prepared: Prepared, whole: Arguments, axes: dict[str, int]) -> dict
 
 
 def _comparable(plan: Plan, frame_plan: Plan) -> dict[int | str, str]:
-    """What to compare, and its name. A Python loop over time has no steps to pair up."""
-    pairs = [step.name for step in plan.steps] == [step.name for step in frame_plan.steps]
-    steps = [s for s in plan.steps if pairs and s.state != "given" and not s.is_implied]
-    return {**{s.index: s.name for s in steps}, **{n: f"the result {n!r}" for n in plan.outputs}}
+    """What to compare, and its name. A Python loop over time has no nodes to pair up."""
+    pairs = [node.name for node in plan.nodes] == [node.name for node in frame_plan.nodes]
+    nodes = [node for node in plan.nodes if pairs and node.state != "given" and node.traced]
+    names: dict[int | str, str] = {node.index: node.name for node in nodes}
+    return {**names, **{name: f"the result {name!r}" for name in plan.outputs}}

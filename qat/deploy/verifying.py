@@ -16,16 +16,18 @@ from qat.deploy.divergence import first_differing_layer
 from qat.deploy.exporting import lower, require_data
 from qat.deploy.feeding import Feeder
 from qat.errors import QatError, QatWarning
-from qat.plan.install import prepared_state
-from qat.plan.lowering import Lowered, file_order
-from qat.plan.prepared import Prepared
-from qat.plan.scope import Arguments
-from qat.plan.structure import plain_tensors
+from qat.execute.modes.export import Lowered, file_order
+from qat.intercept.forward import Arguments
+from qat.intercept.pytrees import plain_tensors
+from qat.model.install import prepared_state
+from qat.model.prepared import Prepared
+from qat.targets import TARGETS
 from qat.tflite import graph
 from qat.tflite.checksum import is_intact
 from qat.tflite.isolated import RuntimeFailure, isolated
 from qat.tflite.ops import Softmax
-from qat.tflite.runtime import Runtime, installed
+from qat.tflite.runtime import Runtime
+from qat.tflite.target import Target
 
 if TYPE_CHECKING:
     from qat.tflite.reader import StoredModel
@@ -79,24 +81,24 @@ class _Difference:
     mismatches: int = 0
     max_lsb: int = 0
 
-    def add(self, firsts: list[Tensor], seconds: list[Tensor], steps: list[float | None]) -> None:
-        for first, second, step in zip(firsts, seconds, steps, strict=False):
+    def add(self, firsts: list[Tensor], seconds: list[Tensor], scales: list[float | None]) -> None:
+        for first, second, scale in zip(firsts, seconds, scales, strict=False):
             differs = first != second
             self.elements += differs.numel()
             if differs.any():
                 self.mismatches += int(differs.sum())
-                lsb = ((first - second).abs().nan_to_num(0, 0) / step).max() if step else 0
-                self.max_lsb = max(self.max_lsb, round(float(lsb)), 1 if step else 0)
+                lsb = ((first - second).abs().nan_to_num(0, 0) / scale).max() if scale else 0
+                self.max_lsb = max(self.max_lsb, round(float(lsb)), 1 if scale else 0)
 
 
 class _Other(contextlib.ExitStack):
     """A runtime that is not the target. Its failure is a finding, and no error."""
 
-    def __init__(self, name: str, content: bytes) -> None:
+    def __init__(self, target: Target, content: bytes) -> None:
         super().__init__()
         self._difference, self._failure = _Difference(), ""
         try:
-            self._runtime = Runtime(self.enter_context(isolated(name, content, foreign=True)).ask)
+            self._runtime = Runtime(self.enter_context(isolated(target, content, foreign=True)).ask)
         except RuntimeFailure as error:
             self._failure = str(error)
 
@@ -105,11 +107,11 @@ class _Other(contextlib.ExitStack):
         feeder: Feeder,
         pieces: list[list[Tensor]],
         wanted: list[Tensor],
-        steps: list[float | None],
+        scales: list[float | None],
     ) -> None:
         if not self._failure:
             try:
-                self._difference.add(wanted, feeder.run(self._runtime, pieces, wanted), steps)
+                self._difference.add(wanted, feeder.run(self._runtime, pieces, wanted), scales)
             except QatError as error:
                 self._failure = str(error)
 
@@ -138,21 +140,21 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
             f"{path} is damaged, or another program has written it: it lacks the checksum of "
             "qat.export. Verify the file as it was exported."
         )
-    file, target = stored.graph(prepared.config.target), prepared.config.target
+    file, target = stored.graph(prepared.target), prepared.target
     try:
         with isolated(target, stored.content) as child, contextlib.ExitStack() as stack:
             others = {
-                name: stack.enter_context(_Other(name, stored.content))
-                for name in installed()
-                if name != target
+                name: stack.enter_context(_Other(other, stored.content))
+                for name, other in TARGETS.items()
+                if other is not target and other.is_installed
             }
             return _compare(prepared, stored, file, batches, Runtime(child.ask), others)
     except RuntimeFailure as error:
         raise QatError(f"{error}{_likely_cause(file, stored.metadata, target)}") from None
 
 
-def _likely_cause(file: graph.Graph, metadata: dict[str, Any], target: str) -> str:
-    if metadata["target"] != target:
+def _likely_cause(file: graph.Graph, metadata: dict[str, Any], target: Target) -> str:
+    if TARGETS.get(metadata["target"]) is not target:
         return f". The file was made for target {metadata['target']!r}; export it again."
     for node in file.walk():
         if isinstance(node.operator, Softmax) and node.operator.may_abort(node):
@@ -171,9 +173,9 @@ def _compare(
     target: Runtime,
     others: dict[str, _Other],
 ) -> VerifyReport:
-    root, feeder = prepared.root, Feeder(file, stored.metadata)
+    root, feeder = prepared.root, Feeder(file, stored.metadata, prepared.target)
     moved_ranks = stored.metadata["channels_last_ranks"]
-    ours, first_layer, lowered, steps = _Difference(), None, None, _output_steps(file)
+    ours, first_layer, lowered, scales = _Difference(), None, None, _output_scales(file)
     for arguments, axes in _with_axes(prepared, each_batch(prepared, batches, file.inputs), feeder):
         given = root.plain_tensors(arguments)
         lowered = lowered or _lower_like(feeder, prepared, arguments, axes, moved_ranks)
@@ -184,7 +186,7 @@ def _compare(
             raise QatError("a batch holds NaN or infinity, which an integer file cannot take")
         if feeder.stream and any(
             s.state == "given" and s.name in given and given[s.name].any()
-            for s in lowered.plan.steps
+            for s in lowered.plan.nodes
         ):
             raise QatError(
                 "a streaming file is verified from zero states. Leave them out of the batch."
@@ -199,11 +201,11 @@ def _compare(
             inputs, [orders[n].index(axes[n]) if n in axes else None for n in names]
         )
         actual, before = feeder.run(target, pieces, expected), ours.mismatches
-        ours.add(expected, actual, steps)
+        ours.add(expected, actual, scales)
         for other in others.values():
-            other.compare(feeder, pieces, actual, steps)
+            other.compare(feeder, pieces, actual, scales)
         if ours.mismatches > before and first_layer is None:
-            with isolated(prepared.config.target, stored.content, keep_all=True) as child:
+            with isolated(prepared.target, stored.content, keep_all=True) as child:
                 traces = _traces(Runtime(child.ask), feeder, pieces)
                 first_layer = first_differing_layer(lowered.graph, file, traces)
 
@@ -248,7 +250,7 @@ def _traces(
 
 
 def _named_results(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
-    args, kwargs = prepared.root.without(tuple(prepared.config.training_inputs), arguments)
+    args, kwargs = prepared.root.without(prepared.training_inputs, arguments)
     return plain_tensors(prepared.model(*args, **kwargs))
 
 
@@ -289,14 +291,14 @@ def _lower_like(
     return lowered
 
 
-def _output_steps(file: graph.Graph) -> list[float | None]:
+def _output_scales(file: graph.Graph) -> list[float | None]:
     """The size of one LSB of each output. An output that was never an integer has none."""
     sources = {
         n.output: n.inputs[0] for n in file.nodes if n.operator.code in ("DEQUANTIZE", "RESHAPE")
     }
-    steps = []
+    scales = []
     for tensor in file.outputs.values():
         while not tensor.quantization and tensor in sources:
             tensor = sources[tensor]
-        steps.append(tensor.q.scale if tensor.quantization else None)
-    return steps
+        scales.append(tensor.q.scale if tensor.quantization else None)
+    return scales

@@ -1,16 +1,15 @@
-"""The steps of plans as the layers that a user sees."""
+"""The nodes of plans as the layers that a user sees."""
 
-import math
 from collections import Counter
 from typing import Any
 
-from qat.plan.sites import Plan, Step
+from qat.graph.plan import Plan, PlanNode
 
 
 class LayerNames:
-    """Names steps alike in every plan, whatever the length of its loops.
+    """Names nodes alike in every plan, whatever the length of its loops.
 
-    Calls that share a range are one layer. A step with no range of its own is known by its inputs.
+    Calls that share a range are one layer. A node with no range of its own is known by its inputs.
     """
 
     def __init__(self) -> None:
@@ -19,21 +18,19 @@ class LayerNames:
 
     def of(self, plan: Plan) -> dict[int, str]:
         names: dict[int, str] = {}
-        for step in plan.steps:
-            sources = (plan.steps[i].observes or names[i] for i in step.inputs if i is not None)
-            key = step.name, describe(step), step.kind, step.observes or frozenset(sources)
+        for node in plan.nodes:
+            sources = (plan.nodes[i].observes or names[i] for i in node.inputs if i is not None)
+            key = node.name, describe(node), node.kind, node.observes or frozenset(sources)
             if key not in self._known:
-                self._counts[step.name] += 1
-                count = self._counts[step.name]
-                self._known[key] = step.name if count == 1 else f"{step.name} #{count}"
-            names[step.index] = self._known[key]
+                self._counts[node.name] += 1
+                count = self._counts[node.name]
+                self._known[key] = node.name if count == 1 else f"{node.name} #{count}"
+            names[node.index] = self._known[key]
         return names
 
 
-def describe(step: Step) -> str:
-    if step.layer is None:
-        return "inner" if step.is_implied else "input"
-    parts = [step.layer.op, *(["batch_norm"] if step.norm else [])]
-    if step.layer.op != "clamp" and step.layer.bounds != (-math.inf, math.inf):
-        parts.append("clamp")
-    return "+".join(parts)
+def describe(node: PlanNode) -> str:
+    if node.spec is None:
+        return "input" if node.traced else "inner"
+    fused = [traced.op.name for traced in node.traced[1:] if traced.op]
+    return "+".join(dict.fromkeys([node.spec.op.name, *fused]))

@@ -14,7 +14,7 @@ from qat.diagnosis.isolation import isolated
 from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import BINS, MARGIN, Statistics, real_range
 from qat.errors import QatError, QatWarning
-from qat.plan.install import prepared_state
+from qat.model.install import prepared_state
 
 PREFIX = "qat_"  # of each tag, which goes on with "<quantity>/<layer>"
 

@@ -1,30 +1,37 @@
 """Runs the float model and `eval()` on the same batch, and compares them layer by layer."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from qat.batches import float_type
+from qat.core.op import BLOCKING, InnerValues
 from qat.diagnosis.isolation import isolated
 from qat.diagnosis.layers import LayerNames
 from qat.diagnosis.statistics import Statistics
-from qat.errors import QatError
-from qat.numerics.scales import Quantization
-from qat.ops.masking import BLOCKING, MASK
-from qat.plan.evaluation import ExactPass
-from qat.plan.float_pass import FloatPass
-from qat.plan.prepared import Prepared
-from qat.plan.scope import Arguments
-from qat.plan.sites import Step
+from qat.errors import ForwardError, QatError
+from qat.execute.interpreter import Interpreter
+from qat.execute.modes.integer import IntegerMode
+from qat.execute.modes.observe import ObserveMode
+from qat.graph.plan import Plan, PlanNode
+from qat.intercept.forward import Arguments
+from qat.model.prepared import Prepared
+from qat.numerics.scales import QuantParams
 
 
-class _Reference(FloatPass):
-    """Also shows the tensors inside recurrent layers, where a cell may saturate unseen."""
+class _Reference(ObserveMode):
+    """Also shows the tensors inside stateful ops, where a cell may saturate unseen."""
 
-    def note_parts(self, step: Step, values: dict[str, list[Tensor]]) -> None:
-        assert self.watch is not None
-        for name, part in self.parts_of(step).items():
-            if part is not step:
-                self.watch(part, torch.cat([x.flatten() for x in values[name]]))
+    def __init__(
+        self, prepared: Prepared, plan: Plan, watch: Callable[[PlanNode, Tensor], None]
+    ) -> None:
+        super().__init__(prepared, plan)
+        self.watch = watch
+
+    def observe_inner(self, node: PlanNode, values: InnerValues) -> None:
+        for name, index in node.inner[1:] if node.is_stateful else ():
+            self.watch(self.plan.nodes[index], torch.cat([x.flatten() for x in values[name]]))
 
 
 class Measurement:
@@ -42,34 +49,36 @@ class Measurement:
             return root.map(lambda _, x: x.to(float_type(prepared, x), copy=True), arguments)
 
         try:
-            plan = prepared.record(copied())
-        except (RuntimeError, IndexError, TypeError, ValueError) as error:
+            with prepared.attributing_errors(copied()):
+                plan = prepared.make_plan(copied())
+        except ForwardError as error:
             raise QatError(f"forward fails on the batch: {error}") from error
-        prepared.ranges.require_known(plan)
-        prepared.ranges.move_to(prepared.device())
+        prepared.observer.require_known(plan.required_ranges)
+        prepared.observer.move_to(prepared.device())
         names, reference = self.names.of(plan), dict[int, Tensor]()
 
-        def keep(step: Step, value: Tensor) -> None:
-            reference[step.index] = value.to(torch.float32, copy=True)
+        def keep(node: PlanNode, value: Tensor) -> None:
+            reference[node.index] = value.to(torch.float32, copy=True)
 
-        def compare(step: Step, value: Tensor | None) -> None:
-            real, name = reference.pop(step.index), names[step.index]
+        def compare(node: PlanNode, value: Tensor | None) -> None:
+            real, name = reference.pop(node.index), names[node.index]
             usable = real.isfinite() if value is None else real.isfinite() & value.isfinite()
-            if step.layer and step.layer.op == MASK.name:  # a blocked entry is no signal
+            if node.op and node.op.is_mask:  # a blocked entry is no signal
                 usable &= real > BLOCKING
             if not usable.any():
                 return
             if name not in self.layers:
-                grid = exact.grids[step.index]  # as lowering has widened it
-                q = None if grid is None else Quantization.from_grid(grid.tolist())
-                self.layers[name] = Statistics(q, step.fixed is not None)
-            self.layers[name].sources.update(names[i] for i in step.inputs if i is not None)
+                row = exact.qparams[node.index]  # as lowering has widened it
+                q = None if row is None else QuantParams.from_row(row.tolist())
+                self.layers[name] = Statistics(q, node.fixed is not None)
+            self.layers[name].sources.update(names[i] for i in node.inputs if i is not None)
             self.layers[name].add(real[usable], None if value is None else value[usable].float())
-            for index in reference.keys() & step.inner:
-                compare(plan.steps[index], None)
+            for index in reference.keys() & [index for _, index in node.inner]:
+                compare(plan.nodes[index], None)
 
-        exact = ExactPass(prepared, plan, root)
-        for run, watch in (_Reference(prepared, plan, root), keep), (exact, compare):
-            run.watch = watch
+        exact = IntegerMode(prepared, plan)
+        for mode, watch in (_Reference(prepared, plan, keep), keep), (exact, compare):
+            interpreter = Interpreter(mode, root)
+            interpreter.watch = watch
             with isolated(prepared):  # so that both start from the same state
-                run.run(copied())
+                interpreter.run(copied())

@@ -16,7 +16,7 @@ from qat.diagnosis.statistics import BINS, MARGIN, Statistics
 from qat.diagnosis.summarizing import examine
 from qat.errors import QatError
 from qat.files import write_atomically
-from qat.plan.install import prepared_state
+from qat.model.install import prepared_state
 
 _SUSPECTS = 5
 

@@ -14,12 +14,13 @@ from qat.batches import each_batch, float_type, last_seen
 from qat.config import Config, Rule, assign_rules
 from qat.deploy.exporting import build_file
 from qat.deploy.streaming import find_timeline
-from qat.errors import QatError
-from qat.ops.base import OPS
-from qat.plan.float_pass import FloatPass
-from qat.plan.install import install, prepared_state, unwrapped
-from qat.plan.prepared import scope_of
-from qat.plan.structure import plain_tensors
+from qat.errors import ForwardError, QatError
+from qat.execute.interpreter import Interpreter
+from qat.execute.modes.observe import ObserveMode
+from qat.intercept.pytrees import plain_tensors
+from qat.model.install import install, prepared_state, unwrapped
+from qat.model.state import patched_forward
+from qat.quantizers.observers import OBSERVERS
 from qat.training import calibrate
 
 
@@ -46,7 +47,7 @@ def search(
     try:
         trials = _Trials(unwrapped(model), batches, config, streaming)
         error, size = trials.error(()), trials.size(())
-    except (RuntimeError, IndexError) as failure:
+    except ForwardError as failure:
         raise QatError(f"forward fails on the batches, or at batch 1: {failure}") from failure
     if size <= max_bytes:
         return trials.config(())
@@ -93,28 +94,28 @@ class _Trials:
         self, model: nn.Module, batches: Iterable[Any], config: Config | None, streaming: bool
     ) -> None:
         model = copy.deepcopy(model)
-        if scope_of(model) is None:
+        if patched_forward(model) is None:
             install(model, Config())
         self.prepared = prepared = prepared_state(model)
         self.base = replace(config or prepared.config, weights="int8")
         self.rules = assign_rules(self.base, prepared.modules)
         self.leaders: dict[str, str] = {}  # modules that share weights are tried as one
+        self._configured: Config | None = None
         self._configure(())
         self.batches = [
             prepared.root.map(lambda _, x: x.to(float_type(prepared, x)), batch)
             for batch in each_batch(prepared, batches)
         ]
-        prepared.plan_for(self.batches[0])
+        for batch in reversed(self.batches):  # so that the first is the one last seen
+            with prepared.attributing_errors(batch):
+                prepared.plan_for(batch)
         self.example = last_seen(prepared)
         self.timeline = find_timeline(prepared, self.example) if streaming else None
-        sites = [site for batch in self.batches for site in prepared.plan_for(batch).sites]
+        nodes = [node for batch in self.batches for node in prepared.plan_for(batch).plan.nodes]
         owners = dict.fromkeys(
-            site.key[0]
-            for site in sites
-            if site.first
-            and (layer := site.step.layer)
-            and layer.quantized
-            and OPS[layer.op].has_weights
+            node.traced[0].path
+            for node in nodes
+            if node.is_quantized and node.op and node.op.has_weights
         )
         first_owner: dict[Tensor | str, str] = {}
         for path in owners:
@@ -123,7 +124,6 @@ class _Trials:
                 self.leaders[path] = first_owner.setdefault(next(matrices, path), path)
         self.paths = list(first_owner.values())
         self.expected = self._outputs(in_float=True)
-        self._calibrated: Config | None = None
 
     def config(self, narrow: Collection[str]) -> Config:
         """A rule reaches all that lies inside its module, so those inside come first.
@@ -172,24 +172,28 @@ class _Trials:
 
     def _configure(self, narrow: Collection[str]) -> None:
         config = self.config(narrow)
-        if config.range_estimator == "learned":  # before training, the two are the same
-            config = replace(config, range_estimator="mse")
-        self.prepared.ranges.learned = None
-        self.prepared.reconfigure(config)
+        if config != self._configured:
+            self._configured = config
+            if OBSERVERS[config.range_estimator].learns_scales:  # there is no training here
+                config = replace(config, range_estimator="mse")
+            self.prepared.reconfigure(config)
 
     def _calibrate(self, narrow: Collection[str]) -> None:
         self._configure(narrow)
-        if self._calibrated != self.prepared.config:
+        if not self.prepared.observer.has_data:
             calibrate(self.prepared.model, self.batches)
-            self._calibrated = self.prepared.config
 
     def _outputs(self, in_float: bool) -> dict[str, Tensor]:
         prepared, parts = self.prepared, dict[str, list[Tensor]]()
         with prepared.as_in_a_file():
             for batch in self.batches:
-                plan = prepared.plan_for(batch)
+                plan = prepared.plan_for(batch).plan
                 given = prepared.root.map(lambda _, x: x.clone(), batch)
-                run = FloatPass(prepared, plan, prepared.root).run if in_float else None
+                run = (
+                    Interpreter(ObserveMode(prepared, plan), prepared.root).run
+                    if in_float
+                    else None
+                )
                 result = run(given) if run else prepared.model(*given.args, **given.kwargs)
                 for name, value in plain_tensors(result).items():
                     if name in plan.outputs:

@@ -6,26 +6,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
 
 # A histogram has BINS across the range and MARGIN to each side. The outermost take all the rest.
 BINS, MARGIN = 64, 16
 
 
-def real_range(q: Quantization) -> tuple[float, float]:
-    scale, lowest, highest = q.grid
+def real_range(q: QuantParams) -> tuple[float, float]:
+    scale, lowest, highest = q.row
     return lowest * scale, highest * scale
 
 
 class Statistics:
-    def __init__(self, quantization: Quantization | None, is_fixed: bool) -> None:
+    def __init__(self, quantization: QuantParams | None, is_fixed: bool) -> None:
         self.quantization = quantization
         self.sources: set[str] = set()  # the layers that it reads
         self.counts = np.zeros(BINS + 2 * MARGIN, np.int64)  # of the float model's values
         self.least, self.greatest, self.total, self.signal = math.inf, -math.inf, 0.0, 0.0
         self._noise: float | None = None
         if quantization:
-            scale, lowest, highest = quantization.grid
+            scale, lowest, highest = quantization.row
             # A fixed range ends one step short of a sigmoid's 1, and that is no clipping.
             self._ends = (lowest - 0.5) * scale, (highest + (1 if is_fixed else 0.5)) * scale
             self._used = np.zeros(2**quantization.bits, bool)

@@ -13,15 +13,13 @@ from qat.diagnosis.layers import describe
 from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import real_range
 from qat.diagnosis.table import LayerSummary, Summary
-from qat.errors import QatError
-from qat.numerics.scales import Quantization
-from qat.ops.base import OPS
-from qat.ops.recurrent.layer import Recurrent
-from qat.plan.install import prepared_state
-from qat.plan.lowering import Lowered
-from qat.plan.prepared import Prepared
-from qat.plan.scope import Arguments
-from qat.plan.sites import Step
+from qat.errors import ForwardError, QatError
+from qat.execute.modes.export import Lowered
+from qat.graph.plan import PlanNode
+from qat.intercept.forward import Arguments
+from qat.model.install import prepared_state
+from qat.model.prepared import Prepared
+from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Tensor
 
 
@@ -56,7 +54,7 @@ def _lower_one(prepared: Prepared, example: Arguments | None) -> Lowered:
             return lower(prepared, last_seen(prepared))
         example = resized(prepared, example, {}, 0)
         return lower(prepared, resized(prepared, example, batch_axes(prepared, example), 1))
-    except (RuntimeError, IndexError):  # `forward` needs its batch size
+    except ForwardError:  # `forward` needs its batch size
         given = example or prepared.last_arguments
         assert given is not None
         return lower(prepared, resized(prepared, given, {}, 0))
@@ -64,37 +62,38 @@ def _lower_one(prepared: Prepared, example: Arguments | None) -> Lowered:
 
 def _rows(prepared: Prepared, lowered: Lowered, measurement: Measurement) -> Iterable[LayerSummary]:
     plan, names = lowered.plan, measurement.names.of(lowered.plan)
-    calls: dict[str, list[Step]] = defaultdict(list)
+    calls: dict[str, list[PlanNode]] = defaultdict(list)
     for index in lowered.values:  # in the order in which they run
-        step = plan.steps[index]
-        for part in (index, *step.inner) if _is_recurrent(step) else (index,):
-            calls[names[part]].append(plan.steps[part])
+        node = plan.nodes[index]
+        for part in [i for _, i in node.inner] if node.is_stateful and node.inner else [index]:
+            calls[names[part]].append(plan.nodes[part])
 
-    grids, kept, stored = prepared.ranges.grids(plan), set(lowered.graph.nodes), set[bytes]()
-    for name, steps in calls.items():
-        step, measured = steps[0], measurement.layers.get(name)
-        nodes = [node for s in steps for node in lowered.nodes.get(s.index, ()) if node in kept]
-        read = dict.fromkeys(t for node in nodes for inner in node.walk() for t in inner.inputs)
+    qparams = prepared.observer.calculate_qparams(plan.nodes)
+    kept, stored = set(lowered.graph.nodes), set[bytes]()
+    for name, nodes in calls.items():
+        node, measured = nodes[0], measurement.layers.get(name)
+        emitted = [op for each in nodes for op in lowered.nodes.get(each.index, ()) if op in kept]
+        read = dict.fromkeys(t for op in emitted for inner in op.walk() for t in inner.inputs)
         constants = [
             t for t in read if t.data is not None and (t.quantization or t.dtype == "float32")
         ]
         new = {t.content() for t in constants} - stored  # the file holds equal constants once
         stored |= new
-        if step.index in lowered.values:
-            tensor = lowered.values[step.index].tensor
+        if node.index in lowered.values:
+            tensor = lowered.values[node.index].tensor
             q, dtype = tensor.quantization, tensor.dtype
         else:
-            grid = grids[step.index]
-            assert grid is not None
-            q = Quantization.from_grid(grid.tolist())
+            row = qparams[node.index]
+            assert row is not None
+            q = QuantParams.from_row(row.tolist())
             dtype = f"int{q.bits}"
         low, high = real_range(q) if q else (None, None)
         yield LayerSummary(
             name=name,
-            op=describe(step),
-            runs_in_float=step.layer is not None and not step.layer.quantized,
+            op=describe(node),
+            runs_in_float=node.spec is not None and not node.spec.quantized,
             dtype=dtype,
-            weight_dtype=_weight_type(step, constants),
+            weight_dtype=_weight_type(node, constants),
             scale=q.scale if q else None,
             zero_point=q.zero_point if q else None,
             low=low,
@@ -103,17 +102,13 @@ def _rows(prepared: Prepared, lowered: Lowered, measurement: Measurement) -> Ite
             levels=measured.levels if measured else None,
             snr_db=measured.snr_db if measured else None,
             bytes=sum(map(len, new)),
-            operations=sum(node.operator.operations(node) for node in nodes),
+            operations=sum(op.operator.operations(op) for op in emitted),
         )
 
 
-def _is_recurrent(step: Step) -> bool:
-    return step.layer is not None and isinstance(OPS[step.layer.op], Recurrent)
-
-
-def _weight_type(step: Step, constants: list[Tensor]) -> str | None:
-    if not (step.layer and OPS[step.layer.op].has_weights and constants):
+def _weight_type(node: PlanNode, constants: list[Tensor]) -> str | None:
+    if not (node.spec and node.spec.op.has_weights and constants):
         return None
-    if _is_recurrent(step) and step.layer.quantized:  # its largest constant may be a loop's buffer
-        return f"int{step.layer.weight_bits}"
+    if node.is_stateful and node.spec.quantized:  # its largest constant may be a loop's buffer
+        return f"int{node.spec.weight_bits}"
     return max(constants, key=lambda constant: constant.size).dtype

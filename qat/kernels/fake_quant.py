@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.kernels import reference
+from qat.kernels import fast_paths, reference
 
 UNBOUNDED = (-math.inf, math.inf)
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -95,8 +95,12 @@ class _StraightThrough(torch.autograd.Function):
         return None, gradient
 
 
-@functools.cache
 def _backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    return _fused_backend(device, dtype) if fast_paths.ENABLED else reference
+
+
+@functools.cache
+def _fused_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
     # Imported on first use: Numba and Triton each take longer to import than all the rest.
     if dtype in _FUSED_DTYPES and device.type == "cpu":
         return importlib.import_module("qat.kernels.cpu")

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qat.kernels.fast_paths import on_cpu
 from qat.kernels.memory import flat_array, laid_out_as
 from qat.numerics import fixed_point, xnnpack
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
 
 
 class Rounding(IntEnum):
@@ -46,7 +47,7 @@ class Rescaling(NamedTuple):
 
     def __call__(self, sums: Tensor) -> Tensor:
         """`sums` hold whole numbers, in any type."""
-        if not (sums.is_cpu and sums.numel()):
+        if not (on_cpu(sums) and sums.numel()):
             return self.reference(sums)
         from qat.kernels import cpu_integer  # here, because Numba is slow to import
 
@@ -71,9 +72,9 @@ class Rescaling(NamedTuple):
         return (levels + self.zero_point).clamp_(*self.limits).to(self.dtype)
 
 
-def integers_of(x: Tensor, q: Quantization) -> Tensor | None:
+def integers_of(x: Tensor, q: QuantParams) -> Tensor | None:
     """`q.quantize(x)`, or None if `x` is not all finite."""
-    if not (x.is_cpu and x.dtype == torch.float32 and x.numel()):
+    if not (on_cpu(x) and x.dtype == torch.float32 and x.numel()):
         return q.quantize(x) if x.isfinite().all() else None
     from qat.kernels import cpu_integer
 
@@ -88,7 +89,7 @@ def integers_of(x: Tensor, q: Quantization) -> Tensor | None:
 
 def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
     """`scale * (integers - zero_point)` in float32."""
-    if not (integers.is_cpu and integers.numel()):
+    if not (on_cpu(integers) and integers.numel()):
         return (integers.float() - zero_point) * scale
     from qat.kernels import cpu_integer
 
@@ -100,7 +101,7 @@ def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
 
 def look_up(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Entries of a [256, 256] table, or of a [1, 256] one, by two int8 tensors of one shape."""
-    if not first.is_cpu:
+    if not on_cpu(first):
         return table[(first.long() + 128) % len(table), second.long() + 128]
     from qat.kernels import cpu_integer
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.kernels.fast_paths import on_cpu
 from qat.kernels.integer import reals_of
 
 _EXACT_UP_TO = 2**24
@@ -33,7 +34,7 @@ class Products:
         """Whole numbers in some type. A convolution pads with real zero."""
         # The steps of a recurrent layer are int16, and too small to gain by two passes.
         is_small = x.dtype == torch.int16 and not self.geometry
-        if is_small or not (x.is_cpu and (_HAS_DIRECT or not self.geometry) and self._split()):
+        if is_small or not (on_cpu(x) and (_HAS_DIRECT or not self.geometry) and self._split()):
             return self.reference(x)
         if x.dtype == torch.int8:
             return self._in_float32(reals_of(x, 1.0, self.zero_point))
@@ -83,6 +84,6 @@ def _reach(weights: Tensor, below: int, above: int) -> float:
 
 
 def matrix_product(a: Tensor, a_zero: int, b: Tensor, b_zero: int) -> Tensor:
-    if a.is_cpu and a.dtype == torch.int8 and a.shape[-1] * 255**2 < _EXACT_UP_TO:
+    if on_cpu(a) and a.dtype == torch.int8 and a.shape[-1] * 255**2 < _EXACT_UP_TO:
         return reals_of(a, 1.0, a_zero) @ reals_of(b, 1.0, b_zero)
     return (a.double() - a_zero) @ (b.double() - b_zero)

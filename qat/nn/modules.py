@@ -1,17 +1,30 @@
 """PyTorch's modules, each prepared as a model of its own."""
 
-from typing import Any
+import importlib
+from typing import Any, SupportsIndex
 
 from torch import Tensor, nn
 
 from qat.config import Config
-from qat.plan.install import install
+from qat.model.install import install
+from qat.pickling import pickled_as
 
 
 class SelfPrepared(nn.Module):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         install(self, Config(), by_hand=True)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        reduced, name = super().__reduce_ex__(protocol), type(self).__name__
+        is_ours = type(self).__module__.startswith("qat.nn.")
+        return (new_module, (name,), *reduced[2:]) if is_ours else reduced
+
+
+@pickled_as("new_module")
+def new_module(name: str) -> nn.Module:
+    """An empty `qat.nn` module, for a pickle to fill."""
+    return object.__new__(getattr(importlib.import_module("qat.nn"), name))
 
 
 class FakeQuantize(SelfPrepared):

@@ -1,8 +1,8 @@
 """From ranges and weights to scales and integers.
 
-A *grid* is the form of a quantization that stays on the device during training: a float32 row of
-(scale, lowest level, highest level), with levels counted from real zero. A scale of zero says
-that no range is known yet.
+`QuantParams` holds a tensor's scale and zero point in Python. In training they stay on the device,
+as a *qparams row*: float32 (scale, lowest level, highest level), with levels counted from real
+zero. A scale of zero says that no range is known yet.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ ACCUMULATOR_BUDGET = 2.0**30 - 2.0**12
 
 
 @dataclass(frozen=True)
-class Quantization:
+class QuantParams:
     """real = scale * (integer - zero_point), with one scale, or one per index of `axis`."""
 
     scales: tuple[float, ...]
@@ -45,8 +45,8 @@ class Quantization:
         object.__setattr__(self, "scales", tuple(np.asarray(self.scales, np.float32).tolist()))
 
     @classmethod
-    def from_grid(cls, grid: Sequence[float]) -> Self:
-        scale, lowest, highest = grid
+    def from_row(cls, row: Sequence[float]) -> Self:
+        scale, lowest, highest = row
         if highest - lowest > INT8_STEPS:
             return cls((scale,), bits=16)
         return cls((scale,), INT8_MIN - int(lowest))
@@ -56,7 +56,7 @@ class Quantization:
         return torch.int8 if self.bits == 8 else torch.int16
 
     @property
-    def reach(self) -> int:
+    def max_abs(self) -> int:
         """The greatest distance from real zero, in steps, at any zero point."""
         return INT8_STEPS if self.bits == 8 else -INT16_MIN
 
@@ -70,7 +70,7 @@ class Quantization:
         return scale
 
     @property
-    def grid(self) -> tuple[float, float, float]:
+    def row(self) -> tuple[float, float, float]:
         least, greatest = self.limits
         return self.scale, float(least - self.zero_point), float(greatest - self.zero_point)
 
@@ -81,22 +81,19 @@ class Quantization:
         """The integer nearest to `real`."""
         return int(self.quantize(torch.tensor(real, dtype=torch.float32, device="cpu")))
 
-    def quantize(self, real: Tensor, target: str = "reference") -> Tensor:
-        """As the QUANTIZE of `target` rounds."""
-        if target == "xnnpack" and self.bits == 8:
-            steps = (real.float() * float(1 / np.float32(self.scale))).clamp_(*self.grid[1:])
-            return (steps.round_() + self.zero_point).to(self.dtype)
+    def quantize(self, real: Tensor) -> Tensor:
+        """As the reference QUANTIZE rounds."""
         # Dividing by a Python number would multiply by its reciprocal on a GPU.
         scale = torch.tensor(self.scale, dtype=torch.float32, device=real.device)
-        steps = (real.float() / scale).clamp_(*self.grid[1:])
-        return (round_away(steps) + self.zero_point).to(self.dtype)
+        levels = (real.float() / scale).clamp_(*self.row[1:])
+        return (round_away(levels) + self.zero_point).to(self.dtype)
 
     def dequantize(self, integers: Tensor) -> Tensor:
         return (integers.float() - self.zero_point) * self.scale
 
 
-def activation_grid(low: Tensor, high: Tensor) -> Tensor:
-    """The int8 grids, shaped [..., 3], that cover [low, high] and hold zero exactly."""
+def int8_qparams(low: Tensor, high: Tensor) -> Tensor:
+    """The int8 qparams rows, shaped [..., 3], that cover [low, high] and hold zero exactly."""
     low, high = low.clamp(max=0), high.clamp(min=0)
     # Halves cannot overflow, and put a symmetric range's zero exactly between two levels.
     half = (high * 0.5 - low * 0.5).clamp(min=ACTIVATION_SCALE_FLOOR * INT8_STEPS / 2)
@@ -105,8 +102,8 @@ def activation_grid(low: Tensor, high: Tensor) -> Tensor:
     return torch.stack([scale, INT8_MIN - zero_point, INT8_MAX - zero_point], dim=-1)
 
 
-class Format(Enum):
-    """How an observed range becomes a grid."""
+class QScheme(Enum):
+    """How an observed range becomes a scale and a zero point."""
 
     INT8 = "int8"
     # The same, but never shared with a tensor that is no recurrent state.
@@ -117,32 +114,32 @@ class Format(Enum):
     INT16_POWER = "int16 at a power of two"
 
     @staticmethod
-    def plain(bits: int) -> "Format":
-        return Format.INT16 if bits == 16 else Format.INT8
+    def plain(bits: int) -> "QScheme":
+        return QScheme.INT16 if bits == 16 else QScheme.INT8
 
     @property
     def bits(self) -> int:
-        return 16 if self in (Format.INT16, Format.INT16_POWER) else 8
+        return 16 if self in (QScheme.INT16, QScheme.INT16_POWER) else 8
 
-    def grid(self, low: Tensor, high: Tensor) -> Tensor:
-        if self in (Format.INT8, Format.INT8_STATE):
-            return activation_grid(low, high)
-        peak = torch.maximum(low.abs(), high.abs())
-        if self is Format.INT8_BALANCED:
-            return activation_grid(-peak, peak)
+    def qparams(self, low: Tensor, high: Tensor) -> Tensor:
+        if self in (QScheme.INT8, QScheme.INT8_STATE):
+            return int8_qparams(low, high)
+        max_abs = torch.maximum(low.abs(), high.abs())
+        if self is QScheme.INT8_BALANCED:
+            return int8_qparams(-max_abs, max_abs)
         greatest = 2 ** (self.bits - 1) - 1
-        scale = (peak * (1 / greatest)).clamp(min=ACTIVATION_SCALE_FLOOR)
-        if self is Format.INT16_POWER:
-            scale = torch.full_like(peak, 2.0 ** -CELL_FRACTION_BITS[0])
+        scale = (max_abs * (1 / greatest)).clamp(min=ACTIVATION_SCALE_FLOOR)
+        if self is QScheme.INT16_POWER:
+            scale = torch.full_like(max_abs, 2.0 ** -CELL_FRACTION_BITS[0])
             for bits in CELL_FRACTION_BITS[1:]:
-                scale = scale.masked_fill(peak <= 2.0 ** (15 - bits), 2.0**-bits)
+                scale = scale.masked_fill(max_abs <= 2.0 ** (15 - bits), 2.0**-bits)
         highest = torch.full_like(scale, greatest)
         return torch.stack([scale, -highest - 1, highest], dim=-1)
 
 
-def constant_grid(constant: Tensor, bits: int = 8) -> Tensor:
-    """The grid over a constant's own range."""
-    return Format.plain(bits).grid(*constant.detach().float().aminmax())
+def constant_qparams(constant: Tensor, bits: int = 8) -> Tensor:
+    """The qparams row over a constant's own range."""
+    return QScheme.plain(bits).qparams(*constant.detach().float().aminmax())
 
 
 def weight_limit(bits: int) -> int:
@@ -150,8 +147,8 @@ def weight_limit(bits: int) -> int:
 
 
 def weight_scales(
-    peak: Tensor,
-    mass: Tensor,
+    max_abs: Tensor,
+    l1_norm: Tensor,
     bias: Tensor,
     input_scale: Tensor | float,
     per_channel: bool,
@@ -159,11 +156,11 @@ def weight_scales(
 ) -> Tensor:
     """Symmetric scales, widened until no input can overflow the int32 accumulator.
 
-    `peak` and `mass` are the largest and the sum of each output channel's absolute weights. For
-    an int16 input, pass the scale that int8 would have: its int64 sums then have room to spare.
+    `max_abs` and `l1_norm` are those of each output channel's weights. For an int16 input, pass
+    the scale that int8 would have: its int64 sums then have room to spare.
     """
-    worst_sum = bias.abs() / input_scale + INT8_STEPS * mass
-    scales = torch.maximum(peak / weight_limit(bits), worst_sum / ACCUMULATOR_BUDGET)
+    worst_sum = bias.abs() / input_scale + INT8_STEPS * l1_norm
+    scales = torch.maximum(max_abs / weight_limit(bits), worst_sum / ACCUMULATOR_BUDGET)
     scales = scales.clamp(min=WEIGHT_SCALE_FLOOR)
     return scales if per_channel else scales.amax(0, keepdim=True)
 

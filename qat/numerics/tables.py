@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qat.numerics import functions
 from qat.numerics.fixed_point import rescale, round_away, shift_right, split_number
-from qat.numerics.scales import INT8_MAX, INT8_MIN, INT16_MAX, INT16_MIN, Quantization
+from qat.numerics.scales import INT8_MAX, INT8_MIN, INT16_MAX, INT16_MIN, QuantParams
 
 
 def look_up(table: Tensor, x: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def tanh_gelu(x: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def int8_table(
-    function: Callable[[Tensor], Tensor], source: Quantization, result: Quantization
+    function: Callable[[Tensor], Tensor], source: QuantParams, result: QuantParams
 ) -> Tensor:
     """LiteRT's, which it computes in float32."""
     inputs = source.dequantize(torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu"))
@@ -79,7 +79,7 @@ def int8_table(
 
 
 @functools.lru_cache(maxsize=256)
-def micro_int8_table(is_tanh: bool, source: Quantization) -> Tensor:
+def micro_int8_table(is_tanh: bool, source: QuantParams) -> Tensor:
     """TensorFlow Lite Micro's, which it computes in fixed point with four integer bits."""
     a = torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu") - source.zero_point
     multiplier = source.scale * 2**27

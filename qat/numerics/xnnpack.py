@@ -7,16 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import INT8_MAX, INT8_MIN, Quantization
+from qat.numerics.scales import INT8_MAX, INT8_MIN, QuantParams
 from qat.numerics.tables import exp_in_float64
-
-# A layer with weights whose multiplier reaches this fails to load.
-MULTIPLIER_LIMIT = 256
 
 
 def ratio(source: float, result: float, factor: float = 1) -> float:
     """`source * factor / result`, with each step in float32."""
     return float(np.float32(source) * np.float32(factor) / np.float32(result))
+
+
+def levels(real: Tensor, qparams: Tensor) -> Tensor:
+    """Its QUANTIZE multiplies by the reciprocal of the scale."""
+    scale, lowest, highest = qparams
+    return (real.float() * scale.reciprocal()).round().clamp(lowest, highest)
 
 
 def rescale(sums: Tensor, multiplier: Tensor | float) -> Tensor:
@@ -34,14 +37,14 @@ def weighted_sum(first: Tensor, second: Tensor, factors: tuple[float, float]) ->
     return (first.long() * a + second.long() * b + (1 << (shift - 1))) >> shift
 
 
-def reduce(sums: Tensor, count: int, share: float, source: Quantization, q: Quantization) -> Tensor:
+def reduce(sums: Tensor, count: int, share: float, source: QuantParams, q: QuantParams) -> Tensor:
     """Sums of `count` raw values, times `share`, as raw values on `q`."""
     scale = np.float32(ratio(source.scale, q.scale)) * np.float32(share)
     offset = np.float32(q.zero_point) - np.float32(count * source.zero_point) * scale
     return _saturated(sums.float() * float(scale) + float(offset))
 
 
-def table(function: Callable[[Tensor], Tensor], source: Quantization, q: Quantization) -> Tensor:
+def table(function: Callable[[Tensor], Tensor], source: QuantParams, q: QuantParams) -> Tensor:
     inputs = source.dequantize(torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu"))
     return _saturated(function(inputs) * ratio(1, q.scale) + q.zero_point)
 

@@ -7,9 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, Quantization
-from qat.numerics.tables import special_scale
-from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
+from qat.core.op import (
+    Call,
+    FakeQuantizer,
+    Lowering,
+    Op,
+    ScaleRule,
+    UnsupportedOp,
+)
+from qat.core.registry import register_op
+from qat.kernels.fake_quant import straight_through
+from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, QuantParams
+from qat.ops.shape import Dim
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, with_last
@@ -21,29 +30,37 @@ class FixedRange(Op):
     absorbs_clamp = False
     # A loss takes the logarithm of a probability, and rounding to 1/256 would wreck its gradient.
     is_probability = True
+    clips = False  # whether the function has values outside the fixed range
     operator: runtime.FixedRange
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.fixed = self.operator.output_quantization
 
+    def fake_quantize_output(self, call: Call, quantizer: FakeQuantizer) -> Tensor:
+        result = self.compute_safely(call)
+        if quantizer.feeds_only_loss:
+            if not quantizer.is_fixed:
+                quantizer.fake_quantize(result.detach())  # only to observe it
+            return result.clone() if call.inplace else result
+        if self.clips or not quantizer.is_fixed:
+            return quantizer.fake_quantize(result)
+        # Where nothing is clipped, the backward pass needs no mask beside the function's output.
+        return straight_through(quantizer.fake_quantize(result.detach()), result)
+
     def lower(self, builder: Builder, job: Lowering) -> Value:
         (x,) = job.operands
         result = self.emit(builder, x.tensor, job.output and self.fixed_at(job.output.bits))
         return builder.convert(x.held_in(result), job.output)
 
-    def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
-        return builder.emit(self.operator, [off_special_scales(builder, x)], x.shape, output)
+    def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
+        return builder.emit(self.operator, [within_kernel_range(builder, x)], x.shape, output)
 
 
-def off_special_scales(builder: Builder, x: graph.Tensor) -> graph.Tensor:
-    """The input of a sigmoid or tanh, at a scale that the int16 kernels get right."""
-    if x.dtype == "int16" and x.q.scale > 1:  # their rescaling would overflow
-        return builder.convert(Value.stored(x), Quantization((1.0,), bits=16)).tensor
-    # At two scales, the default interpreter has kernels of another kind.
-    if builder.target == "xnnpack" and x.dtype == "int16" and special_scale(x.q.scale, True):
-        return builder.convert(Value.stored(x), x.q.widened_to(x.q.scale * 1.002)).tensor
-    return x
+def within_kernel_range(builder: Builder, x: graph.Tensor) -> graph.Tensor:
+    """The input of a sigmoid or tanh, at a scale where the int16 kernels do not overflow."""
+    is_too_wide = x.dtype == "int16" and x.q.scale > 1
+    return builder.requantize(x, QuantParams((1.0,), bits=16)) if is_too_wide else x
 
 
 class Sigmoid(FixedRange):
@@ -63,46 +80,53 @@ class Tanh(FixedRange):
         return call.operands[0].tanh()
 
 
-class Softmax(FixedRange):
-    """The setting is the axis."""
-
-    operator = runtime.Softmax()
-
-    def compute(self, call: Call) -> Tensor:
-        return call.operands[0].softmax(call.settings[0])
-
-    def lower(self, builder: Builder, job: Lowering) -> Value:
+class AlongAxis(FixedRange):
+    def lower(self, builder: Builder, job: Lowering[Dim]) -> Value:
         (x,) = job.operands
-        order = with_last(job.layer.settings[0], len(x.shape))
+        order = with_last(job.settings.dim, len(x.shape))
         arranged = Value.stored(builder.arrange(x, order), order)
         return super().lower(builder, job._replace(operands=[arranged]))
 
-    def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
-        if self is SOFTMAX and builder.target == "xnnpack" and x.dtype == "int8":
-            # There, the int8 kernel is another one on each kind of processor.
-            wide = Quantization((x.q.scale / 128,), bits=16).widened_to(ACTIVATION_SCALE_FLOOR)
-            x, output = builder.convert(Value.stored(x), wide).tensor, self.fixed_at(16)
-        if self is NORMALIZE and len(x.shape) > 4:  # the kernel's limit
-            rows = builder.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
-            return builder.reshape(builder.emit(self.operator, [rows], rows.shape, output), x.shape)
+    def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
         return builder.emit(self.operator, [x], x.shape, output)
 
 
-class LogSoftmax(Softmax):
-    operator = runtime.LogSoftmax()  # type: ignore[assignment]
-    int16_targets = ()
+class Softmax(AlongAxis):
+    operator = runtime.Softmax()
+    takes_masked_scores = True
 
-    def compute(self, call: Call) -> Tensor:
-        return call.operands[0].log_softmax(call.settings[0])
+    def compute(self, call: Call[Dim]) -> Tensor:
+        return call.operands[0].softmax(call.settings.dim)
+
+    def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
+        if x.dtype == "int8" and not builder.target.has(self.operator.code, "int8"):
+            wide = QuantParams((x.q.scale / 128,), bits=16).widened_to(ACTIVATION_SCALE_FLOOR)
+            x, output = builder.requantize(x, wide), self.fixed_at(16)
+        return super().emit(builder, x, output)
 
 
-class Normalize(Softmax):
-    operator = runtime.L2Normalization()  # type: ignore[assignment]
-    int16_targets = ()
+class LogSoftmax(AlongAxis):
+    operator = runtime.LogSoftmax()
+    activation_bits = (8,)
+    clips = True
+
+    def compute(self, call: Call[Dim]) -> Tensor:
+        return call.operands[0].log_softmax(call.settings.dim)
+
+
+class Normalize(AlongAxis):
+    operator = runtime.L2Normalization()
+    activation_bits = (8,)
     is_probability = False
 
-    def compute(self, call: Call) -> Tensor:
-        return F.normalize(call.operands[0], dim=call.settings[0])
+    def compute(self, call: Call[Dim]) -> Tensor:
+        return F.normalize(call.operands[0], dim=call.settings.dim)
+
+    def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
+        if len(x.shape) <= 4:  # the kernel's limit
+            return super().emit(builder, x, output)
+        rows = builder.reshape(x, (x.size // x.shape[-1], x.shape[-1]))
+        return builder.reshape(super().emit(builder, rows, output), x.shape)
 
 
 class HardSigmoid(Sigmoid):
@@ -111,7 +135,10 @@ class HardSigmoid(Sigmoid):
     def compute(self, call: Call) -> Tensor:
         return F.hardsigmoid(call.operands[0])
 
-    def emit(self, builder: Builder, x: graph.Tensor, output: Quantization | None) -> graph.Tensor:
+    def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
+        if builder.target.bounds_int8_multipliers and x.dtype == "int8" and x.q.scale > 512:
+            # The product's scale would be widened. One step saturates the function either way.
+            x = builder.requantize(x, QuantParams((6.0,)))
         # At the output's scale and a zero point of 0, x / 6 saturates just where it should.
         centred = output and replace(output, zero_point=0)
         sixth = builder.scalar("sixth", 1 / 6, centred and replace(centred, scales=(1 / 6 / 127,)))
@@ -125,27 +152,27 @@ HARD_SIGMOID = HardSigmoid("hardsigmoid")
 SIGMOID, TANH, SOFTMAX = Sigmoid("sigmoid"), Tanh("tanh"), Softmax("softmax")
 
 
-@spelled(
+@register_op(
     *(torch.sigmoid, Tensor.sigmoid, F.sigmoid, torch.special.expit),
     inplace=(torch.sigmoid_, Tensor.sigmoid_),
 )
 def _sigmoid(input: Tensor) -> Call:
-    return Call(SIGMOID, (input,))
+    return Call(SIGMOID, (input,), None)
 
 
-@spelled(torch.tanh, Tensor.tanh, F.tanh, inplace=(torch.tanh_, Tensor.tanh_))
+@register_op(torch.tanh, Tensor.tanh, F.tanh, inplace=(torch.tanh_, Tensor.tanh_))
 def _tanh(input: Tensor) -> Call:
-    return Call(TANH, (input,))
+    return Call(TANH, (input,), None)
 
 
-@spelled(torch.softmax, Tensor.softmax, torch.special.softmax)
+@register_op(torch.softmax, Tensor.softmax, torch.special.softmax)
 def _softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Call:
     if dtype not in (None, torch.float32, input.dtype) or input.dim() == 0:
-        raise Uncovered("with dtype=, or of a scalar")
-    return Call(SOFTMAX, (input,), (dim % input.dim(),))
+        raise UnsupportedOp("with dtype=, or of a scalar")
+    return Call(SOFTMAX, (input,), Dim(dim % input.dim()))
 
 
-@spelled(F.softmax)
+@register_op(F.softmax)
 def _functional_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: torch.dtype | None = None
 ) -> Call:
@@ -153,25 +180,25 @@ def _functional_softmax(
     return _softmax(input, implied if dim is None else dim, dtype)
 
 
-@spelled(torch.log_softmax, Tensor.log_softmax, torch.special.log_softmax)
-def _log_softmax(*args: Any, **kwargs: Any) -> Call:
-    call = _softmax(*args, **kwargs)
-    return Call(LOG_SOFTMAX, call.operands, call.settings)
+@register_op(torch.log_softmax, Tensor.log_softmax, torch.special.log_softmax)
+def _log_softmax(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Call:
+    return _softmax(input, dim, dtype)._replace(op=LOG_SOFTMAX)
 
 
-@spelled(F.log_softmax)
-def _functional_log_softmax(*args: Any, **kwargs: Any) -> Call:
-    call = _functional_softmax(*args, **kwargs)
-    return Call(LOG_SOFTMAX, call.operands, call.settings)
+@register_op(F.log_softmax)
+def _functional_log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: Any = 3, dtype: torch.dtype | None = None
+) -> Call:
+    return _functional_softmax(input, dim, _stacklevel, dtype)._replace(op=LOG_SOFTMAX)
 
 
-@spelled(F.normalize)
+@register_op(F.normalize)
 def _normalize(input: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12) -> Call:
     if p != 2 or not isinstance(dim, int):
-        raise Uncovered("with p other than 2, or over several axes")
-    return Call(NORMALIZE, (input,), (dim % input.dim(),))
+        raise UnsupportedOp("with p other than 2, or over several axes")
+    return Call(NORMALIZE, (input,), Dim(dim % input.dim()))
 
 
-@spelled(F.hardsigmoid)
+@register_op(F.hardsigmoid)
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Call:
-    return Call(HARD_SIGMOID, (input,), (), (), inplace)
+    return Call(HARD_SIGMOID, (input,), None, (), inplace)

@@ -1,79 +1,72 @@
 """Add, sub, mul, maximum and minimum, with broadcasting."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import Quantization, shift_safe_scale
-from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
-from qat.ops.constants import lower_constant
+from qat.core.constants import lower_constant
+from qat.core.op import (
+    BLOCKING,
+    Call,
+    Lowering,
+    Op,
+    ScaleRule,
+    UnsupportedOp,
+)
+from qat.core.registry import register_op
+from qat.numerics.scales import QuantParams, shift_safe_scale
+from qat.ops.broadcasting import least_sum_scale, lower_broadcast
+from qat.ops.masking import MASK, MaskSettings
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
-from qat.tflite.layout import Value, cheapest_order, permuted
+from qat.tflite.layout import Value
 from qat.tflite.ops import arithmetic as runtime
 
 
-class Binary(Op):
-    """Two operands; or one, with a Python number and its position as the settings."""
+class Scalar(NamedTuple):
+    """A Python number in place of one of two operands."""
 
+    value: float
+    position: int
+
+
+class Binary(Op):
     is_elementwise = True
     operator: Operator
 
     def combine(self, first: Any, second: Any) -> Tensor:
         raise NotImplementedError
 
-    def least_scale(self, first: Quantization, second: Quantization) -> float:
+    def least_scale(self, first: QuantParams, second: QuantParams) -> float:
         """The least output scale that the kernel can reach from these inputs."""
-        return max(first.scale, second.scale) * 2.0 ** (2 - runtime.ADD_HEADROOM_BITS[first.bits])
+        return least_sum_scale(first, second)
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[Scalar | None]) -> Tensor:
         terms: list[Any] = list(call.operands)
-        if call.settings:
-            number, position = call.settings
-            terms.insert(position, number)
+        if call.settings is not None:
+            terms.insert(call.settings.position, call.settings.value)
         return self.combine(*terms)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
+    def lower(self, builder: Builder, job: Lowering[Scalar | None]) -> Value:
         terms, output = list(job.operands), job.output
-        if job.layer.settings:
-            number, position = job.layer.settings
-            scalar = torch.tensor(float(number), dtype=torch.float32, device="cpu")
-            terms.insert(position, lower_constant(builder, scalar, job.layer))
+        if job.settings is not None:
+            scalar = torch.tensor(float(job.settings.value), dtype=torch.float32, device="cpu")
+            constant = lower_constant(builder, scalar, job.spec.constant_bits)
+            terms.insert(job.settings.position, constant)
         if output:
             output = output.widened_to(self.least_scale(*(term.tensor.q for term in terms)))
-
-        shape = tuple(torch.broadcast_shapes(*(term.shape for term in terms)))
-        terms = [
-            term.reshaped((1,) * (len(shape) - len(term.shape)) + term.shape) for term in terms
-        ]
-        spread = [term for term in terms if term.tensor.size > 1]
-        if len({(term.shape, term.layout) for term in spread}) == 1:
-            # Equal layouts and scalars combine as they lie, whatever order that is.
-            like = spread[0]
-            inputs = [
-                builder.reshape(term.tensor, like.tensor.shape if term in spread else (1,))
-                for term in terms
-            ]
-            return like.held_in(
-                builder.emit_clamped(
-                    self.operator, inputs, like.tensor.shape, output, job.layer.bounds
-                )
-            )
-        order = cheapest_order(terms)
-        inputs = [builder.arrange(term, order) for term in terms]
-        stored = permuted(shape, order)
-        result = builder.emit_clamped(self.operator, inputs, stored, output, job.layer.bounds)
-        return Value.stored(result, order)
+        return lower_broadcast(builder, self.operator, terms, output, job.spec.activation_range)
 
     def parse(self, input: Any, other: Any, *, alpha: float = 1) -> Call:
         if alpha != 1:
-            raise Uncovered("with alpha=")
+            raise UnsupportedOp("with alpha=")
         if isinstance(input, Tensor) and isinstance(other, Tensor):
-            return Call(self, (input, other))
+            return Call(self, (input, other), None)
         if isinstance(input, Tensor):
-            return Call(self, (input,), (other, 1))
-        return Call(self, (other,), (input, 0))
+            return Call(self, (input,), Scalar(other, 1))
+        return Call(self, (other,), Scalar(input, 0))
 
 
 class Add(Binary):
@@ -81,6 +74,18 @@ class Add(Binary):
 
     def combine(self, first: Any, second: Any) -> Tensor:
         return first + second
+
+    def mask_position(self, call: Call, from_integers: Sequence[bool | None]) -> int | None:
+        if False not in from_integers:  # there are no scores
+            return None
+        for position, (x, is_mask) in enumerate(zip(call.operands, from_integers, strict=True)):
+            if x.is_floating_point() and ((x <= BLOCKING).any() if is_mask is None else is_mask):
+                return position
+        return None
+
+    def with_mask(self, call: Call, position: int) -> Call:
+        scores, mask = call.operands[1 - position], call.operands[position]
+        return Call(MASK, (scores,), MaskSettings(True, mask))
 
 
 class Sub(Binary):
@@ -97,8 +102,8 @@ class Mul(Binary):
     def combine(self, first: Any, second: Any) -> Tensor:
         return first * second
 
-    def least_scale(self, first: Quantization, second: Quantization) -> float:
-        return shift_safe_scale(first.reach**2, first.scale * second.scale)
+    def least_scale(self, first: QuantParams, second: QuantParams) -> float:
+        return shift_safe_scale(first.max_abs**2, first.scale * second.scale)
 
 
 class Extremum(Binary):
@@ -115,7 +120,7 @@ class Extremum(Binary):
     def combine(self, first: Any, second: Any) -> Tensor:
         return getattr(torch, self.name)(first, second)
 
-    def least_scale(self, first: Quantization, second: Quantization) -> float:
+    def least_scale(self, first: QuantParams, second: QuantParams) -> float:
         return 0
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
@@ -125,23 +130,23 @@ class Extremum(Binary):
 
 ADD, SUB, MUL = Add("add"), Sub("sub"), Mul("mul")
 MAXIMUM, MINIMUM = Extremum("maximum", runtime.Maximum()), Extremum("minimum", runtime.Minimum())
-spelled(torch.maximum, Tensor.maximum)(MAXIMUM.parse)
-spelled(torch.minimum, Tensor.minimum)(MINIMUM.parse)
+register_op(torch.maximum, Tensor.maximum)(MAXIMUM.parse)
+register_op(torch.minimum, Tensor.minimum)(MINIMUM.parse)
 
-spelled(
+register_op(
     *(torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__),
     inplace=(Tensor.add_, Tensor.__iadd__),
 )(ADD.parse)
-spelled(
+register_op(
     *(torch.sub, torch.subtract, Tensor.sub, Tensor.subtract, Tensor.__sub__),
     inplace=(Tensor.sub_, Tensor.subtract_, Tensor.__isub__),
 )(SUB.parse)
-spelled(
+register_op(
     *(torch.mul, torch.multiply, Tensor.mul, Tensor.multiply, Tensor.__mul__, Tensor.__rmul__),
     inplace=(Tensor.mul_, Tensor.multiply_, Tensor.__imul__),
 )(MUL.parse)
 
 
-@spelled(torch.rsub, Tensor.__rsub__)
+@register_op(torch.rsub, Tensor.__rsub__)
 def _reversed_sub(input: Tensor, other: Any, *, alpha: float = 1) -> Call:
     return SUB.parse(other, input, alpha=alpha)

@@ -1,60 +1,77 @@
 """Matrix products, and attention in terms of them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import Quantization, shift_safe_scale
-from qat.ops.base import Call, Lowering, Op, composite, spelled
+from qat.core.op import (
+    Call,
+    Lowering,
+    Op,
+)
+from qat.core.registry import register_decomposition, register_op
+from qat.numerics.scales import QuantParams, shift_safe_scale
 from qat.ops.masking import masked
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value, plain_order
+from qat.tflite.layout import Shape, Value, plain_order
 from qat.tflite.ops import BatchMatMul
 
 
 class Matmul(Op):
-    saves_operands = True
+    saves_operands = has_own_batch_axis = True
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[None]) -> Tensor:
         return torch.matmul(*call.operands)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
+    def batch_axes(self, shape: Shape) -> tuple[int, Sequence[int]] | None:
+        """Four axes are taken for those of attention: batch, heads, queries and keys."""
+        return (shape[0], (0, 0)) if len(shape) == 4 else None
+
+    def lower(self, builder: Builder, job: Lowering[None]) -> Value:
         a, b = job.operands
         shape = (torch.empty(a.shape, device="meta") @ torch.empty(b.shape, device="meta")).shape
         a = a.reshaped((1, *a.shape)) if len(a.shape) == 1 else a
         b = b.reshaped((*b.shape, 1)) if len(b.shape) == 1 else b
         rank = max(len(a.shape), len(b.shape))
         a, b = (x.reshaped((1,) * (rank - len(x.shape)) + x.shape) for x in (a, b))
-        for_xnnpack = builder.target == "xnnpack" and b.tensor.dtype == "int8"
-        if for_xnnpack and b.tensor.q.zero_point:  # it takes only a symmetric second operand
-            scale, lowest, highest = b.tensor.q.grid
-            b = builder.convert(b, Quantization((scale * max(-lowest / 128, highest / 127),)))
+        is_int8 = b.tensor.dtype == "int8"
+        if is_int8 and builder.target.needs_symmetric_matmul and b.tensor.q.zero_point:
+            scale, lowest, highest = b.tensor.q.row
+            b = builder.convert(b, QuantParams((scale * max(-lowest / 128, highest / 127),)))
         # The kernel can read its second operand transposed, as attention's keys mostly lie.
         order = b.order() or plain_order(rank)
         swaps = order.index(rank - 1) < order.index(rank - 2)
         order = (*range(rank - 2), rank - 1, rank - 2) if swaps else plain_order(rank)
         inputs = [builder.arrange(a), builder.arrange(b, order)]
         output = job.output and job.output.widened_to(
-            shift_safe_scale(job.output.reach**2 * a.shape[-1], a.tensor.q.scale * b.tensor.q.scale)
+            shift_safe_scale(
+                job.output.max_abs**2 * a.shape[-1], a.tensor.q.scale * b.tensor.q.scale
+            )
         )
-        if output and for_xnnpack:
+        if output and is_int8 and builder.target.bounds_int8_multipliers:
             output = output.widened_to(a.tensor.q.scale * b.tensor.q.scale / 255)
         stored = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-        result = builder.emit_clamped(BatchMatMul(swaps), inputs, stored, output, job.layer.bounds)
+        result = builder.emit_clamped(
+            BatchMatMul(swaps), inputs, stored, output, job.spec.activation_range
+        )
         return Value.stored(result).reshaped(shape)
 
 
 MATMUL = Matmul("matmul")
 
 
-@spelled(
-    *(getattr(o, n) for o in (torch, Tensor) for n in ("matmul", "mm", "bmm")), Tensor.__matmul__
-)
-def _matmul(input: Tensor, *args: Tensor, **kwargs: Tensor) -> Call:
-    return Call(MATMUL, (input, *args, *kwargs.values()))
+@register_op(torch.matmul, Tensor.matmul, Tensor.__matmul__)
+def _matmul(input: Tensor, other: Tensor) -> Call:
+    return Call(MATMUL, (input, other), None)
+
+
+@register_op(torch.mm, torch.bmm, Tensor.mm, Tensor.bmm)
+def _mm(input: Tensor, mat2: Tensor) -> Call:
+    return _matmul(input, mat2)
 
 
 def _attend(
@@ -70,7 +87,7 @@ def _attend(
     return F.dropout(scores.softmax(-1), dropout, dropout > 0)
 
 
-@composite(F.scaled_dot_product_attention)
+@register_decomposition(F.scaled_dot_product_attention)
 def _dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -97,7 +114,7 @@ def _is_usual(*args: Any, static_k: Any = None, static_v: Any = None, **kwargs: 
     return args[7] is None and not args[9] and static_k is None and static_v is None
 
 
-@composite(F.multi_head_attention_forward, when=_is_usual)
+@register_decomposition(F.multi_head_attention_forward, when=_is_usual)
 def _multi_head_attention(
     query: Tensor,
     key: Tensor,

@@ -1,59 +1,85 @@
 """Division, as a product with the reciprocal. The runtime's DIV is wrong for small numerators."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import Format
-from qat.ops.arithmetic import MUL
-from qat.ops.base import Call, Lowering, Op, Uncovered, spelled
-from qat.ops.pointwise import RECIPROCAL
+from qat.core.op import (
+    Call,
+    FakeQuantizer,
+    FusedOpSpec,
+    InnerValues,
+    Lowering,
+    Op,
+    UnsupportedOp,
+)
+from qat.core.registry import register_op
+from qat.numerics.scales import QScheme
+from qat.ops.arithmetic import MUL, Scalar
+from qat.ops.pointwise import RECIPROCAL, moved_off_zero
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 
 
 class Div(Op):
-    """The divisor is the last operand. With only one, the setting is the number to divide."""
+    """The divisor is the last operand. If it is the only one, the settings hold the numerator."""
 
-    saves_operands = is_elementwise = is_singular = True
-    int16_targets = ()
-    inner_formats = (Format.INT8,)
+    saves_operands = is_elementwise = True
+    activation_bits = (8,)
 
-    def compute(self, call: Call) -> Tensor:
-        return (*call.settings, *call.operands)[0] / call.operands[-1]
+    def compute(self, call: Call[Scalar | None]) -> Tensor:
+        numerator = call.operands[0] if call.settings is None else call.settings.value
+        return numerator / call.operands[-1]
 
-    def inner_values(self, call: Call) -> list[Tensor]:
-        return [call.operands[-1].detach().reciprocal()]
+    def inner_tensors(self, spec: FusedOpSpec) -> Mapping[str, QScheme]:
+        return {"reciprocal": QScheme.INT8}
 
-    def constant_operand(self, position: int, constant: Tensor) -> Tensor:
-        return constant.float().reciprocal() if position else constant
+    def compute_with_inner(self, call: Call[Scalar | None]) -> tuple[Tensor, InnerValues]:
+        return self.compute_safely(call), _inner_values(call)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
+    def fake_quantize_inputs(self, call: Call[Scalar | None], quantizer: FakeQuantizer) -> Call:
+        call = moved_off_zero(call, quantizer, 0.5)
+        quantizer.observe_inner(_inner_values(call))
+        return call
+
+    def lower_constant(
+        self, builder: Builder, job: Lowering, position: int, constant: Tensor
+    ) -> Value:
+        stored = constant.float().reciprocal() if position else constant
+        return super().lower_constant(builder, job, position, stored)
+
+    def lower(self, builder: Builder, job: Lowering[Scalar | None]) -> Value:
         *terms, divisor = job.operands
         if divisor.tensor.data is None:
-            inner = job.inner[0] if job.output else None
-            divisor = divisor.held_in(RECIPROCAL.emit(builder, divisor.tensor, inner))
-        layer = job.layer._replace(settings=(*job.layer.settings, 0) if job.layer.settings else ())
-        return MUL.lower(builder, job._replace(layer=layer, operands=[*terms, divisor]))
+            inverse = RECIPROCAL.emit(builder, divisor.tensor, job.inner.get("reciprocal"))
+            divisor = divisor.held_in(inverse)
+        return MUL.lower(builder, job._replace(operands=[*terms, divisor]))
+
+
+def _inner_values(call: Call) -> InnerValues:
+    return {"reciprocal": [call.operands[-1].detach().reciprocal()]}
 
 
 DIV = Div("div")
 
 
-@spelled(
+@register_op(
     *(torch.div, torch.divide, torch.true_divide, Tensor.div, Tensor.divide, Tensor.true_divide),
     Tensor.__truediv__,
     inplace=(Tensor.div_, Tensor.divide_, Tensor.__itruediv__),
 )
 def _div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Call:
     if rounding_mode is not None or (not isinstance(other, Tensor) and other == 0):
-        raise Uncovered("with rounding_mode, or by zero")
+        raise UnsupportedOp("with rounding_mode, or by zero")
     if not isinstance(other, Tensor):
         return MUL.parse(input, 1 / other)
-    return Call(DIV, (input, other)) if isinstance(input, Tensor) else Call(DIV, (other,), (input,))
+    if isinstance(input, Tensor):
+        return Call(DIV, (input, other), None)
+    return Call(DIV, (other,), Scalar(input, 0))
 
 
-@spelled(Tensor.__rtruediv__)
+@register_op(Tensor.__rtruediv__)
 def _reversed_div(input: Tensor, other: Any) -> Call:
     return _div(other, input)

@@ -3,15 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import INT16_MAX, Quantization
+from qat.core.constants import require_finite
+from qat.core.op import (
+    Call,
+    Lowering,
+    Op,
+)
+from qat.core.registry import register_op
+from qat.numerics.scales import INT16_MAX, QuantParams
 from qat.ops.arithmetic import MUL
-from qat.ops.base import Call, Lowering, Op, spelled
-from qat.ops.constants import require_finite
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
@@ -22,8 +28,13 @@ _FIRST_KNOT = 128 / INT16_MAX
 _HEADROOM = 1.2  # for that table's error near the knot
 
 
+class LayerNormSettings(NamedTuple):
+    axis_count: int  # of the last axes
+    eps: float
+
+
 class LayerNorm(Op):
-    """Settings are the count of last axes and epsilon. Parameters are the weight and the bias."""
+    """Parameters are the weight and the bias."""
 
     absorbs_clamp = False
     has_weights = True
@@ -32,96 +43,98 @@ class LayerNorm(Op):
         super().__init__(name)
         self.centres = centres
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[LayerNormSettings]) -> Tensor:
         (x,), (count, eps), (weight, bias) = call.operands, call.settings, call.parameters
         if self.centres:
             return F.layer_norm(x, x.shape[-count:], weight, bias, eps)
         return F.rms_norm(x, list(x.shape[-count:]), weight, eps)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,), (count, eps), (weight, bias) = job.operands, job.layer.settings, job.parameters
+    def lower(self, builder: Builder, job: Lowering[LayerNormSettings]) -> Value:
+        (x,), (count, eps), (weight, bias) = job.operands, job.settings, job.parameters
         size, e = math.prod(x.shape[-count:]), _Emitter(builder, job.output is not None)
         source = builder.arrange(x.reshaped((*x.shape[:-count], size)))
         # Room for a difference from the mean, which may span the input's whole range.
-        reach = source.q.scale * 2.0 ** (source.q.bits - 15) * INT16_MAX if job.output else 1
-        centred = builder.convert(Value.stored(source), e.up_to(reach)).tensor
+        max_abs = source.q.scale * 2.0 ** (source.q.bits - 15) * INT16_MAX if job.output else 1
+        centred = builder.requantize(source, e.up_to(max_abs))
         if self.centres:
-            centred = e.emit(ops.Sub(), reach, centred, e.mean(centred, reach))
+            centred = e.emit(ops.Sub(), max_abs, centred, e.mean(centred, max_abs))
         if job.output:
-            result = _normalize_integers(e, centred, reach, eps)
+            result = _normalize_integers(e, centred, max_abs, eps)
         else:
             variance = e.plus(e.mean(e.times(centred, centred, 1), 1), eps, 1)
             result = e.times(centred, e.emit(ops.Rsqrt(), 1, variance), 1)
 
         require_finite(builder, weight)
         require_finite(builder, bias)
-        reach = job.output.scale * job.output.reach if job.output else 1
-        reach += 0 if bias is None else float(bias.abs().max())
+        max_abs = job.output.scale * job.output.max_abs if job.output else 1
+        max_abs += 0 if bias is None else float(bias.abs().max())
         weight = torch.ones(1) if weight is None else weight
         peak = max(float(weight.abs().max()), 2.0**-20)
-        result = e.times(result, e.constant("weight", weight, peak), reach)
+        result = e.times(result, e.constant("weight", weight, peak), max_abs)
         if bias is not None:
-            result = e.emit(ops.Add(), reach, result, e.constant("bias", bias, reach))
+            result = e.emit(ops.Add(), max_abs, result, e.constant("bias", bias, max_abs))
         return builder.convert(Value.stored(result), job.output).reshaped(x.shape)
 
 
 @dataclass
 class _Emitter:
-    """Each result is int16 up to a given `reach`, or else float."""
+    """Each result is int16 up to a given `max_abs`, or else float."""
 
     builder: Builder
     is_integer: bool
 
-    def up_to(self, reach: float) -> Quantization | None:
-        return Quantization((reach / INT16_MAX,), bits=16) if self.is_integer else None
+    def up_to(self, max_abs: float) -> QuantParams | None:
+        return QuantParams((max_abs / INT16_MAX,), bits=16) if self.is_integer else None
 
-    def emit(self, operator: Operator, reach: float, *inputs: graph.Tensor) -> graph.Tensor:
-        return self.builder.emit(operator, inputs, inputs[0].shape, self.up_to(reach), helper=True)
+    def emit(self, operator: Operator, max_abs: float, *inputs: graph.Tensor) -> graph.Tensor:
+        return self.builder.emit(
+            operator, inputs, inputs[0].shape, self.up_to(max_abs), helper=True
+        )
 
-    def constant(self, name: str, real: Tensor, reach: float) -> graph.Tensor:
-        real, q = real.detach().float().flatten(), self.up_to(reach)
+    def constant(self, name: str, real: Tensor, max_abs: float) -> graph.Tensor:
+        real, q = real.detach().float().flatten(), self.up_to(max_abs)
         return self.builder.constant(
             f"{self.builder.scope}.{name}", q.quantize(real) if q else real, q
         )
 
-    def times(self, x: graph.Tensor, factor: graph.Tensor, reach: float) -> graph.Tensor:
+    def times(self, x: graph.Tensor, factor: graph.Tensor, max_abs: float) -> graph.Tensor:
         least = MUL.least_scale(x.q, factor.q) * INT16_MAX if self.is_integer else 0
-        return self.emit(ops.Mul(), max(reach, least), x, factor)
+        return self.emit(ops.Mul(), max(max_abs, least), x, factor)
 
-    def plus(self, x: graph.Tensor, number: float, reach: float) -> graph.Tensor:
-        term = self.builder.scalar("floor", number, self.up_to(reach))
-        return self.emit(ops.Add(), reach, x, term)
+    def plus(self, x: graph.Tensor, number: float, max_abs: float) -> graph.Tensor:
+        term = self.builder.scalar("floor", number, self.up_to(max_abs))
+        return self.emit(ops.Add(), max_abs, x, term)
 
-    def mean(self, x: graph.Tensor, reach: float) -> graph.Tensor:
-        return self._reduce(ops.Mean(True), x, self.up_to(reach))
+    def mean(self, x: graph.Tensor, max_abs: float) -> graph.Tensor:
+        return self._reduce(ops.Mean(True), x, self.up_to(max_abs))
 
     def peak(self, x: graph.Tensor) -> graph.Tensor:
         builder, (*rows, size) = self.builder, x.shape
         x = builder.emit(ops.Abs(), [x], x.shape, x.q, helper=True)
-        if builder.target != "micro":
+        if builder.target.has(ops.ReduceMax.code, x.dtype):
             return self._reduce(ops.ReduceMax(True), x, x.q)
         image, count = builder.reshape(x, (1, math.prod(rows), size, 1)), math.prod(rows)
-        pool = ops.MaxPool2d(filter_width=size)  # there, REDUCE_MAX has no int16 kernel
+        pool = ops.MaxPool2d(filter_width=size)
         peaks = builder.emit(pool, [image], (1, count, 1, 1), x.q, helper=True)
         return builder.reshape(peaks, (*rows, 1))
 
-    def _reduce(self, operator: Operator, x: graph.Tensor, q: Quantization | None) -> graph.Tensor:
+    def _reduce(self, operator: Operator, x: graph.Tensor, q: QuantParams | None) -> graph.Tensor:
         inputs = [x, self.builder.indices("axes", [len(x.shape) - 1])]
         return self.builder.emit(operator, inputs, (*x.shape[:-1], 1), q, helper=True)
 
-    def rough_rsqrt(self, x: graph.Tensor, floor: float, reach: float) -> graph.Tensor:
+    def rough_rsqrt(self, x: graph.Tensor, floor: float, max_abs: float) -> graph.Tensor:
         """Of `x + floor`, to within a few percent."""
-        shifted = self.plus(x, floor, reach + floor)
+        shifted = self.plus(x, floor, max_abs + floor)
         return self.emit(ops.Rsqrt(), math.sqrt(_HEADROOM / floor), shifted)
 
 
-def _normalize_integers(e: _Emitter, x: graph.Tensor, reach: float, eps: float) -> graph.Tensor:
+def _normalize_integers(e: _Emitter, x: graph.Tensor, max_abs: float, eps: float) -> graph.Tensor:
     """Squares of int16 would lose every row that is far quieter than the loudest.
 
     So each row is first scaled to a peak near 1. That gain may be rough, as the norm undoes it.
     """
-    floor, root_size = max(reach * _FIRST_KNOT, math.sqrt(eps)), math.sqrt(x.shape[-1])
-    root = e.rough_rsqrt(e.peak(x), floor, reach)
+    floor, root_size = max(max_abs * _FIRST_KNOT, math.sqrt(eps)), math.sqrt(x.shape[-1])
+    root = e.rough_rsqrt(e.peak(x), floor, max_abs)
     gain = e.times(root, root, _HEADROOM / floor)
     x, most = e.times(x, gain, _HEADROOM), _HEADROOM**2
     variance = e.mean(e.times(x, x, most), most)
@@ -133,13 +146,13 @@ def _normalize_integers(e: _Emitter, x: graph.Tensor, reach: float, eps: float) 
     first = e.rough_rsqrt(variance, most * _FIRST_KNOT, most)
     rest = e.times(e.times(variance, first, most), first, most)
     inverse = e.times(first, e.emit(ops.Rsqrt(), 12, rest), 2 * max(root_size, 16))
-    return e.times(x, inverse, min(root_size, reach / math.sqrt(eps or 1e-30)))
+    return e.times(x, inverse, min(root_size, max_abs / math.sqrt(eps or 1e-30)))
 
 
 LAYER_NORM, RMS_NORM = LayerNorm("layer_norm", True), LayerNorm("rms_norm", False)
 
 
-@spelled(F.layer_norm, torch.layer_norm)
+@register_op(F.layer_norm, torch.layer_norm)
 def _layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -148,10 +161,10 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Call:
-    return Call(LAYER_NORM, (input,), (len(normalized_shape), eps), (weight, bias))
+    return Call(LAYER_NORM, (input,), LayerNormSettings(len(normalized_shape), eps), (weight, bias))
 
 
-@spelled(F.rms_norm, torch.rms_norm)
+@register_op(F.rms_norm, torch.rms_norm)
 def _rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -159,4 +172,4 @@ def _rms_norm(
     eps: float | None = None,
 ) -> Call:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return Call(RMS_NORM, (input,), (len(normalized_shape), eps), (weight, None))
+    return Call(RMS_NORM, (input,), LayerNormSettings(len(normalized_shape), eps), (weight, None))

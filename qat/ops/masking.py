@@ -10,25 +10,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import Format, Quantization
-from qat.ops.arithmetic import ADD
-from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, primitive, spelled
-from qat.ops.constants import lower_constant
+from qat.core.constants import lower_constant
+from qat.core.masks import Choice, compact
+from qat.core.op import (
+    BLOCKING,
+    Call,
+    Lowering,
+    Op,
+    ScaleRule,
+    UnsupportedOp,
+)
+from qat.core.registry import primitive, register_op
+from qat.numerics.scales import QScheme, QuantParams
+from qat.ops.broadcasting import least_sum_scale, lower_broadcast
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 
-# An added or filled-in value at or below this is meant as minus infinity.
-BLOCKING = -1e4
 _MARGIN = 7  # all blocked entries together get at most e**-7 of the sum
-
-
-class Choice(NamedTuple):
-    """A mask that the file computes: one of two constants, by a tensor of truth values."""
-
-    condition: graph.Tensor
-    if_true: Tensor
-    if_false: Tensor
 
 
 def split_mask(mask: Tensor, true_blocks: bool) -> tuple[Tensor, Tensor | None]:
@@ -38,38 +37,34 @@ def split_mask(mask: Tensor, true_blocks: bool) -> tuple[Tensor, Tensor | None]:
     return mask <= BLOCKING, mask.masked_fill(mask <= BLOCKING, 0)
 
 
-def compact(x: Tensor) -> Tensor:
-    """The least tensor that broadcasts to `x`."""
-    for axis in range(x.dim()):
-        x = first if (x == (first := x.narrow(axis, 0, 1))).all() else x
-    return x
+class MaskSettings(NamedTuple):
+    true_blocks: bool  # or else True allows. A float mask is added.
+    mask: Any  # a tensor, or at export a `Choice`
 
 
 class Mask(Op):
-    """`extra` is the mask. The setting says whether True blocks or allows; floats are added."""
-
     rule = ScaleRule.SAME
+    dynamic_settings = ("mask",)
     rounds = absorbs_clamp = False
+    is_mask = takes_masked_scores = True
 
-    def compute(self, call: Call) -> Tensor:
-        x, (blocked, bias) = call.operands[0], split_mask(call.extra, *call.settings)
-        x = x if bias is None else x + bias.to(x.dtype)
+    def compute(self, call: Call[MaskSettings]) -> Tensor:
+        blocked, bias = split_mask(call.settings.mask, call.settings.true_blocks)
+        x = call.operands[0] if bias is None else call.operands[0] + bias.to(call.operands[0].dtype)
         return x.masked_fill(blocked, torch.finfo(x.dtype).min)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,), mask, rank = job.operands, job.extra, len(job.operands[0].shape)
+    def lower(self, builder: Builder, job: Lowering[MaskSettings]) -> Value:
+        (x,), (true_blocks, mask), rank = job.operands, job.settings, len(job.operands[0].shape)
         cases = mask[1:] if isinstance(mask, Choice) else [mask]
-        parts = [split_mask(case.detach().cpu(), *job.layer.settings) for case in cases]
+        parts = [split_mask(case.detach().cpu(), true_blocks) for case in cases]
         biases = [compact(bias) for _, bias in parts if bias is not None and bias.any()]
         if biases and len(cases) > 1:
-            raise Uncovered("a mask that comes from an argument and also adds a bias")
+            raise UnsupportedOp("a mask that comes from an argument and also adds a bias")
         q = x.quantization and _extended(x.tensor.q, biases, x.shape[-1])
         if biases:
-            operands = [x, lower_constant(builder, biases[0], job.layer)]
-            x = ADD.lower(
-                builder,
-                job._replace(layer=job.layer._replace(settings=()), operands=operands, output=q),
-            )
+            bias = lower_constant(builder, biases[0], job.spec.constant_bits)
+            total = q and q.widened_to(least_sum_scale(x.tensor.q, bias.tensor.q))
+            x = lower_broadcast(builder, ops.Add(), [x, bias], total, job.spec.activation_range)
         scores = builder.arrange(builder.convert(x, q))
 
         def bound(blocked: Tensor) -> graph.Tensor:
@@ -91,12 +86,14 @@ class Mask(Op):
         return Value.stored(builder.emit(ops.Minimum(), [scores, bounds[0]], shape, q))
 
 
-def _extended(q: Quantization, biases: list[Tensor], count: int) -> Quantization:
-    scale, lowest, highest = q.grid
+def _extended(q: QuantParams, biases: list[Tensor], count: int) -> QuantParams:
+    scale, lowest, highest = q.row
     least, greatest = map(float, biases[0].aminmax()) if biases else (0, 0)
     ends = scale * lowest + least - _MARGIN - math.log(count), scale * highest + greatest
-    return Quantization.from_grid(
-        Format.plain(q.bits).grid(*torch.tensor(ends, dtype=torch.float32, device="cpu")).tolist()
+    return QuantParams.from_row(
+        QScheme.plain(q.bits)
+        .qparams(*torch.tensor(ends, dtype=torch.float32, device="cpu"))
+        .tolist()
     )
 
 
@@ -105,12 +102,12 @@ MASK = Mask("mask")
 
 @primitive
 def masked(scores: Tensor, mask: Tensor, true_blocks: bool) -> Call:
-    return Call(MASK, (scores,), (true_blocks,), extra=mask)
+    return Call(MASK, (scores,), MaskSettings(true_blocks, mask))
 
 
-@spelled(torch.masked_fill, Tensor.masked_fill, inplace=(Tensor.masked_fill_,))
+@register_op(torch.masked_fill, Tensor.masked_fill, inplace=(Tensor.masked_fill_,))
 def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Call:
     # A value that is a tensor is read, which waits for the device unless it lies on the CPU.
     if not input.is_floating_point() or not value <= BLOCKING:
-        raise Uncovered(f"with a value above {BLOCKING:g}")
-    return Call(MASK, (input,), (True,), extra=mask)
+        raise UnsupportedOp(f"with a value above {BLOCKING:g}")
+    return Call(MASK, (input,), MaskSettings(True, mask))

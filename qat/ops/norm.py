@@ -1,32 +1,65 @@
 """Batch norm: folded into the weights before it, or else a depthwise convolution of one tap."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import Call, Lowering, Op, spelled
-from qat.ops.weight_rounding import layer_constants
+from qat.core.op import (
+    Call,
+    FusedOpSpec,
+    Lowering,
+    Op,
+    UnsupportedOp,
+)
+from qat.core.registry import register_op
+from qat.kernels.fake_quant import UNBOUNDED
+from qat.ops.folding import layer_constants
+from qat.ops.weighted import Weighted
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value, channels_last_order, permuted
+from qat.tflite.layout import Shape, Value, channels_last_order, permuted
 from qat.tflite.ops import DepthwiseConv2d
 
 
+class BatchNormSettings(NamedTuple):
+    eps: float
+    training: bool
+    momentum: float
+
+
 class BatchNorm(Op):
-    """Parameters are mean, variance, weight and bias; settings are eps, training and momentum."""
+    """Parameters are the running mean and variance, the weight and the bias."""
 
-    def site_settings(self, call: Call) -> tuple[Any, ...]:
-        return call.settings[:1]
+    dynamic_settings = "training", "momentum"
+    updates_statistics = True
 
-    def frozen(self, call: Call) -> Call:
-        """The same call on the running statistics, if it has any."""
+    def check_call(self, call: Call[BatchNormSettings], is_constant: Sequence[bool]) -> None:
+        if call.settings.training:
+            raise UnsupportedOp("batch_norm uses the batch's statistics even in eval mode")
+
+    def range_suffix(self, settings: BatchNormSettings) -> str:
+        return ""
+
+    def with_frozen_statistics(self, call: Call[BatchNormSettings]) -> Call:
         eps, training, momentum = call.settings
-        settings = eps, training and call.parameters[0] is None, momentum
+        settings = BatchNormSettings(eps, training and call.parameters[0] is None, momentum)
         return Call(self, call.operands, settings, call.parameters)
 
-    def compute(self, call: Call) -> Tensor:
+    def fuse_into(
+        self, producer: FusedOpSpec, settings: BatchNormSettings, produced: Shape, taken: Shape
+    ) -> FusedOpSpec | None:
+        folds = (
+            isinstance(producer.op, Weighted)
+            and (producer.norm_eps, producer.activation_range) == (None, UNBOUNDED)
+            and producer.op.channel_axis(len(produced)) == 1
+            and taken[:2] == produced[:2]
+        )
+        return producer._replace(norm_eps=settings.eps) if folds else None
+
+    def compute(self, call: Call[BatchNormSettings]) -> Tensor:
         mean, variance, weight, bias = call.parameters
         eps, training, momentum = call.settings
         if mean is None or variance is None:
@@ -42,11 +75,11 @@ class BatchNorm(Op):
             variance.copy_(new_variance.where(finite, variance))
         return result
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
+    def lower(self, builder: Builder, job: Lowering[BatchNormSettings]) -> Value:
         (x,), mean = job.operands, job.parameters[0]
         assert mean is not None
-        layer, ones = job.layer._replace(norm_eps=job.layer.settings[0]), torch.ones_like(mean)
-        folded = job._replace(layer=layer, parameters=[ones[:, None], None, *job.parameters])
+        spec, ones = job.spec._replace(norm_eps=job.settings.eps), torch.ones_like(mean)
+        folded = job._replace(spec=spec, parameters=[ones[:, None], None, *job.parameters])
         weights, bias, output = layer_constants(
             builder, folded, lambda w: w.reshape(1, 1, 1, -1), 3
         )
@@ -55,14 +88,16 @@ class BatchNorm(Op):
         shape = batch, math.prod(middle[:-1]), math.prod(middle[-1:]), channels
         image = x.reshaped((batch, channels, *shape[1:3]))
         inputs = [builder.arrange(image, channels_last_order(4)), weights, bias]
-        result = builder.emit_clamped(DepthwiseConv2d(), inputs, shape, output, job.layer.bounds)
+        result = builder.emit_clamped(
+            DepthwiseConv2d(), inputs, shape, output, job.spec.activation_range
+        )
         return Value.held(result, x.shape, order)
 
 
 BATCH_NORM = BatchNorm("batch_norm")
 
 
-@spelled(F.batch_norm)
+@register_op(F.batch_norm)
 def _functional(
     input: Tensor,
     running_mean: Tensor | None,
@@ -74,10 +109,10 @@ def _functional(
     eps: float = 1e-5,
 ) -> Call:
     parameters = running_mean, running_var, weight, bias
-    return Call(BATCH_NORM, (input,), (eps, training, momentum), parameters)
+    return Call(BATCH_NORM, (input,), BatchNormSettings(eps, training, momentum), parameters)
 
 
-@spelled(torch.batch_norm)
+@register_op(torch.batch_norm)
 def _native(
     input: Tensor,
     weight: Tensor | None,

@@ -1,32 +1,38 @@
 """Padding by a constant or by reflection. Negative amounts crop."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
+from qat.core.op import Call, Lowering, Op, ScaleRule, UnsupportedOp
+from qat.core.registry import register_op
 from qat.ops.indexing import select
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, cheapest_order
+from qat.torch_compat import functions
+
+
+class PadSettings(NamedTuple):
+    amounts: tuple[int, ...]  # last axis first
+    mode: str
+    value: float | None
 
 
 class Pad(Op):
-    """Settings are the amounts, last axis first, the mode and the value."""
-
     rule = ScaleRule.SAME
     rounds = absorbs_clamp = False
 
-    def adds_values(self, settings: tuple[object, ...]) -> bool:
-        return bool(settings[2])
+    def adds_values(self, settings: PadSettings) -> bool:
+        return bool(settings.value)
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[PadSettings]) -> Tensor:
         return F.pad(call.operands[0], *call.settings)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,), (amounts, mode, value) = job.operands, job.layer.settings
+    def lower(self, builder: Builder, job: Lowering[PadSettings]) -> Value:
+        (x,), (amounts, mode, value) = job.operands, job.settings
         pairs = [*zip(amounts[::2], amounts[1::2], strict=True), *[(0, 0)] * len(x.shape)]
         pairs = pairs[len(x.shape) - 1 :: -1]
         spans = [range(max(-a, 0), n + min(b, 0)) for n, (a, b) in zip(x.shape, pairs, strict=True)]
@@ -38,7 +44,7 @@ class Pad(Op):
         )
         if mode == "constant":
             return Value.stored(builder.pad(tensor, stored, value or 0), order)
-        if builder.target == "micro" and tensor.dtype == "int16":  # it has no such MIRROR_PAD
+        if not builder.target.has(ops.MirrorPad.code, tensor.dtype):
             for axis, pair in enumerate(stored):
                 tensor = _reflected(builder, tensor, axis, *pair)
             return Value.stored(tensor, order)
@@ -62,12 +68,12 @@ def _reflected(
 PAD = Pad("pad")
 
 
-@spelled(F.pad, torch._C._nn.pad)
+@register_op(F.pad, functions.pad)
 def _pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Call:
     if mode not in ("constant", "reflect") or (mode == "reflect" and min(pad) < 0):
-        raise Uncovered(f"with mode {mode!r} and these amounts")
+        raise UnsupportedOp(f"with mode {mode!r} and these amounts")
     if value is not None and not abs(value) < 1e30:
-        raise Uncovered("with an infinite value")
-    return Call(PAD, (input,), (tuple(pad), mode, value or None))
+        raise UnsupportedOp("with an infinite value")
+    return Call(PAD, (input,), PadSettings(tuple(pad), mode, value or None))

@@ -1,56 +1,79 @@
 """Functions of one element whose output range is observed."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.numerics.scales import INT8_MAX, INT8_MIN, INT8_STEPS, Quantization, shift_safe_scale
-from qat.ops.activations import HARD_SIGMOID, SIGMOID, off_special_scales
+from qat.core.constants import lower_constant
+from qat.core.op import (
+    Call,
+    FakeQuantizer,
+    FusedOpSpec,
+    Lowering,
+    Op,
+    UnsupportedOp,
+)
+from qat.core.registry import register_op
+from qat.numerics.scales import INT8_MAX, INT8_MIN, INT8_STEPS, QuantParams, shift_safe_scale
+from qat.ops.activations import HARD_SIGMOID, SIGMOID, within_kernel_range
 from qat.ops.arithmetic import MUL
-from qat.ops.base import LITERT, Call, Lowering, Op, Uncovered, spelled
-from qat.ops.constants import lower_constant
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
 from qat.tflite.ops.pointwise import FLOAT_ONLY, Tabulated
+from qat.tflite.target import Kernel
 
-_INT16_TARGETS = {
-    **dict.fromkeys(("abs", "rsqrt", "hardswish", "silu", "leaky_relu"), Op.targets),
-    "gelu": LITERT,
-}
+
+class GeluSettings(NamedTuple):
+    approximate: bool
+
+
+class LeakyReluSettings(NamedTuple):
+    negative_slope: float
+
+
+class PowerSettings(NamedTuple):
+    exponent: float
 
 
 class Pointwise(Op):
-    """The settings are the function's other arguments, and the operator's options."""
+    """Any settings are the function's other arguments, and also the operator's options."""
 
     absorbs_clamp = False
     saves_operands = is_elementwise = True
 
     def __init__(
-        self, name: str, function: Callable[..., Tensor], operator: Callable[..., Operator] | None
+        self,
+        name: str,
+        function: Callable[..., Tensor],
+        operator: type[Operator] | None,
+        activation_bits: tuple[int, ...],
     ) -> None:
         super().__init__(name)
-        self.int16_targets = _INT16_TARGETS.get(name, ())
-        self.function, self.operator = function, operator
+        self.function, self.operator, self.activation_bits = function, operator, activation_bits
 
     def compute(self, call: Call) -> Tensor:
-        return self.function(call.operands[0], *call.settings)
+        return self.function(call.operands[0], *(call.settings or ()))
+
+    def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
+        has_table = spec.dtype == "int8"
+        return [Kernel(self.operator.code, spec.dtype)] if self.operator and not has_table else []
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
         (x,) = job.operands
-        return x.held_in(self.emit(builder, x.tensor, job.output, *job.layer.settings))
+        return x.held_in(self.emit(builder, x.tensor, job.output, *(job.settings or ())))
 
     def emit(
-        self, builder: Builder, x: graph.Tensor, output: Quantization | None, *settings: Any
+        self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
     ) -> graph.Tensor:
         assert self.operator is not None
         operator = self.operator(*settings)
-        if output and isinstance(operator, Tabulated) and builder.target == "micro":
+        if output and output.bits == 8 and not builder.target.has(operator.code, "int8"):
             return look_up(builder, x, output, lambda real: self.function(real, *settings))
         if output and isinstance(operator, ops.HardSwish):
             if output.bits == 16:  # the kernel is for int8 alone
@@ -59,12 +82,12 @@ class Pointwise(Op):
                 return builder.emit(ops.Mul(), [x, gate], x.shape, output)
             output = output.widened_to(x.q.scale / 127)
         elif output and not isinstance(operator, Tabulated):
-            output = output.widened_to(shift_safe_scale(x.q.reach, x.q.scale))
+            output = output.widened_to(shift_safe_scale(x.q.max_abs, x.q.scale))
         return builder.emit(operator, [x], x.shape, output)
 
 
 def look_up(
-    builder: Builder, x: graph.Tensor, output: Quantization, function: Callable[[Tensor], Tensor]
+    builder: Builder, x: graph.Tensor, output: QuantParams, function: Callable[[Tensor], Tensor]
 ) -> graph.Tensor:
     """Any function of an int8 tensor, as rows of a table. It is rounded once, on every runtime."""
     real = x.q.dequantize(torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu")).double()
@@ -77,13 +100,26 @@ def look_up(
     return builder.emit(ops.Gather(), [table, rows], rows.shape, output)
 
 
-class Root(Pointwise):
-    """A power whose value or slope is infinite at zero."""
+def moved_off_zero(call: Call, quantizer: FakeQuantizer, share: float) -> Call:
+    """The call with the zeros of its last operand raised by `share` of a step."""
+    *others, x = call.operands
+    if (qparams := quantizer.input_qparams(len(others))) is None:
+        return call
+    nudge = qparams[0].to(x.device) * share
+    return call._replace(operands=(*others, x + (nudge * (x == 0)).to(x.dtype)))
 
-    is_singular = True
 
+class Singular(Pointwise):
+    """Its value or slope is infinite at zero, where rounding puts many small inputs."""
+
+    def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
+        # A square root is finite at zero, so its input need hardly move.
+        return moved_off_zero(call, quantizer, 2**-10 if self.function is torch.sqrt else 0.5)
+
+
+class Root(Singular):
     def emit(
-        self, builder: Builder, x: graph.Tensor, output: Quantization | None, *settings: Any
+        self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
     ) -> graph.Tensor:
         if self.operator is ops.Rsqrt:
             return builder.emit(ops.Rsqrt(), [builder.clamp(x, (0, math.inf))], x.shape, output)
@@ -98,23 +134,19 @@ class Root(Pointwise):
 
 class Silu(Pointwise):
     def emit(
-        self, builder: Builder, x: graph.Tensor, output: Quantization | None, *settings: Any
+        self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
     ) -> graph.Tensor:
-        inputs, unit = [off_special_scales(builder, x)], output and SIGMOID.fixed_at(output.bits)
+        inputs, unit = [within_kernel_range(builder, x)], output and SIGMOID.fixed_at(output.bits)
         gate = builder.emit(ops.Logistic(), inputs, x.shape, unit, helper=True)
         output = output and output.widened_to(MUL.least_scale(x.q, gate.q))
         return builder.emit(ops.Mul(), [x, gate], x.shape, output)
 
 
-class InFloat(Pointwise):
-    has_integer_form = False
-
-
-class Softplus(InFloat):
+class Softplus(Pointwise):
     """Or Mish, which is built on it."""
 
     def emit(
-        self, builder: Builder, x: graph.Tensor, output: Quantization | None, *settings: Any
+        self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
     ) -> graph.Tensor:
         def emit(operator: Operator, *inputs: graph.Tensor) -> graph.Tensor:
             return builder.emit(operator, inputs, x.shape, None, helper=True)
@@ -130,11 +162,9 @@ class Softplus(InFloat):
         )
 
 
-class Power(InFloat):
-    targets = LITERT
-
+class Power(Pointwise):
     def emit(
-        self, builder: Builder, x: graph.Tensor, output: Quantization | None, *settings: Any
+        self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
     ) -> graph.Tensor:
         inputs = [x, builder.scalar("exponent", settings[0], None)]
         return builder.emit(FLOAT_ONLY["POW"](), inputs, x.shape, None)
@@ -144,19 +174,19 @@ class Prelu(Op):
     """The parameter holds one slope, or one for each channel."""
 
     absorbs_clamp = False
-    int16_targets = ()
+    activation_bits = (8,)
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[None]) -> Tensor:
         assert call.parameters[0] is not None
         return F.prelu(call.operands[0], call.parameters[0])
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
+    def lower(self, builder: Builder, job: Lowering[None]) -> Value:
         (x,), (weight,) = job.operands, job.parameters
         assert weight is not None
         order = x.nearest_order()
         source = builder.arrange(x, order)
         shape = [weight.numel() if axis == 1 else 1 for axis in order]
-        slopes = lower_constant(builder, weight.reshape(shape), job.layer).tensor
+        slopes = lower_constant(builder, weight.reshape(shape), job.spec.constant_bits).tensor
         output = job.output and job.output.widened_to(
             shift_safe_scale(INT8_STEPS**2, source.q.scale * max(slopes.q.scale, 1 / INT8_STEPS))
         )
@@ -171,7 +201,7 @@ def _gelu(x: Tensor, approximate: bool) -> Tensor:
 
 def _plain(op: Op) -> Callable[..., Call]:
     def parse(input: Tensor, inplace: bool = False) -> Call:
-        return Call(op, (input,), (), (), inplace)
+        return Call(op, (input,), None, (), inplace)
 
     return parse
 
@@ -186,72 +216,78 @@ def _named(op: Pointwise, *functions: Any) -> Pointwise:
         ]
         for end in ("", "_")
     }
-    spelled(*found[""], *functions, inplace=found["_"])(_plain(op))
+    register_op(*found[""], *functions, inplace=found["_"])(_plain(op))
     return op
 
 
-_named(Pointwise("abs", torch.abs, ops.Abs), Tensor.__abs__)
-SQRT = _named(Root("sqrt", torch.sqrt, FLOAT_ONLY["SQRT"]))
-RSQRT = _named(Root("rsqrt", torch.rsqrt, ops.Rsqrt))
-RECIPROCAL = _named(Root("reciprocal", torch.reciprocal, None))
-_named(Pointwise("exp", torch.exp, ops.Exp))
-_named(Pointwise("log", torch.log, ops.Log)).is_singular = True
-_named(Pointwise("hardswish", F.hardswish, ops.HardSwish), F.hardswish)
-_named(Silu("silu", F.silu, None), F.silu)
+_BOTH, _INT8, _FLOAT = (8, 16), (8,), ()
+_named(Pointwise("abs", torch.abs, ops.Abs, _BOTH), Tensor.__abs__)
+SQRT = _named(Root("sqrt", torch.sqrt, FLOAT_ONLY["SQRT"], _INT8))
+RSQRT = _named(Root("rsqrt", torch.rsqrt, ops.Rsqrt, _BOTH))
+RECIPROCAL = _named(Root("reciprocal", torch.reciprocal, None, _INT8))
+_named(Pointwise("exp", torch.exp, ops.Exp, _INT8))
+_named(Singular("log", torch.log, ops.Log, _INT8))
+_named(Pointwise("hardswish", F.hardswish, ops.HardSwish, _BOTH), F.hardswish)
+_named(Silu("silu", F.silu, None, _BOTH), F.silu)
 for _name in "sin", "cos", "floor", "ceil", "round":
-    _named(InFloat(_name, getattr(torch, _name), FLOAT_ONLY[_name.upper()]))
-_named(Softplus("mish", F.mish, None), F.mish)
-SOFTPLUS, POWER = Softplus("softplus", F.softplus, None), Power("pow", torch.pow, None)
-ELU, GELU = Pointwise("elu", F.elu, ops.Elu), Pointwise("gelu", _gelu, ops.Gelu)
-LEAKY_RELU, PRELU = Pointwise("leaky_relu", F.leaky_relu, ops.LeakyRelu), Prelu("prelu")
+    _named(Pointwise(_name, getattr(torch, _name), FLOAT_ONLY[_name.upper()], _FLOAT))
+_named(Softplus("mish", F.mish, None, _FLOAT), F.mish)
+SOFTPLUS = Softplus("softplus", F.softplus, None, _FLOAT)
+POWER = Power("pow", torch.pow, FLOAT_ONLY["POW"], _FLOAT)
+ELU, GELU = Pointwise("elu", F.elu, ops.Elu, _INT8), Pointwise("gelu", _gelu, ops.Gelu, _BOTH)
+LEAKY_RELU, PRELU = Pointwise("leaky_relu", F.leaky_relu, ops.LeakyRelu, _BOTH), Prelu("prelu")
 
 
-@spelled(F.softplus)
+@register_op(F.softplus)
 def _softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Call:
     if beta != 1 or threshold < 20:
-        raise Uncovered("with beta or a lower threshold")
-    return Call(SOFTPLUS, (input,))
+        raise UnsupportedOp("with beta or a lower threshold")
+    return Call(SOFTPLUS, (input,), None)
 
 
-@spelled(F.elu, inplace=(F.elu_,))
+@register_op(F.elu, inplace=(F.elu_,))
 def _elu(input: Tensor, alpha: float = 1, inplace: bool = False) -> Call:
     if alpha != 1:
-        raise Uncovered("with alpha")
-    return Call(ELU, (input,), (), (), inplace)
+        raise UnsupportedOp("with alpha")
+    return Call(ELU, (input,), None, (), inplace)
 
 
-@spelled(F.gelu)
+@register_op(F.gelu)
 def _parse_gelu(input: Tensor, approximate: str = "none") -> Call:
-    return Call(GELU, (input,), (approximate == "tanh",))
+    return Call(GELU, (input,), GeluSettings(approximate == "tanh"))
 
 
-@spelled(F.leaky_relu, inplace=(F.leaky_relu_,))
+@register_op(F.leaky_relu, inplace=(F.leaky_relu_,))
 def _leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Call:
     if not 0 <= negative_slope <= 1:
-        raise Uncovered("with a slope outside 0 to 1")
-    return Call(LEAKY_RELU, (input,), (float(negative_slope),), (), inplace)
+        raise UnsupportedOp("with a slope outside 0 to 1")
+    return Call(LEAKY_RELU, (input,), LeakyReluSettings(float(negative_slope)), (), inplace)
 
 
-@spelled(F.prelu, Tensor.prelu)
+@register_op(F.prelu, Tensor.prelu)
 def _prelu(input: Tensor, weight: Tensor) -> Call:
-    return Call(PRELU, (input,), (), (weight,))
+    return Call(PRELU, (input,), None, (weight,))
 
 
-@spelled(torch.square, Tensor.square, inplace=(torch.square_, Tensor.square_))
+@register_op(torch.square, Tensor.square, inplace=(torch.square_, Tensor.square_))
 def _square(input: Tensor) -> Call:
-    return Call(MUL, (input, input))
+    return Call(MUL, (input, input), None)
 
 
-@spelled(torch.neg, torch.negative, Tensor.neg, Tensor.__neg__, inplace=(torch.neg_, Tensor.neg_))
+@register_op(
+    torch.neg, torch.negative, Tensor.neg, Tensor.__neg__, inplace=(torch.neg_, Tensor.neg_)
+)
 def _neg(input: Tensor) -> Call:
     return MUL.parse(input, -1)
 
 
-@spelled(torch.pow, Tensor.pow, Tensor.__pow__, inplace=(Tensor.pow_, Tensor.__ipow__))
+@register_op(torch.pow, Tensor.pow, Tensor.__pow__, inplace=(Tensor.pow_, Tensor.__ipow__))
 def _pow(input: Tensor, exponent: float) -> Call:
     if isinstance(exponent, Tensor) or not isinstance(input, Tensor):
-        raise Uncovered("with a tensor as the exponent")
+        raise UnsupportedOp("with a tensor as the exponent")
     roots = {0.5: SQRT, -0.5: RSQRT, -1: RECIPROCAL}
     if exponent in roots:
-        return Call(roots[exponent], (input,))
-    return _square(input) if exponent == 2 else Call(POWER, (input,), (float(exponent),))
+        return Call(roots[exponent], (input,), None)
+    return (
+        _square(input) if exponent == 2 else Call(POWER, (input,), PowerSettings(float(exponent)))
+    )

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, per_axis, spelled
+from qat.core.op import (
+    Call,
+    Lowering,
+    Op,
+    ScaleRule,
+    UnsupportedOp,
+)
+from qat.core.registry import per_axis, register_op
 from qat.ops.reductions import MEAN
 from qat.ops.spatial import Slide, builtin_padding, from_nhwc, padded, to_nhwc, two_axes
 from qat.tflite import graph
@@ -25,11 +32,8 @@ class Pool(Op):
 
     def __init__(self, name: str, rank: int, averages: bool) -> None:
         super().__init__(name)
-        self.rank = rank
+        self.rank = self.spatial_rank = rank
         self.averages = self.rounds = averages
-
-    def compute(self, call: Call) -> Tensor:
-        return getattr(F, self.name)(call.operands[0], *call.settings)
 
     def emit(
         self,
@@ -79,13 +83,27 @@ def _even_runs(windows: list[Window]) -> list[tuple[int, Slide]]:
     return runs
 
 
-class SlidingPool(Pool):
-    """Settings are the arguments of the function in `torch.nn.functional`, in its order."""
+class PoolSettings(NamedTuple):
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    ceil_mode: bool
+    count_include_pad: bool
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (source,), bounds = job.operands, job.layer.bounds
-        kernel, stride, padding, *flags = job.layer.settings
-        ceil_mode, counts_padding = flags if self.averages else (flags[1], False)
+
+class AdaptivePoolSettings(NamedTuple):
+    output_size: tuple[int, ...]  # in which None keeps an axis
+
+
+class SlidingPool(Pool):
+    def compute(self, call: Call[PoolSettings]) -> Tensor:
+        kernel, stride, padding, ceil_mode, counts_padding = call.settings
+        options = (ceil_mode, counts_padding) if self.averages else (1, ceil_mode)
+        return getattr(F, self.name)(call.operands[0], kernel, stride, padding, *options)
+
+    def lower(self, builder: Builder, job: Lowering[PoolSettings]) -> Value:
+        (source,), bounds = job.operands, job.spec.activation_range
+        kernel, stride, padding, ceil_mode, counts_padding = job.settings
         x = to_nhwc(builder, source, self.rank)
         axes = x.shape[1:3], two_axes(kernel, 1), two_axes(stride, 1), two_axes(padding, 0)
         slides = [_slide(*axis, ceil_mode=ceil_mode) for axis in zip(*axes, strict=True)]
@@ -100,10 +118,9 @@ class SlidingPool(Pool):
             result = self.emit(builder, x, slides, mode, bounds)
         return from_nhwc(result, source, self.rank)
 
-    def _window(self, kernel_size: Any, stride: Any, padding: Any) -> list[tuple[int, ...]]:
-        return [
-            per_axis(value, self.rank) for value in (kernel_size, stride or kernel_size, padding)
-        ]
+    def _call(self, input: Tensor, size: Any, stride: Any, padding: Any, *flags: bool) -> Call:
+        size, stride, padding = (per_axis(x, self.rank) for x in (size, stride or size, padding))
+        return Call(self, (input,), PoolSettings(size, stride, padding, *flags))
 
     def parse_max(
         self,
@@ -116,8 +133,8 @@ class SlidingPool(Pool):
         return_indices: bool = False,
     ) -> Call:
         if return_indices or per_axis(dilation, self.rank) != (1,) * self.rank:
-            raise Uncovered("with dilation or return_indices")
-        return Call(self, (input,), (*self._window(kernel_size, stride, padding), 1, ceil_mode))
+            raise UnsupportedOp("with dilation or return_indices")
+        return self._call(input, kernel_size, stride, padding, ceil_mode, False)
 
     def parse_average(
         self,
@@ -130,9 +147,8 @@ class SlidingPool(Pool):
         divisor_override: int | None = None,
     ) -> Call:
         if divisor_override is not None:
-            raise Uncovered("with divisor_override")
-        window = self._window(kernel_size, stride, padding)
-        return Call(self, (input,), (*window, ceil_mode, count_include_pad))
+            raise UnsupportedOp("with divisor_override")
+        return self._call(input, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
 def _slide(size: int, extent: int, stride: int, before: int, ceil_mode: bool) -> Slide:
@@ -147,32 +163,35 @@ def _clipped_windows(slide: Slide) -> list[Window]:
 
 
 class AdaptivePool(Pool):
-    """The setting is the output size, in which None keeps an axis."""
+    def compute(self, call: Call[AdaptivePoolSettings]) -> Tensor:
+        return getattr(F, self.name)(call.operands[0], call.settings.output_size)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (source,), (wanted,) = job.operands, job.layer.settings
+    def lower(self, builder: Builder, job: Lowering[AdaptivePoolSettings]) -> Value:
+        (source,), (wanted,) = job.operands, job.settings
         x = to_nhwc(builder, source, self.rank)
         windows = []
         for size, count in zip(x.shape[1:3], two_axes(wanted, 1), strict=True):
             count = count or size
             windows.append([(i * size // count, -(-(i + 1) * size // count)) for i in range(count)])
-        return from_nhwc(self.emit_tiles(builder, x, windows, job.layer.bounds), source, self.rank)
+        return from_nhwc(
+            self.emit_tiles(builder, x, windows, job.spec.activation_range), source, self.rank
+        )
 
     def parse(self, input: Tensor, output_size: Any, return_indices: bool = False) -> Call:
         if return_indices:
-            raise Uncovered("with return_indices")
+            raise UnsupportedOp("with return_indices")
         sizes = per_axis(output_size, self.rank)
         if self.averages and sizes == (1,) * self.rank:
             # A global average is far narrower than its input, and MEAN can have its own range.
             return MEAN.parse(input, tuple(range(-self.rank, 0)), keepdim=True)
-        return Call(self, (input,), (sizes,))
+        return Call(self, (input,), AdaptivePoolSettings(sizes))
 
 
-spelled(F.max_pool1d, torch.max_pool1d)(SlidingPool("max_pool1d", 1, False).parse_max)
-spelled(F.max_pool2d, torch.max_pool2d)(SlidingPool("max_pool2d", 2, False).parse_max)
-spelled(F.avg_pool1d)(SlidingPool("avg_pool1d", 1, True).parse_average)
-spelled(F.avg_pool2d)(SlidingPool("avg_pool2d", 2, True).parse_average)
-spelled(F.adaptive_max_pool1d)(AdaptivePool("adaptive_max_pool1d", 1, False).parse)
-spelled(F.adaptive_max_pool2d)(AdaptivePool("adaptive_max_pool2d", 2, False).parse)
-spelled(F.adaptive_avg_pool1d)(AdaptivePool("adaptive_avg_pool1d", 1, True).parse)
-spelled(F.adaptive_avg_pool2d)(AdaptivePool("adaptive_avg_pool2d", 2, True).parse)
+register_op(F.max_pool1d, torch.max_pool1d)(SlidingPool("max_pool1d", 1, False).parse_max)
+register_op(F.max_pool2d, torch.max_pool2d)(SlidingPool("max_pool2d", 2, False).parse_max)
+register_op(F.avg_pool1d)(SlidingPool("avg_pool1d", 1, True).parse_average)
+register_op(F.avg_pool2d)(SlidingPool("avg_pool2d", 2, True).parse_average)
+register_op(F.adaptive_max_pool1d)(AdaptivePool("adaptive_max_pool1d", 1, False).parse)
+register_op(F.adaptive_max_pool2d)(AdaptivePool("adaptive_max_pool2d", 2, False).parse)
+register_op(F.adaptive_avg_pool1d)(AdaptivePool("adaptive_avg_pool1d", 1, True).parse)
+register_op(F.adaptive_avg_pool2d)(AdaptivePool("adaptive_avg_pool2d", 2, True).parse)

@@ -1,44 +1,62 @@
 """Nearest and bilinear resizing, and pixel shuffle."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import (
-    LITERT,
+from qat.core.op import (
     Call,
+    FusedOpSpec,
     Lowering,
     Movement,
     Op,
     ScaleRule,
-    Uncovered,
-    per_axis,
-    spelled,
+    UnsupportedOp,
 )
+from qat.core.registry import per_axis, register_op
 from qat.ops.spatial import from_nhwc, to_nhwc, two_axes
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
+from qat.tflite.target import Kernel
 
 _LINEAR_MODES = "linear", "bilinear"
 
 
-class Resize(Op):
-    """Settings are the arguments of `interpolate`, in its order."""
+class ResizeSettings(NamedTuple):
+    """The arguments of `interpolate`, in its order."""
 
+    size: tuple[int, ...] | None
+    scale_factor: tuple[float, ...] | None
+    mode: str
+    align_corners: bool | None
+    recompute_scale_factor: bool | None
+
+
+class ShuffleSettings(NamedTuple):
+    factor: int
+
+
+class Resize(Op):
     rule = ScaleRule.SAME
     absorbs_clamp = False
-    int16_targets = LITERT
 
-    def compute(self, call: Call) -> Tensor:
+    def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
+        is_linear = spec.settings is not None and spec.settings.mode in _LINEAR_MODES
+        return [Kernel((ops.ResizeBilinear if is_linear else ops.ResizeNearest).code, spec.dtype)]
+
+    def compute(self, call: Call[ResizeSettings]) -> Tensor:
         return F.interpolate(call.operands[0], *call.settings)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (source,), (size, factors, mode, corners, _) = job.operands, job.layer.settings
+    def lower(self, builder: Builder, job: Lowering[ResizeSettings]) -> Value:
+        (source,), (size, factors, mode, corners, _) = job.operands, job.settings
         rank = len(source.shape) - 2
-        size = size or [int(n * f) for n, f in zip(source.shape[2:], factors, strict=True)]
+        size = size or tuple(
+            int(n * f) for n, f in zip(source.shape[2:], factors or (), strict=True)
+        )
         operator = (
             ops.ResizeBilinear(half_pixel_centers=not corners, align_corners=bool(corners))
             if mode in _LINEAR_MODES
@@ -50,15 +68,15 @@ class Resize(Op):
 
 
 class Shuffle(Movement):
-    """The setting is the factor. PyTorch and the runtime order a block's channels differently."""
+    """PyTorch and the runtime order a block's channels differently."""
 
-    int16_targets = ()
+    activation_bits = (8,)
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[ShuffleSettings]) -> Tensor:
         return getattr(F, self.name)(call.operands[0], *call.settings)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (source,), (factor,) = job.operands, job.layer.settings
+    def lower(self, builder: Builder, job: Lowering[ShuffleSettings]) -> Value:
+        (source,), (factor,) = job.operands, job.settings
         x, block = to_nhwc(builder, source, 2), factor**2
         batch, height, width, depth = x.shape
         if self.name == "pixel_shuffle":
@@ -72,7 +90,7 @@ class Shuffle(Movement):
         return from_nhwc(result, source, 2)
 
     def parse(self, input: Tensor, *args: int, **kwargs: int) -> Call:
-        return Call(self, (input,), (*args, *kwargs.values()))
+        return Call(self, (input,), ShuffleSettings(*args, *kwargs.values()))
 
 
 def _regrouped(builder: Builder, x: graph.Tensor, group: int) -> graph.Tensor:
@@ -82,11 +100,11 @@ def _regrouped(builder: Builder, x: graph.Tensor, group: int) -> graph.Tensor:
 
 
 RESIZE = Resize("interpolate")
-spelled(torch.pixel_shuffle)(Shuffle("pixel_shuffle").parse)
-spelled(torch.pixel_unshuffle)(Shuffle("pixel_unshuffle").parse)
+register_op(torch.pixel_shuffle)(Shuffle("pixel_shuffle").parse)
+register_op(torch.pixel_unshuffle)(Shuffle("pixel_unshuffle").parse)
 
 
-@spelled(F.interpolate)
+@register_op(F.interpolate)
 def _interpolate(
     input: Tensor,
     size: Any = None,
@@ -98,12 +116,13 @@ def _interpolate(
 ) -> Call:
     rank = input.dim() - 2
     if rank > 2 or antialias or mode not in ("nearest", "nearest-exact", *_LINEAR_MODES):
-        raise Uncovered(f"with mode {mode!r}, antialias or three axes")
+        raise UnsupportedOp(f"with mode {mode!r}, antialias or three axes")
     size, factors = (None if x is None else per_axis(x, rank) for x in (size, scale_factor))
     # The runtime takes its ratio from the two sizes.
     is_whole = all(
         n * f == int(n * f) for n, f in zip(input.shape[2:], factors or (), strict=False)
     )
     if not (is_whole or recompute_scale_factor or align_corners):
-        raise Uncovered("with a scale_factor that gives no whole size")
-    return Call(RESIZE, (input,), (size, factors, mode, align_corners, recompute_scale_factor))
+        raise UnsupportedOp("with a scale_factor that gives no whole size")
+    settings = ResizeSettings(size, factors, mode, align_corners, recompute_scale_factor)
+    return Call(RESIZE, (input,), settings)

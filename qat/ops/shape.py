@@ -1,102 +1,119 @@
 """Ops that move values without changing them: reshapes, copies, dropout and joining."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import Call, Lowering, Op, ScaleRule, Uncovered, spelled
+from qat.core.op import (
+    INDEX_TYPES,
+    Call,
+    Lowering,
+    Op,
+    ScaleRule,
+    UnsupportedOp,
+)
+from qat.core.registry import register_op
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, cheapest_order
 
-# These keep the elements and their order, so they are no call sites: the user's own function
-# runs, and its result stands for its operand. The setting says whether it is dropping values.
-TRANSPARENT = Op("reshape")
-INDEX_TYPES = torch.int32, torch.int64  # both are int32 in a file
+
+class Dim(NamedTuple):
+    """The settings of an op that works along one axis."""
+
+    dim: int
+
+
+class AliasSettings(NamedTuple):
+    is_random: bool  # as dropout is in training
+
+
+class Alias(Op):
+    """It keeps the elements and their order, so the user's own function runs."""
+
+    rule = ScaleRule.SAME
+    is_alias = True
+
+    def check_call(self, call: Call[AliasSettings], is_constant: Sequence[bool]) -> None:
+        if call.settings.is_random:
+            raise UnsupportedOp("dropout is random even in eval mode, which a file cannot be")
 
 
 class Concatenate(Op):
-    """The setting is the axis."""
-
     rule = ScaleRule.SAME
-    rounds = False
-    absorbs_clamp = False
+    rounds = absorbs_clamp = False
+    only_copies = True
 
-    def compute(self, call: Call) -> Tensor:
-        return torch.cat(call.operands, call.settings[0])
+    def compute(self, call: Call[Dim]) -> Tensor:
+        return torch.cat(call.operands, call.settings.dim)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
+    def lower(self, builder: Builder, job: Lowering[Dim]) -> Value:
         order = cheapest_order(job.operands)
         parts = [builder.arrange(builder.convert(x, job.output), order) for x in job.operands]
-        return Value.stored(builder.concatenate(parts, order.index(job.layer.settings[0])), order)
+        return Value.stored(builder.concatenate(parts, order.index(job.settings.dim)), order)
 
 
-class Requantize(Op):
-    """A change of type between two layers. It has no spelling."""
-
-    def compute(self, call: Call) -> Tensor:
-        return call.operands[0]
-
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        return builder.convert(job.operands[0], job.output)
+ALIAS, CONCATENATE = Alias("reshape"), Concatenate("cat")
+_UNCHANGED = AliasSettings(is_random=False)
 
 
-CONCATENATE, REQUANTIZE = Concatenate("cat"), Requantize("requantize")
+def alias_of(input: Tensor) -> Call:
+    return Call(ALIAS, (input,), _UNCHANGED)
 
 
-@spelled(
+@register_op(
     *(torch.reshape, torch.flatten, torch.unflatten, torch.ravel, torch.squeeze, torch.unsqueeze),
     *(Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.ravel, Tensor.squeeze),
     *(Tensor.unsqueeze, Tensor.squeeze_, Tensor.unsqueeze_, Tensor.reshape_as, Tensor.view_as),
     *(torch.clone, torch.detach, Tensor.clone, Tensor.detach, Tensor.detach_, Tensor.contiguous),
     *(Tensor.requires_grad_, Tensor.float, Tensor.cpu, Tensor.cuda),
 )
-def _transparent(input: Tensor, *args: Any, **kwargs: Any) -> Call:
-    return Call(TRANSPARENT, (input,), (False,))
+def _reshape(input: Tensor, *args: Any, **kwargs: Any) -> Call:
+    return alias_of(input)
 
 
-@spelled(Tensor.view)
+@register_op(Tensor.view)
 def _view(input: Tensor, *args: Any, **kwargs: Any) -> Call:
     if any(isinstance(argument, torch.dtype) for argument in (*args, *kwargs.values())):
-        raise Uncovered("as another type")
-    return _transparent(input)
+        raise UnsupportedOp("as another type")
+    return alias_of(input)
 
 
-@spelled(Tensor.to, Tensor.type_as)
+@register_op(Tensor.to, Tensor.type_as)
 def _cast(input: Tensor, *args: Any, **kwargs: Any) -> Call:
     for argument in (*args, *kwargs.values()):
         dtype = argument.dtype if isinstance(argument, Tensor) else argument
         keeps_indices = input.dtype in INDEX_TYPES and dtype in INDEX_TYPES
         if isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or keeps_indices):
-            raise Uncovered(f"as {dtype}")
-    return _transparent(input)
+            raise UnsupportedOp(f"as {dtype}")
+    return alias_of(input)
 
 
-@spelled(Tensor.long, Tensor.int)
+@register_op(Tensor.long, Tensor.int)
 def _to_indices(input: Tensor, **kwargs: Any) -> Call:
     return _cast(input, torch.int64)
 
 
-@spelled(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+@register_op(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Call:
-    return Call(TRANSPARENT, (input,), (training and p > 0,))
+    return Call(ALIAS, (input,), AliasSettings(training and p > 0))
 
 
-@spelled(F.alpha_dropout, F.feature_alpha_dropout)
+@register_op(F.alpha_dropout, F.feature_alpha_dropout)
 def _alpha_dropout(
     input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False
 ) -> Call:
     return _dropout(input, p, training)
 
 
-@spelled(torch.dropout, torch.dropout_, torch.feature_dropout)
+@register_op(torch.dropout, torch.dropout_, torch.feature_dropout)
 def _native_dropout(input: Tensor, p: float, train: bool) -> Call:
     return _dropout(input, p, train)
 
 
-@spelled(torch.cat, torch.concat, torch.concatenate)
+@register_op(torch.cat, torch.concat, torch.concatenate)
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Call:
     parts = tuple(tensor for tensor in tensors if tensor.numel() > 0) or tuple(tensors)
-    return Call(CONCATENATE, parts, (dim % parts[0].dim(),))
+    return Call(CONCATENATE, parts, Dim(dim % parts[0].dim()))

@@ -1,26 +1,76 @@
 """Linear and convolutions."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import Call, Lowering, Op, Uncovered, per_axis, spelled
+from qat.config import Config
+from qat.core.op import (
+    Call,
+    FakeQuantizer,
+    FusedOpSpec,
+    Lowering,
+    Op,
+    UnsupportedOp,
+)
+from qat.core.registry import per_axis, register_op
+from qat.ops.folding import layer_constants, training_scales
 from qat.ops.spatial import Slide, from_nhwc, padded, to_nhwc, two_axes
-from qat.ops.weight_rounding import layer_constants
 from qat.tflite.builder import Builder
+from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
 from qat.tflite.ops.common import Padding
 from qat.tflite.ops.weighted import Conv2d, DepthwiseConv2d, FullyConnected, TransposeConv
+from qat.tflite.target import GROUPS, INT4_WEIGHTS, Kernel
+
+
+class ConvSettings(NamedTuple):
+    stride: tuple[int, ...]
+    padding: Any  # an amount for each axis, or "same"
+    dilation: tuple[int, ...]
+    groups: int
+
+
+class TransposedConvSettings(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    output_padding: tuple[int, ...]
 
 
 class Weighted(Op):
-    """Parameters are the weight and the bias. `extra` may hold the weights' learned step."""
+    """Parameters are the weight and the bias."""
 
-    has_weights = True
+    has_weights = has_weight_matrix = True
+    operator: type[Operator]
     weight_axis = 0  # of the output channels
+
+    def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
+        features = (INT4_WEIGHTS,) if spec.weight_bits == 4 else ()
+        return [Kernel(self.operator.code, spec.dtype, features + self.features(spec.settings))]
+
+    def features(self, settings: Any) -> tuple[str, ...]:
+        return ()
+
+    def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
+        (weight, bias), weight_quantizer = call.parameters, quantizer.weight_quantizer()
+        assert weight is not None
+        if weight_quantizer.training_scales is None:
+            input_qparams = quantizer.input_qparams(0)
+            assert input_qparams is not None
+            weight_quantizer.training_scales = training_scales(
+                quantizer.spec,
+                weight_quantizer,
+                quantizer.parameters(call),
+                input_qparams[0].to(weight.device),
+                self.weight_axis,
+            )
+        scales = weight_quantizer.training_scales
+        weight = weight_quantizer.fake_quantize(weight, scales, self.weight_axis)
+        return Call(self, call.operands, call.settings, (weight, bias))
 
     def channel_axis(self, rank: int) -> int:
         """The axis of an output of `rank` axes that holds the channels."""
@@ -28,50 +78,57 @@ class Weighted(Op):
 
 
 class Linear(Weighted):
+    operator = FullyConnected
+
+    def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
+        return spec._replace(per_channel=config.per_channel_dense)
+
     def channel_axis(self, rank: int) -> int:
         return rank - 1
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[None]) -> Tensor:
         weight, bias = call.parameters
         assert weight is not None
         return F.linear(call.operands[0], weight, bias)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,), layer = job.operands, job.layer
-        if layer.weight_bits == 4 and layer.per_channel and layer.target == "micro":
-            # Its FULLY_CONNECTED takes one scale for int4, and its CONV_2D gives the same bits.
+    def lower(self, builder: Builder, job: Lowering[None]) -> Value:
+        (x,), spec, target = job.operands, job.spec, builder.target
+        bounds, is_int4 = spec.activation_range, spec.weight_bits == 4
+        if is_int4 and spec.per_channel and not target.has_per_channel_int4_dense:
             weights, bias, output = layer_constants(builder, job, lambda w: w[:, None, None], 0)
             shape = 1, 1, math.prod(x.shape[:-1]), bias.size
             inputs = [builder.arrange(x.reshaped((*shape[:3], x.shape[-1]))), weights, bias]
-            result = builder.emit_clamped(Conv2d(), inputs, shape, output, layer.bounds)
+            result = builder.emit_clamped(Conv2d(), inputs, shape, output, bounds)
             return Value.stored(result).reshaped((*x.shape[:-1], bias.size))
-        # XNNPACK takes int4 rows of whole bytes only.
-        odd = x.shape[-1] % 2 * ((layer.bits, layer.weight_bits, layer.target) == (8, 4, "xnnpack"))
-        weights, bias, output = layer_constants(builder, job, lambda w: F.pad(w, (0, odd)), 0)
-        rows = builder.pad(builder.arrange(x), [(0, 0)] * (len(x.shape) - 1) + [(0, odd)])
+        padding = -x.shape[-1] % target.int4_row_alignment if is_int4 and spec.bits == 8 else 0
+        weights, bias, output = layer_constants(builder, job, lambda w: F.pad(w, (0, padding)), 0)
+        rows = builder.pad(builder.arrange(x), [(0, 0)] * (len(x.shape) - 1) + [(0, padding)])
         operator = FullyConnected(keep_num_dims=len(x.shape) != 2)
         inputs, stored = [rows, weights, bias], (*x.shape[:-1], bias.size)
-        return Value.stored(builder.emit_clamped(operator, inputs, stored, output, layer.bounds))
+        return Value.stored(builder.emit_clamped(operator, inputs, stored, output, bounds))
 
 
 class Convolution(Weighted):
-    """Settings are stride, padding, dilation and groups."""
+    operator = Conv2d
 
     def __init__(self, rank: int) -> None:
         super().__init__(f"conv{rank}d")
-        self.rank = rank
+        self.rank = self.spatial_rank = rank
+
+    def features(self, settings: ConvSettings | None) -> tuple[str, ...]:
+        return (GROUPS,) if settings and settings.groups > 1 else ()
 
     def channel_axis(self, rank: int) -> int:
         return rank - self.rank - 1
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[ConvSettings]) -> Tensor:
         weight, bias = call.parameters
         assert weight is not None
         convolve = torch.conv1d if self.rank == 1 else torch.conv2d
         return convolve(call.operands[0], weight, bias, *call.settings)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        stride, padding, dilation, groups = job.layer.settings
+    def lower(self, builder: Builder, job: Lowering[ConvSettings]) -> Value:
+        stride, padding, dilation, groups = job.settings
         stride, dilation = two_axes(stride, 1), two_axes(dilation, 1)
         x = to_nhwc(builder, job.operands[0], self.rank)
         depthwise = 1 < groups == x.shape[3]
@@ -102,7 +159,9 @@ class Convolution(Weighted):
             else Conv2d(**options)
         )
         shape = (x.shape[0], slides[0].windows, slides[1].windows, bias.size)
-        result = builder.emit_clamped(operator, [x, weights, bias], shape, output, job.layer.bounds)
+        result = builder.emit_clamped(
+            operator, [x, weights, bias], shape, output, job.spec.activation_range
+        )
         return from_nhwc(result, job.operands[0], self.rank)
 
     def parse(
@@ -117,13 +176,14 @@ class Convolution(Weighted):
     ) -> Call:
         if padding != "same":
             padding = per_axis(0 if padding == "valid" else padding, self.rank)
-        settings = per_axis(stride, self.rank), padding, per_axis(dilation, self.rank), groups
+        settings = ConvSettings(
+            per_axis(stride, self.rank), padding, per_axis(dilation, self.rank), groups
+        )
         return Call(self, (input,), settings, (weight, bias))
 
 
 class TransposedConvolution(Weighted):
-    """Settings are stride, padding and output padding."""
-
+    operator = TransposeConv
     weight_axis = 1
 
     def __init__(self, rank: int) -> None:
@@ -133,13 +193,13 @@ class TransposedConvolution(Weighted):
     def channel_axis(self, rank: int) -> int:
         return rank - self.rank - 1
 
-    def compute(self, call: Call) -> Tensor:
+    def compute(self, call: Call[TransposedConvSettings]) -> Tensor:
         return getattr(torch, self.name)(call.operands[0], *call.parameters, *call.settings)
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
+    def lower(self, builder: Builder, job: Lowering[TransposedConvSettings]) -> Value:
         (source,), (weight, *rest) = job.operands, job.parameters
         assert weight is not None
-        stride, padding, more = map(two_axes, job.layer.settings, (1, 0, 0))
+        stride, padding, more = map(two_axes, job.settings, (1, 0, 0))
         x, kernel = to_nhwc(builder, source, self.rank), two_axes(weight.shape[2:], 1)
         weight = weight.transpose(0, 1).reshape(weight.shape[1], weight.shape[0], *kernel)
         own = job._replace(parameters=[weight, *rest])
@@ -161,7 +221,7 @@ class TransposedConvolution(Weighted):
         mode = Padding.SAME if is_same else Padding.VALID
         operator = TransposeConv(padding=int(mode), stride_h=stride[0], stride_w=stride[1])
         inputs = [builder.indices("shape", shape), weights, x, bias]
-        result = builder.emit_clamped(operator, inputs, shape, output, job.layer.bounds)
+        result = builder.emit_clamped(operator, inputs, shape, output, job.spec.activation_range)
         result = builder.slice(result, [range(shape[0]), *spans, range(bias.size)])
         return from_nhwc(result, source, self.rank)
 
@@ -177,20 +237,22 @@ class TransposedConvolution(Weighted):
         dilation: Any = 1,
     ) -> Call:
         if groups != 1 or max(per_axis(dilation, self.rank)) != 1:
-            raise Uncovered("with groups or dilation")
-        settings = tuple([per_axis(each, self.rank) for each in (stride, padding, output_padding)])
+            raise UnsupportedOp("with groups or dilation")
+        settings = TransposedConvSettings(
+            *[per_axis(each, self.rank) for each in (stride, padding, output_padding)]
+        )
         return Call(self, (input,), settings, (weight, bias))
 
 
 LINEAR = Linear("linear")
-spelled(torch.conv_transpose1d)(TransposedConvolution(1).parse)
-spelled(torch.conv_transpose2d)(TransposedConvolution(2).parse)
-spelled(torch.conv1d)(Convolution(1).parse)
-spelled(torch.conv2d)(Convolution(2).parse)
+register_op(torch.conv_transpose1d)(TransposedConvolution(1).parse)
+register_op(torch.conv_transpose2d)(TransposedConvolution(2).parse)
+register_op(torch.conv1d)(Convolution(1).parse)
+register_op(torch.conv2d)(Convolution(2).parse)
 
 
-@spelled(F.linear)
+@register_op(F.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Call:
     if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
-        raise Uncovered("with a weight that is no matrix, or a bias that is no vector")
-    return Call(LINEAR, (input,), (), (weight, bias))
+        raise UnsupportedOp("with a weight that is no matrix, or a bias that is no vector")
+    return Call(LINEAR, (input,), None, (weight, bias))

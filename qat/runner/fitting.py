@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from qat.diagnosis.logging import log
 from qat.errors import QatError
-from qat.plan.install import prepared_state
+from qat.model.install import prepared_state
 from qat.runner.progress import Progress
 from qat.runner.ranks import ALONE, Ranks
 from qat.runner.recipe import FloatPhase, QatPhase

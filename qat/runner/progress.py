@@ -24,7 +24,7 @@ from torch.utils.data import default_collate
 
 from qat.errors import QatError
 from qat.files import write_atomically
-from qat.plan.structure import tensors_in
+from qat.intercept.pytrees import tensors_in
 from qat.runner.ranks import Ranks
 from qat.runner.recipe import Recipe
 
@@ -107,8 +107,9 @@ class Progress:
 
 def identify(recipe: Recipe, model: nn.Module, splits: Mapping[str, Any], ranks: Ranks) -> str:
     """A digest that is the same for two runs of which one can go on from the other."""
-    digest = hashlib.sha256(repr((recipe, ranks.count, list(model.state_dict()))).encode())
-    tensors, before = tensors_in(model.state_dict()), _random_state(ranks.device)
+    state = _initial_state(model)
+    digest = hashlib.sha256(repr((recipe, ranks.count, list(state))).encode())
+    tensors, before = tensors_in(state), _random_state(ranks.device)
     for name in "train", "test":
         split = splits[name]
         digest.update(repr(len(split)).encode())
@@ -118,6 +119,15 @@ def identify(recipe: Recipe, model: nn.Module, splits: Mapping[str, Any], ranks:
     for tensor in tensors:
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
+
+
+def _initial_state(model: nn.Module) -> dict[str, Any]:
+    """Any `qat.nn` entries are as in checkpoint version 1, so that old digests stay valid."""
+    return {
+        key: torch.ones_like(value) if key.endswith("_qat.version") else value
+        for key, value in model.state_dict().items()
+        if not key.endswith(("_qat.single_path", "_qat.config"))
+    }
 
 
 def seed_all(seed: int) -> None:

@@ -24,12 +24,13 @@ from qat.deploy.verifying import verify
 from qat.diagnosis.reporting import report
 from qat.errors import QatError
 from qat.files import write_atomically
-from qat.plan.install import prepared_state
+from qat.model.install import prepared_state
 from qat.runner.fitting import Trainer
 from qat.runner.progress import Progress, identify, seed_all
 from qat.runner.ranks import joined
 from qat.runner.recipe import Recipe, import_callable
 from qat.runner.tasks import TASKS, make_loaders, predictions
+from qat.targets import TARGETS
 from qat.tflite.reader import read
 from qat.tflite.runtime import open_on
 from qat.training import calibrate, freeze, prepare
@@ -161,10 +162,9 @@ def _call(path: str, folder: Path, key: str, /, *args: Any, **kwargs: Any) -> An
 
 def file_predictor(exported: ExportReport) -> Callable[[Tensor], Tensor]:
     stored = read(exported.path)
-    runtime, feeder = (
-        open_on(exported.target, stored.content),
-        Feeder(stored.graph(), stored.metadata),
-    )
+    target = TARGETS[exported.target]
+    runtime = open_on(target, stored.content)
+    feeder = Feeder(stored.graph(target), stored.metadata, target)
     output = feeder.outputs[0]
 
     def predict(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from qat.errors import QatError
-from qat.plan.structure import map_tensors
+from qat.intercept.pytrees import map_tensors
 from qat.runner.ranks import ALONE, Ranks
 from qat.runner.recipe import Recipe
 

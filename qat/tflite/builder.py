@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from qat.numerics.scales import Quantization, shift_safe_scale
+from qat.numerics.scales import QuantParams, shift_safe_scale
 from qat.tflite.graph import Graph, Node, Operator, Tensor
 from qat.tflite.layout import (
     Order,
@@ -19,7 +19,7 @@ from qat.tflite.layout import (
     plain_order,
     refined,
 )
-from qat.tflite.ops.arithmetic import Add, Maximum, Minimum, Mul, Sub, aligned_scale
+from qat.tflite.ops.arithmetic import Maximum, Minimum
 from qat.tflite.ops.common import ACTIVATION_BOUNDS, Fusing
 from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.movement import (
@@ -35,6 +35,7 @@ from qat.tflite.ops.movement import (
     StridedSlice,
     Transpose,
 )
+from qat.tflite.target import Target
 
 Bounds = tuple[float, float]
 
@@ -42,7 +43,7 @@ Bounds = tuple[float, float]
 class Builder:
     """Appends to `graph`. A quantization of None means float32 throughout."""
 
-    def __init__(self, target: str = "reference") -> None:
+    def __init__(self, target: Target) -> None:
         self.graph = Graph()
         self.target = target
         self.scope = ""  # names what is added next
@@ -62,26 +63,26 @@ class Builder:
         return name if count == 1 else self.unique(f"{name}_{count - 1}")
 
     def tensor(
-        self, name: str, shape: Shape, quantization: Quantization | None, plain: str = "float32"
+        self, name: str, shape: Shape, quantization: QuantParams | None, plain: str = "float32"
     ) -> Tensor:
         """A tensor to be computed. `plain` is its type if it has no quantization."""
         dtype = f"int{quantization.bits}" if quantization else plain
         return Tensor(self.unique(name), shape, dtype, quantization)
 
     def input(
-        self, name: str, shape: Shape, quantization: Quantization | None, plain: str = "float32"
+        self, name: str, shape: Shape, quantization: QuantParams | None, plain: str = "float32"
     ) -> Tensor:
         self.graph.inputs[name] = self.tensor(name, shape, quantization, plain)
         return self.graph.inputs[name]
 
     def constant(
-        self, name: str, data: torch.Tensor, quantization: Quantization | None = None
+        self, name: str, data: torch.Tensor, quantization: QuantParams | None = None
     ) -> Tensor:
         dtype = str(data.dtype).removeprefix("torch.")
         return Tensor(self.unique(name), tuple(data.shape), dtype, quantization, data)
 
     def weights(
-        self, name: str, data: torch.Tensor, quantization: Quantization | None, bits: int
+        self, name: str, data: torch.Tensor, quantization: QuantParams | None, bits: int
     ) -> Tensor:
         tensor = self.constant(name, data, quantization)
         tensor.dtype = f"int{bits}" if quantization else tensor.dtype
@@ -91,7 +92,7 @@ class Builder:
         data = torch.tensor(values, dtype=torch.int32, device="cpu")
         return self.constant(f"{self.scope}/{name}", data)
 
-    def scalar(self, name: str, real: float, quantization: Quantization | None) -> Tensor:
+    def scalar(self, name: str, real: float, quantization: QuantParams | None) -> Tensor:
         data = torch.tensor([real], dtype=torch.float32, device="cpu")
         stored = quantization.quantize(data) if quantization else data
         return self.constant(f"{self.scope}/{name}", stored, quantization)
@@ -101,7 +102,7 @@ class Builder:
         operator: Operator,
         inputs: Sequence[Tensor],
         shape: Sequence[int],
-        quantization: Quantization | None,
+        quantization: QuantParams | None,
         *,
         helper: bool = False,
     ) -> Tensor:
@@ -109,40 +110,18 @@ class Builder:
 
         The output takes the scope's name; that of a `helper` has the operator's name added.
         """
-        if self.target == "xnnpack" and isinstance(operator, Add) and quantization:
-            inputs, quantization = self._fit_sum(operator, inputs, quantization)
-        is_int8_product = isinstance(operator, Mul) and inputs[0].dtype == "int8"
-        if self.target == "xnnpack" and is_int8_product and quantization:
-            # XNNPACK leaves a larger multiplier to a vector kernel that wraps.
-            quantization = quantization.widened_to(inputs[0].q.scale * inputs[1].q.scale / 255)
+        if quantization and (adjust := self.target.scale_adjustments.get(operator.code)):
+            inputs, quantization = adjust(self, inputs, quantization)
         name = f"{self.scope}/{operator.code.lower()}" if helper else self.scope
         plain = inputs[0].dtype if all(t.dtype in ("int32", "bool") for t in inputs) else "float32"
         output = self.tensor(name, tuple(shape), quantization, plain)
         data = [tensor.data for tensor in inputs if tensor.data is not None]
         if len(data) == len(inputs) and (quantization or operator.only_moves):
             node = Node(operator, list(inputs), [output], self.target)
-            output.data = operator.run(node, *data).reshape(output.shape)
+            output.data = node.run(*data)[0].reshape(output.shape)
         else:
             self.add(operator, inputs, [output])
         return output
-
-    def _fit_sum(
-        self, operator: Add, inputs: Sequence[Tensor], total: Quantization
-    ) -> tuple[Sequence[Tensor], Quantization]:
-        """The ends of an ADD or SUB, at scales where the default interpreter's kernels agree."""
-        terms = [Value.stored(tensor) for tensor in inputs]
-        if total.bits == 16:
-            for index, term in enumerate(terms):
-                scale = aligned_scale(term.tensor.q.scale, total.scale)
-                terms[index] = self.convert(term, Quantization((scale,), bits=16))
-        elif not isinstance(operator, Sub):
-            # XNNPACK leaves other ratios to a vector kernel that rounds otherwise, and wraps.
-            total = total.widened_to(max(tensor.q.scale for tensor in inputs) / 255)
-            for index in range(2):
-                while (q := terms[index].tensor.q).scale < total.scale * 2**-10:
-                    scale = min(128 * q.scale, total.scale * 2**-9)  # QUANTIZE has a limit too
-                    terms[index] = self.convert(terms[index], q.widened_to(scale))
-        return [term.tensor for term in terms], total
 
     def add(self, operator: Operator, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Node:
         self.graph.nodes.append(Node(operator, list(inputs), list(outputs), self.target))
@@ -153,7 +132,7 @@ class Builder:
         operator: Operator,
         inputs: Sequence[Tensor],
         shape: Sequence[int],
-        quantization: Quantization | None,
+        quantization: QuantParams | None,
         bounds: Bounds,
     ) -> Tensor:
         """Add a node whose output is clamped, by its own fused activation if it has that one."""
@@ -167,7 +146,7 @@ class Builder:
         """Clamp, except where the type itself saturates at the level nearest to the bound."""
         least, greatest = -math.inf, math.inf
         if quantization := tensor.quantization:
-            scale, lowest, highest = quantization.grid
+            scale, lowest, highest = quantization.row
             # A hair over half a step: symmetric bounds lie exactly between two levels.
             least, greatest = (lowest + 0.501) * scale, (highest - 0.501) * scale
         low, high = bounds
@@ -180,7 +159,7 @@ class Builder:
                 tensor = self.emit(operator, inputs, tensor.shape, quantization, helper=True)
         return tensor
 
-    def convert(self, value: Value, quantization: Quantization | None) -> Value:
+    def convert(self, value: Value, quantization: QuantParams | None) -> Value:
         """The same real values at another quantization, or in float."""
         if value.quantization == quantization:
             return value
@@ -188,11 +167,14 @@ class Builder:
         if key not in self._made:
             source, operator = value.tensor, Quantize() if quantization else Dequantize()
             if source.quantization and quantization:
-                safe = shift_safe_scale(source.q.reach, source.q.scale)
+                safe = shift_safe_scale(source.q.max_abs, source.q.scale)
                 if quantization.scale < safe:  # too far for one 32-bit shift
                     source = self.convert(value, quantization.widened_to(2 * safe)).tensor
             self._made[key] = self.emit(operator, [source], source.shape, quantization, helper=True)
         return value.held_in(self._made[key])
+
+    def requantize(self, tensor: Tensor, quantization: QuantParams | None) -> Tensor:
+        return self.convert(Value.stored(tensor), quantization).tensor
 
     def reshape(self, tensor: Tensor, shape: Shape) -> Tensor:
         if tensor.shape == shape:

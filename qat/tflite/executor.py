@@ -23,7 +23,7 @@ def trace(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Tensor, torch.Te
         return values[tensor]
 
     for node in graph.nodes:
-        results = node.operator.run_all(node, *map(value_of, node.inputs))
+        results = node.run(*map(value_of, node.inputs))
         for tensor, result in zip(node.operator.results(node), results, strict=True):
             values[tensor] = result.reshape(tensor.shape)
     return values

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from qat.errors import QatError
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
+from qat.tflite.target import Kernel, Target
 
 Item = TypeVar("Item")
 
@@ -21,7 +22,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    quantization: Quantization | None = None
+    quantization: QuantParams | None = None
     data: torch.Tensor | None = None
     is_variable: bool = False  # it keeps its value between calls
     free_axes: tuple[int, ...] = ()  # those that the runtime may resize
@@ -41,7 +42,7 @@ class Tensor:
         return data.numpy().tobytes()
 
     @property
-    def q(self) -> Quantization:
+    def q(self) -> QuantParams:
         """The quantization of a tensor that must have one."""
         if self.quantization is None:
             raise QatError(f"tensor {self.name!r} is {self.dtype}, and only integer ops can be run")
@@ -76,11 +77,15 @@ class Operator:
         """The arithmetic in one call, with a multiply-accumulate counted as one."""
         return node.output.size
 
+    def features(self, node: Node) -> tuple[str, ...]:
+        """What `node` uses that a runtime's kernel may lack."""
+        return ()
+
     def check(self, node: Node) -> None:
-        """Refuse what the runtime would compute wrongly, or abort on."""
+        """Refuse what any runtime would compute wrongly, or abort on."""
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        """The one output, as the kernel of the node's target computes it."""
+        """The one output, as the reference kernel computes it."""
         raise NotImplementedError
 
     def run_all(self, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
@@ -93,7 +98,7 @@ class Node:
     operator: Operator
     inputs: list[Tensor]
     outputs: list[Tensor]
-    target: str = "reference"
+    target: Target
     slots: Sequence[int] = ()  # each input's position, if some are absent
     intermediates: Sequence[Tensor] = ()
     subgraphs: Sequence[Graph] = ()
@@ -104,9 +109,16 @@ class Node:
         return self.outputs[0]
 
     @property
-    def is_for_xnnpack(self) -> bool:
-        """Whether XNNPACK may take it. LiteRT's own kernels run what that lacks or declines."""
-        return self.target == "xnnpack" and self.output.dtype == "int8"
+    def kernel(self) -> Kernel:
+        return Kernel(self.operator.code, self.output.dtype, self.operator.features(self))
+
+    def run(self, *values: torch.Tensor) -> list[torch.Tensor]:
+        """The values of the operator's `results`, as the node's target computes them."""
+        kernel = self.target.kernels.get(self.operator.code)
+        results = kernel(self, *values) if kernel else None
+        if results is None:
+            return self.operator.run_all(self, *values)
+        return results if isinstance(results, list) else [results]
 
     def by_slot(self, items: Sequence[Item]) -> dict[int, Item]:
         """One item for each input, by the input's position."""

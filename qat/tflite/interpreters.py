@@ -9,7 +9,7 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,15 +18,14 @@ GREETING = b"ready to interpret\n"
 
 
 class LiteRt:
-    """On its reference kernels, or as the default interpreter."""
+    """`resolver` names an `OpResolverType`."""
 
-    def __init__(self, content: bytes, reference: bool, keep_all: bool) -> None:
+    def __init__(self, content: bytes, keep_all: bool, resolver: str) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-        resolver = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
         self._interpreter = Interpreter(
             model_content=content,
-            experimental_op_resolver_type=resolver,
+            experimental_op_resolver_type=OpResolverType[resolver],
             experimental_preserve_all_tensors=keep_all,
         )
         self._interpreter.allocate_tensors()
@@ -50,7 +49,7 @@ class LiteRt:
 class Micro:
     """TensorFlow Lite Micro's portable kernels. With an `arena` size, it only loads the file."""
 
-    def __init__(self, content: bytes, keep_all: bool, arena: int | None) -> None:
+    def __init__(self, content: bytes, keep_all: bool, arena: int | None = None) -> None:
         from tflite_micro import runtime
 
         if arena is None:  # room for every tensor at once, and for each kernel's own data
@@ -82,12 +81,8 @@ def _size(tensor: Any) -> int:
     return 1 if tensor.shape is None else int(np.prod(tensor.shape))
 
 
-def load(
-    target: str, content: bytes, keep_all: bool = False, arena: int | None = None
-) -> LiteRt | Micro:
-    if target == "micro":
-        return Micro(content, keep_all, arena)
-    return LiteRt(content, target == "reference", keep_all)
+def load(kind: str, content: bytes, options: Mapping[str, Any]) -> LiteRt | Micro:
+    return {"LiteRt": LiteRt, "Micro": Micro}[kind](content, **options)
 
 
 def _serve() -> None:

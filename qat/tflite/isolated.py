@@ -17,7 +17,7 @@ from typing import IO, Any, cast
 
 from qat.errors import QatError
 from qat.tflite import interpreters
-from qat.tflite.runtime import TITLES, require_installed
+from qat.tflite.target import Target
 
 
 class RuntimeFailure(QatError):
@@ -25,8 +25,8 @@ class RuntimeFailure(QatError):
 
 
 class Child:
-    def __init__(self, target: str) -> None:
-        self._title = TITLES[target]
+    def __init__(self, target: Target) -> None:
+        self._title = target.title
         path = os.pathsep.join(str(entry) for entry in sys.path if entry)
         try:
             self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -78,30 +78,31 @@ def _stop(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
 
 
 # A start takes 0.2 s, so a child that is still sound is kept for the next file.
-_idle: dict[tuple[int, str, bool], Child] = {}
+_idle: dict[tuple[int, Target, bool], Child] = {}
 
 
 @contextlib.contextmanager
 def isolated(
-    target: str,
+    target: Target,
     content: bytes,
     *,
     foreign: bool = False,
     keep_all: bool = False,
-    arena: int | None = None,
+    **options: Any,
 ) -> Iterator[Child]:
-    """A child with the file loaded.
+    """A child with the file loaded. `options` go to the interpreter.
 
     A `foreign` file was made for another target. It may corrupt the runtime's memory without a
     crash, so it never shares a child with files that are at home.
     """
-    require_installed(target)
+    target.require_installed()
     key = os.getpid(), target, foreign  # a fork must not talk to its parent's children
     child = _idle.pop(key, None)
     if child is None or child.process.poll() is not None:
         child = Child(target)
     try:
-        child.ask("load", target, content, keep_all, arena)
+        options = {**target.interpreter.options, "keep_all": keep_all, **options}
+        child.ask("load", target.interpreter.kind, content, options)
         yield child
     except BaseException as error:
         if isinstance(error, RuntimeFailure) and foreign and child.process.poll() is None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Tensor
 
 Shape = tuple[int, ...]
@@ -84,7 +84,7 @@ class Value:
         return cls(tensor, shape, layout_of(shape, order))
 
     @property
-    def quantization(self) -> Quantization | None:
+    def quantization(self) -> QuantParams | None:
         return self.tensor.quantization
 
     def reshaped(self, shape: Sequence[int]) -> Self:

@@ -14,7 +14,7 @@ import torch
 from ai_edge_litert import schema_py_generated as schema
 
 from qat.errors import QatError
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
 from qat.tflite.c_array import from_source, is_source
 from qat.tflite.checksum import is_intact
 from qat.tflite.graph import Graph, Node, Tensor
@@ -26,6 +26,7 @@ from qat.tflite.schema import (
     TYPE_NAMES,
     option_name,
 )
+from qat.tflite.target import Target
 
 _RUNNABLE_TYPES = ("bool", "int4", "int8", "int16", "int32", "int64", "float32")
 # What the generated classes and NumPy raise on bytes that are not what they should be.
@@ -58,14 +59,14 @@ class StoredModel:
     constants: dict[Tensor, bytes]
     metadata: dict[str, Any]
 
-    def graph(self, target: str = "reference") -> Graph:
+    def graph(self, target: Target) -> Graph:
         """The main subgraph, ready for the executor."""
         try:
             return self._graph(target, 0)
         except _DAMAGE as error:
             raise QatError("the file is damaged: its options or constants do not fit") from error
 
-    def _graph(self, target: str, number: int) -> Graph:
+    def _graph(self, target: Target, number: int) -> Graph:
         stored = self.subgraphs[number]
         graph = Graph(
             [_node(operator, target) for operator in stored.operators],
@@ -166,7 +167,7 @@ class _Parser:
         if (q := stored.Quantization()) and (scales := self._numbers(q, "Scale")):
             zero_point, *_ = self._numbers(q, "ZeroPoint") or [0]
             axis, bits = q.QuantizedDimension(), 16 if dtype == "int16" else 8
-            tensor.quantization = Quantization(tuple(scales), zero_point, axis, bits)
+            tensor.quantization = QuantParams(tuple(scales), zero_point, axis, bits)
         if stored.Buffer() and buffers[stored.Buffer()]:
             self._constants[tensor] = buffers[stored.Buffer()]
         return tensor
@@ -205,7 +206,7 @@ class _Parser:
         return size
 
 
-def _node(stored: StoredOperator, target: str) -> Node:
+def _node(stored: StoredOperator, target: Target) -> Node:
     if stored.code not in OPERATORS:
         raise QatError(f"the executor has no {stored.code} operator")
     kind = OPERATORS[stored.code]

@@ -1,6 +1,5 @@
 """The real interpreters on PyTorch tensors."""
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +7,7 @@ import torch
 
 from qat.errors import QatError
 from qat.tflite import interpreters
-
-TITLES = {
-    "reference": "LiteRT's reference interpreter",
-    "xnnpack": "LiteRT's default interpreter",
-    "micro": "TensorFlow Lite Micro",
-}
+from qat.tflite.target import Target
 
 
 class Runtime:
@@ -31,23 +25,12 @@ class Runtime:
         return {name: torch.tensor(x, device="cpu") for name, x in self._ask("tensors").items()}
 
 
-def installed() -> list[str]:
-    return [name for name in TITLES if name != "micro" or importlib.util.find_spec("tflite_micro")]
-
-
-def require_installed(target: str) -> None:
-    if target not in installed():
-        raise QatError(
-            f"running target {target!r} needs the tflite-micro package, which exists for Linux "
-            "x86-64. Install it with: pip install tflite-micro"
-        )
-
-
-def open_on(target: str, content: bytes, keep_all: bool = False) -> Runtime:
+def open_on(target: Target, content: bytes, keep_all: bool = False) -> Runtime:
     """The file on a runtime in this process, which an abort would end."""
-    require_installed(target)
+    target.require_installed()
+    options = {**target.interpreter.options, "keep_all": keep_all}
     try:
-        interpreter = interpreters.load(target, content, keep_all)
+        interpreter = interpreters.load(target.interpreter.kind, content, options)
     except (ImportError, RuntimeError, ValueError) as error:
-        raise QatError(f"{TITLES[target]} cannot load the file: {error}") from error
+        raise QatError(f"{target.title} cannot load the file: {error}") from error
     return Runtime(lambda method, *arguments: getattr(interpreter, method)(*arguments))

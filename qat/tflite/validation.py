@@ -1,6 +1,6 @@
 """The rules that hold for every graph. Those of one operator are in its own `check`.
 
-The runtimes test few of them, and compute garbage or abort on the rest.
+A target adds its own. The runtimes test few of them, and compute garbage or abort on the rest.
 """
 
 import math
@@ -10,8 +10,6 @@ import numpy as np
 
 from qat.errors import QatError
 from qat.tflite.graph import Graph, Node, Tensor
-
-NOT_ON_MICRO = ("GELU", "POW")
 
 # The inputs that have the output's type, where that is not just the first.
 _OPERANDS = {
@@ -36,6 +34,8 @@ def validate(graph: Graph) -> None:
     for node in graph.nodes:
         _check_node(node)
         node.operator.check(node)
+        if check := node.target.checks.get(node.operator.code):
+            check(node)
         if node.operator.code in _WEIGHTED:
             _check_weights(node)
         for subgraph in node.subgraphs:
@@ -82,7 +82,9 @@ def _check_order(graph: Graph) -> None:
 
 def _check_node(node: Node) -> None:
     code = node.operator.code
-    node.require(node.target != "micro" or code not in NOT_ON_MICRO, "another target than 'micro'")
+    if missing := node.target.missing(node.kernel):
+        lack = missing.describe(node.output.dtype, node.target)
+        raise QatError(f"{node.output.name}: {code} has {lack}")
     # An empty constant is taken for a tensor that nothing writes. A scalar's shape is never read.
     used = (*node.inputs[: 1 if code == "RESHAPE" else None], *node.outputs)
     node.require(all(tensor.size for tensor in used), "tensors that are not empty")

@@ -10,7 +10,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qat.errors import QatError
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
 from qat.tflite.checksum import with_checksum
 from qat.tflite.graph import Graph, Node, Tensor
 from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, option_name
@@ -115,7 +115,7 @@ class _PackedBuffer:
 class _PackedQuantization:
     """Shares equal vectors of zero points, which would take 16 bytes for each output channel."""
 
-    q: Quantization
+    q: QuantParams
     vectors: dict[bytes, int]
 
     def Pack(self, builder: flatbuffers.Builder) -> int:

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
+from qat.targets import TARGETS
 from qat.tflite.runtime import open_on
 from tests.helpers import Net, calibrated, trained
 from tests.ops.recurrent.test_models import looped
@@ -33,13 +34,13 @@ def test_frame_by_frame_equals_one_call_on_the_whole(kind, form, target, tmp_pat
         )
 
     frames = torch.randint(-128, 128, (1, 49, 5), dtype=torch.int8)
-    runtime, outputs = open_on(target, (tmp_path / "step.tflite").read_bytes()), []
+    runtime, outputs = open_on(TARGETS[target], (tmp_path / "step.tflite").read_bytes()), []
     states = [torch.full(p.shape, p.zero_point, dtype=getattr(torch, p.dtype)) for p in ports]
     for frame in frames.split(1, dim=1):
         y, *states = runtime([frame, *states])
         outputs.append(y)
     assert torch.cat(outputs, 1).equal(
-        open_on(target, (tmp_path / "whole.tflite").read_bytes())([frames])[0]
+        open_on(TARGETS[target], (tmp_path / "whole.tflite").read_bytes())([frames])[0]
     )
     for path in step.path, whole.path:
         assert qat.verify(model, path, [x]).mismatches == 0

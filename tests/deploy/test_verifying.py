@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import qat
-from qat.tflite.runtime import installed
+from qat.targets import TARGETS
 from tests.helpers import Net, calibrated, images, interpreter, litert_outputs, small_cnn
 
 
@@ -85,7 +85,7 @@ def test_the_default_interpreters_distance_is_reported(model, tmp_path):
     report = qat.verify(model, path, [x])
     found = report.others["xnnpack"]
     assert (found.mismatches, found.max_lsb) == ((steps > 0).sum(), steps.max())
-    assert {"reference", *report.others} == set(installed())
+    assert {"reference", *report.others} == {n for n, t in TARGETS.items() if t.is_installed}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from qat.kernels import reference
-from qat.numerics.scales import activation_grid
+from qat.numerics.scales import int8_qparams
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 UNBOUNDED = -math.inf, math.inf
@@ -42,7 +42,7 @@ def assert_agrees(backend, x, grids, axis=None, bounds=UNBOUNDED):
 
 
 def random_grids(count):
-    return activation_grid(-2 * torch.rand(count), 2 * torch.rand(count))
+    return int8_qparams(-2 * torch.rand(count), 2 * torch.rand(count))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

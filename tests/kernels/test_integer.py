@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from qat.kernels.integer import Rescaling, Rounding, integers_of, look_up, reals_of
 from qat.kernels.products import Products, matrix_product
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
 
 
 @given(
@@ -29,7 +29,7 @@ def test_rescaling_agrees_with_its_reference(rounding, dtype, held, channels, oc
     assert rescale(sums.to(held)).equal(rescale.reference(sums))
 
 
-@pytest.mark.parametrize("q", [Quantization((0.1,), -7), Quantization((0.003,), bits=16)])
+@pytest.mark.parametrize("q", [QuantParams((0.1,), -7), QuantParams((0.003,), bits=16)])
 def test_into_integers_and_back_in_any_layout(q):
     ties = (torch.arange(-300, 300) + 0.5) * q.scale
     x = torch.stack([ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1), ties * 1e30])

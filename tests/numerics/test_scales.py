@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from qat.numerics.fixed_point import round_away
 from qat.numerics.scales import (
     ACTIVATION_SCALE_FLOOR,
-    Quantization,
-    activation_grid,
+    QuantParams,
+    int8_qparams,
     weight_scales,
 )
 
@@ -16,7 +16,7 @@ reals = st.floats(width=32, allow_nan=False, allow_infinity=False)
 @given(reals, reals)
 def test_a_grid_covers_its_range_and_zero(a, b):
     low, high = sorted((a, b))
-    scale, lowest, highest = activation_grid(torch.tensor(low), torch.tensor(high)).tolist()
+    scale, lowest, highest = int8_qparams(torch.tensor(low), torch.tensor(high)).tolist()
     assert scale >= ACTIVATION_SCALE_FLOOR
     assert lowest <= 0 <= highest == lowest + 255
     assert (lowest - 0.501) * scale <= low
@@ -25,10 +25,10 @@ def test_a_grid_covers_its_range_and_zero(a, b):
 
 @given(st.floats(2**-24, 2**20), st.integers(-128, 127))
 def test_every_integer_survives_a_trip_through_float(scale, zero_point):
-    quantization = Quantization((scale,), zero_point)
+    quantization = QuantParams((scale,), zero_point)
     integers = torch.arange(-128, 128).to(torch.int8)
     assert quantization.quantize(quantization.dequantize(integers)).equal(integers)
-    assert Quantization.from_grid(quantization.grid) == quantization
+    assert QuantParams.from_row(quantization.row) == quantization
 
 
 @given(

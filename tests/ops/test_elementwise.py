@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
+from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from tests.helpers import (
     Net,
@@ -104,7 +105,11 @@ def test_a_dead_tensor_after_large_ones_stays_dead(function):
 def test_fixed_ranges_hold_in_training_and_need_only_the_output(module, scale, zero_point):
     x = torch.randn(8, 6, requires_grad=True)
     model = calibrated(Net(lambda m, x: m.act(x) + 1, act=module), x).train()
-    (tensor,) = (n.output for n in parse(exported(model)).graph().nodes if n.operator.code != "ADD")
+    (tensor,) = (
+        n.output
+        for n in parse(exported(model)).graph(TARGETS["reference"]).nodes
+        if n.operator.code != "ADD"
+    )
     assert (tensor.q.scale, tensor.q.zero_point) == (scale, zero_point)
 
     saved, seen = [], []

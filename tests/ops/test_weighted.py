@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import qat
+from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from tests.helpers import (
     assert_exact,
@@ -20,7 +21,11 @@ from tests.helpers import (
 
 
 def constants(content):
-    return {t.name: t for t in parse(content).graph().tensors() if t.data is not None}
+    return {
+        t.name: t
+        for t in parse(content).graph(TARGETS["reference"]).tensors()
+        if t.data is not None
+    }
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

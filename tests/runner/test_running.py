@@ -16,7 +16,7 @@ from qat.errors import QatError
 from qat.runner.ranks import Ranks
 from qat.runner.recipe import Recipe
 from qat.runner.tasks import make_loaders
-from tests.plan.test_distributed import LOOPBACK
+from tests.model.test_distributed import LOOPBACK
 
 # STOP is the training step at which the first rank is killed, or interrupted if it is negative.
 CODE = """

@@ -1,4 +1,4 @@
-"""The model of the stored files. Pickles name it, so it must stay as it is."""
+"""The models of the stored files. Pickles name them, so they must stay as they are."""
 
 import torch
 from torch import nn
@@ -17,3 +17,28 @@ class Stored(nn.Module):
         x = self.norm(self.conv(x)).relu().mT
         y = self.layer_norm(self.lstm(x)[0] + self.gru(x)[0])
         return self.head(torch.cat([y.mean(1), x[:, -1].sigmoid()], 1))
+
+
+class Fusions(nn.Module):
+    """Every way in which version 1 named a range."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.dense, self.last = nn.Conv1d(2, 4, 3), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.folded, self.alone, self.after_clamp = (nn.BatchNorm1d(4) for _ in range(3))
+        self.lstm, self.in_float = nn.LSTM(4, 4), nn.ReLU()
+
+    def forward(self, x):
+        x = self.folded(self.conv(x)).relu().clamp(-1, 2.5)
+        shared = self.after_clamp(self.alone(x).clamp(max=1)).mT
+        y = self.dense(shared)
+        for _ in range(3):
+            y = (y + shared).relu()
+        ratio = (y / (y.relu() + 1)).clamp(max=0.6)
+        return self.in_float(self.last(ratio)), self.lstm(y)[0]
+
+
+FUSIONS = qat.Config(
+    rules=[qat.Rule("in_float", quantize=False), qat.Rule("dense", activations="int16")],
+    recurrent_lowering="unrolled",
+)

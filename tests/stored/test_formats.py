@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,8 @@ import qat
 from qat.cli import main
 from qat.files import read_yaml
 from qat.runner.recipe import load_recipe
-from tests.helpers import assert_exact, trained
-from tests.stored.model import Stored
+from tests.helpers import assert_exact, exported, stored_entries, trained
+from tests.stored.model import FUSIONS, Fusions, Stored
 
 FOLDER = Path(__file__).with_name("version_1")
 
@@ -29,12 +30,45 @@ def from_the_checkpoint():
     return model
 
 
+def assert_holds_every_value(model, stored):
+    """Ranges and learned scales have new names, so they are compared as sets of values."""
+    state = model.state_dict()
+    for key in [key for key in stored if not key.startswith("_qat.") or key == "_qat.frozen"]:
+        assert state[key].equal(stored[key])
+    for kind in "ranges", "learned":
+        old = [x.tolist() for key, x in stored.items() if key.startswith(f"_qat.{kind}.")]
+        new = stored_entries(state, kind)
+        assert not [name for name in new if "version 1" in name]
+        assert sorted(x.tolist() for x in new.values() if x.dim() == 0 or x[2]) == sorted(old)
+
+
 @pytest.mark.parametrize("restore", [from_the_checkpoint, lambda: load("model.pt", False)])
 def test_a_stored_model_gives_its_outputs_and_trains_on(restore):
     model, calls = restore().eval(), load("calls.pt")
     assert model(calls["input"]).equal(calls["output"])
-    torch.testing.assert_close(model.state_dict(), load("checkpoint.pt"), rtol=0, atol=0)
+    assert_holds_every_value(model, load("checkpoint.pt"))
     assert_exact(trained(model, calls["input"]), calls["input"])
+
+
+@pytest.mark.filterwarnings("error::qat.QatWarning")
+@pytest.mark.parametrize("way", ["with an example", "with none", "saved again", "pickled again"])
+def test_the_ranges_of_every_fusion_find_their_tensors(way):
+    stored = load("fusions.pt")
+    model = qat.prepare(Fusions(), stored["input"] if way == "with an example" else None, FUSIONS)
+    model.load_state_dict(stored["checkpoint"])
+    if way == "saved again":
+        state, model = model.state_dict(), qat.prepare(Fusions(), config=FUSIONS)
+        model.load_state_dict(state)
+    model = pickle.loads(pickle.dumps(model)) if way == "pickled again" else model
+    torch.testing.assert_close(model.eval()(stored["input"]), stored["output"], rtol=0, atol=0)
+    assert_holds_every_value(model, stored["checkpoint"])
+    assert exported(model, stored["input"][:1]) == stored["file"].numpy().tobytes()
+
+
+@pytest.mark.parametrize("restore", [from_the_checkpoint, lambda: load("model.pt", False)])
+def test_learned_scales_keep_the_order_that_a_stored_optimizer_state_has(restore):
+    stored = [x for key, x in load("checkpoint.pt").items() if key.startswith("_qat.learned.")]
+    assert restore()._qat_steps.equal(torch.stack(stored))
 
 
 def holds(found, stored):

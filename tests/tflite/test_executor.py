@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from qat.targets import TARGETS
 from qat.tflite.executor import trace
 from qat.tflite.reader import read
 from qat.tflite.runtime import open_on
@@ -15,7 +16,7 @@ from qat.tflite.runtime import open_on
 )
 def test_reproduces_every_tensor_of_a_converter_written_model(name, real_data, target, device):
     stored = read(real_data(f"tflite/{name}.tflite"))
-    graph = stored.graph(target)
+    graph = stored.graph(TARGETS[target])
     (source,) = graph.inputs.values()
     for spread in range(2, 128, 5):
         x = (
@@ -23,7 +24,9 @@ def test_reproduces_every_tensor_of_a_converter_written_model(name, real_data, t
             .clamp(-128, 127)
             .to(torch.int8)
         )
-        runtime = open_on(target, stored.content, keep_all=True)  # afresh, as LSTMs keep state
+        runtime = open_on(
+            TARGETS[target], stored.content, keep_all=True
+        )  # afresh, as LSTMs keep state
         runtime([x])
         expected = runtime.tensors()
         for tensor, value in trace(graph, [x.to(device)]).items():

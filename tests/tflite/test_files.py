@@ -3,6 +3,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import qat
+from qat.targets import TARGETS
 from qat.tflite.reader import parse, read
 from tests.helpers import calibrated, exported, images, small_cnn
 
@@ -36,4 +37,4 @@ def test_an_operator_that_the_executor_lacks_is_named(content):
     stored = parse(content)
     stored.subgraphs[0].operators[0].code = "SVDF"
     with pytest.raises(qat.QatError, match="no SVDF"):
-        stored.graph()
+        stored.graph(TARGETS["reference"])

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
+from qat.targets import TARGETS
 from qat.tflite.builder import Builder
 from qat.tflite.executor import execute
 from qat.tflite.layout import Value, permuted
@@ -23,8 +24,8 @@ def test_arrange_equals_reshape_then_permute(data):
     )
     wanted = tuple(data.draw(st.permutations(range(len(new_shape)))))
 
-    builder = Builder()
-    source = builder.input("x", permuted(shape, stored), Quantization((1.0,)))
+    builder = Builder(TARGETS["reference"])
+    source = builder.input("x", permuted(shape, stored), QuantParams((1.0,)))
     builder.graph.outputs["y"] = builder.arrange(
         Value.stored(source, stored).reshaped(new_shape), wanted
     )

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from qat.errors import QatError
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
+from qat.targets import TARGETS
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.executor import execute
@@ -24,7 +25,7 @@ from qat.tflite.writer import serialize
 
 class Case(Builder):
     def __init__(self, seed, target="reference", bits=8):
-        super().__init__(target)
+        super().__init__(TARGETS[target])
         self.bits = bits
         self.scope, self.ties = "op", seed % 2 == 0
         self.random = random.Random(seed)
@@ -37,8 +38,8 @@ class Case(Builder):
 
     def q(self, around=0.05, octaves=3):
         if self.bits == 16:
-            return Quantization((self.scale(around, octaves),), bits=16)
-        return Quantization((self.scale(around, octaves),), self.int(-128, 127))
+            return QuantParams((self.scale(around, octaves),), bits=16)
+        return QuantParams((self.scale(around, octaves),), self.int(-128, 127))
 
     def near_ties(self, scale):
         """A multiplier that is 1.5 in float32 and a hair off in float64."""
@@ -58,8 +59,8 @@ class Case(Builder):
         bias = torch.randint(-50 * peak, 50 * peak, (count,), dtype=torch.int32)
         bias = bias.long() * 256 if self.bits == 16 else bias
         return (
-            self.constant("w", data, Quantization(tuple(scales), axis=axis)),
-            self.constant("b", bias, Quantization(tuple(s * x.q.scale for s in scales))),
+            self.constant("w", data, QuantParams(tuple(scales), axis=axis)),
+            self.constant("b", bias, QuantParams(tuple(s * x.q.scale for s in scales))),
             self.q(x.q.scale * 0.01 * peak * math.sqrt(math.prod(shape) / count), 1),
         )
 
@@ -241,7 +242,7 @@ def matmul(case, kind):
     batch, (rows, depth, columns) = case.shape(case.int(1, 3), 3)[1:], case.shape(3, 20)
     a, swaps = case.x((*batch, rows, depth)), bool(case.int(0, 1))
     b = case.x((*(n if case.int(0, 2) else 1 for n in batch), *(depth, columns)[:: 1 - 2 * swaps]))
-    if case.target == "xnnpack":
+    if case.target.needs_symmetric_matmul:
         b.quantization = replace(b.q, zero_point=0)
     return case.emit(
         kind(swaps),
@@ -404,8 +405,8 @@ def test_operator_equals_the_runtime(code, bits, target, device):
             continue
         content, compared = serialize(case.graph), compared + 1
         inputs = list(map(random_input, case.graph.inputs.values()))
-        (expected,) = open_on(target, content)(inputs)
-        for graph in case.graph, parse(content).graph(target):
+        (expected,) = open_on(TARGETS[target], content)(inputs)
+        for graph in case.graph, parse(content).graph(TARGETS[target]):
             (actual,) = execute(graph, [x.to(device) for x in inputs])
             assert actual.cpu().equal(expected), f"seed {seed}"
     assert compared >= 10
@@ -415,13 +416,13 @@ def is_avoided_on_xnnpack(node):
     if node.operator.code == "QUANTIZE":
         return (node.inputs[0].dtype, node.output.dtype) == ("float32", "int16")
     try:
-        node.operator.check(node)
+        node.target.checks.get(node.operator.code, lambda _: None)(node)
     except QatError as error:
         return "on this target" in str(error)
     return False
 
 
-ONE, TINY = Quantization((1.0,)), Quantization((2.0**-27,))
+ONE, TINY = QuantParams((1.0,)), QuantParams((2.0**-27,))
 
 
 @pytest.mark.parametrize(
@@ -448,9 +449,11 @@ def test_an_int16_scale_near_a_power_of_two_is_taken_for_it(operator, octaves, r
     if runtime == "micro":
         pytest.importorskip("tflite_micro")
     case, x = Case(0, runtime), torch.arange(-(2**15), 2**15).short()
-    source = case.x(x.shape, Quantization((2.0**octaves,), bits=16))
+    source = case.x(x.shape, QuantParams((2.0**octaves,), bits=16))
     case.graph.outputs["y"] = case.emit(operator, [source], x.shape, INT16_UNIT)
-    assert execute(case.graph, [x])[0].equal(open_on(runtime, serialize(case.graph))([x])[0])
+    assert execute(case.graph, [x])[0].equal(
+        open_on(TARGETS[runtime], serialize(case.graph))([x])[0]
+    )
 
 
 def count_differences(case, inputs):

@@ -9,6 +9,7 @@ from torch import nn
 
 import qat
 from qat.deploy.inspecting import describe_file
+from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from tests.helpers import calibrated, exported, images, small_cnn
 
@@ -42,7 +43,7 @@ def test_without_a_checksum_a_file_is_read_or_refused_and_nothing_else(content):
         with contextlib.suppress(qat.QatError):
             stored = parse(mutated(content, rng)[:-8] + bytes(8))
             describe_file(stored)
-            stored.graph()
+            stored.graph(TARGETS["reference"])
             read += 1
     assert 0 < read < 250
 

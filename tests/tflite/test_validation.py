@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import qat
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
+from qat.targets import TARGETS
 from qat.tflite import writer
 from qat.tflite.reader import parse
 from tests.helpers import calibrated, exported
@@ -17,19 +18,19 @@ def model():
 @pytest.mark.parametrize(
     ("name", "field", "value", "rule"),
     [
-        ("input", "quantization", Quantization((0.0,)), "positive, finite scales"),
-        ("input", "quantization", Quantization((1.0,), 200), "zero point from -128"),
-        ("input", "quantization", Quantization((1.0,)), "a bias at the input's scale"),
+        ("input", "quantization", QuantParams((0.0,)), "positive, finite scales"),
+        ("input", "quantization", QuantParams((1.0,), 200), "zero point from -128"),
+        ("input", "quantization", QuantParams((1.0,)), "a bias at the input's scale"),
         ("0", "dtype", "int32", "zero point of 0|one type"),
-        ("0.weight", "quantization", Quantization((1.0,) * 3, axis=1), "along the output"),
-        ("0.weight", "quantization", Quantization((1.0,) * 2, 1), "weights with a zero point"),
+        ("0.weight", "quantization", QuantParams((1.0,) * 3, axis=1), "along the output"),
+        ("0.weight", "quantization", QuantParams((1.0,) * 2, 1), "weights with a zero point"),
         ("0.weight", "dtype", "int4", "values from -8 to 7"),
         ("0.weight", "shape", (2, 4), "as many values"),
         ("0.bias", "data", None, "one scale|written before it is read"),
     ],
 )
 def test_a_graph_that_breaks_a_rule_is_not_written(model, name, field, value, rule):
-    graph = parse(exported(model)).graph()
+    graph = parse(exported(model)).graph(TARGETS["reference"])
     writer.serialize(graph)
     setattr(next(tensor for tensor in graph.tensors() if tensor.name == name), field, value)
     with pytest.raises(qat.QatError, match=rule):

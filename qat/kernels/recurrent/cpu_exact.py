@@ -35,10 +35,10 @@ def _lstm_rows(
     start: int, stop: int, buffers: tuple[ndarray, ...], numbers: tuple[int, ...]
 ) -> None:
     sums, ys, cells, panels, terms, output_terms, tables = buffers
-    zero, reach, clip, cell_bits, is_micro = numbers
+    zero, reach, clip, cell_bits, rounds_twice = numbers
     size, rows, output_rows = cells.shape[1], in_32_bits(terms), in_32_bits(output_terms)
     h, u = np.empty((stop - start, size), float32), m.room_for(stop - start, panels)
-    gates, twice = np.empty(4 * size, int32), is_micro != 0
+    gates, twice = np.empty(4 * size, int32), rounds_twice != 0
     i, f, g, o = gates[:size], gates[size:], gates[2 * size :], gates[3 * size :]
     for t in range(len(sums)):
         for b in range(start, stop):

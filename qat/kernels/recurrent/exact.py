@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qat.kernels.fast_paths import on_cpu
 from qat.kernels.integer import Rescaling
 
 _MOST_UNITS = 2**24 // (255 * 128)  # whose products float32 sums exactly
 
 
 def serves(h: Tensor) -> bool:
-    return h.is_cpu and h.shape[-1] <= _MOST_UNITS
+    return on_cpu(h) and h.shape[-1] <= _MOST_UNITS
 
 
 def lstm(
@@ -24,7 +25,7 @@ def lstm(
     tables: Sequence[Tensor],
     clip: int,
     cell_bits: int,
-    is_micro: bool,
+    rounds_twice: bool,
 ) -> tuple[Tensor, Tensor]:
     """The outputs and the last cell, from the input's [time, batch, 4 * units] int16 sums.
 
@@ -36,7 +37,13 @@ def lstm(
     (recurrent, output), ys, cells = rescalings, _room(sums, h), c.short().clone()
     terms = recurrent.terms.numpy(), output.terms.numpy()
     buffers = sums.numpy(), ys.numpy(), cells.numpy(), _panels(weights), *terms, _stacked(tables)
-    numbers = output.zero_point, recurrent.limits[1] + 1, clip or 2**15, cell_bits, int(is_micro)
+    numbers = (
+        output.zero_point,
+        recurrent.limits[1] + 1,
+        clip or 2**15,
+        cell_bits,
+        int(rounds_twice),
+    )
     cpu_exact.lstm(4 * sums.numel(), buffers, numbers)
     return ys[1:], cells
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from qat.kernels import fast_paths
 from qat.kernels.recurrent import reference
 from qat.kernels.recurrent.buffers import (
     GruGradients,
@@ -39,7 +40,8 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def _is_fused(x: Tensor) -> bool:
-    return x.dtype == torch.float32 and x.numel() > 0 and (x.is_cpu or (x.is_cuda and _HAS_TRITON))
+    has_backend = fast_paths.ENABLED and (x.is_cpu or (x.is_cuda and _HAS_TRITON))
+    return has_backend and x.dtype == torch.float32 and x.numel() > 0
 
 
 @functools.cache

@@ -1,28 +1,33 @@
 """What describes a recurrent layer: its variant, its form in the file, and its scales."""
 
+import itertools
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from qat.numerics.estimators import weight_reach
-from qat.numerics.scales import INT8_STEPS, Format, Quantization, weight_scales
-from qat.ops.base import Layer, Uncovered
+from qat.core.op import (
+    FusedOpSpec,
+    UnsupportedOp,
+)
+from qat.numerics.scales import INT8_STEPS, QScheme, QuantParams
+from qat.quantizers.weights import WeightQuantizer
+from qat.tflite.ops.lstm import LSTM_FEATURES, SequenceLstm
+from qat.tflite.target import Kernel
 
 # The portable form's sums, at which LOGISTIC and TANH rescale by exactly 4, and its cell. At these
 # scales every runtime, optimized or not, gives the same bits.
-PORTABLE_SUM = Quantization((1 / 3072,), bits=16)
-PORTABLE_CELL = Quantization((2.0**-10,), bits=16)
+PORTABLE_SUM = QuantParams((1 / 3072,), bits=16)
+PORTABLE_CELL = QuantParams((2.0**-10,), bits=16)
 # Unrolled, each step costs about 2 kB of file. Arm's Vela compiles that form, and not WHILE.
 MOST_UNROLLED_STEPS = 32
 
-Kind = Format | Quantization  # observed, or fixed
+Kind = QScheme | QuantParams  # observed, or fixed
 GATE_NAMES = "input gate", "forget gate", "candidate", "output gate"
 
 
 class Cell(NamedTuple):
-    """The settings of one layer in one direction. A clip of zero is none."""
+    """The variant of one layer in one direction. A clip of zero is none."""
 
     is_lstm: bool
     label: str = ""  # such as "l1_reverse"; none for a cell module
@@ -42,6 +47,11 @@ class Cell(NamedTuple):
         return range(self.cifg, 4) if self.is_lstm else range(3)
 
 
+class RecurrentSettings(NamedTuple):
+    cell: Cell
+    active: Tensor | None = None  # [time, batch]: the steps that count, in a packed sequence
+
+
 class Weights(NamedTuple):
     input: Tensor
     recurrent: Tensor
@@ -50,7 +60,6 @@ class Weights(NamedTuple):
     projection: Tensor | None = None
     peepholes: Tensor | None = None  # of the input, forget and output gates
     norm: Tensor | None = None
-    learned: Tensor | None = None  # the step of the matrices
 
     def biases(self, cell: Cell) -> tuple[Tensor, Tensor]:
         """Of the input and recurrent products. An LSTM's two are added into the first."""
@@ -59,28 +68,32 @@ class Weights(NamedTuple):
         return (first + second, zeros) if cell.is_lstm else (first, second)
 
 
-def choose_form(layer: Layer, wanted: str) -> tuple[str, str]:
+def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
     """The form and the reason for it. "portable" is unrolled or a loop, by the length."""
-    cell = Cell(*layer.settings)
-    extras = [name for name in ("peepholes", "cifg", "layer_norm") if getattr(cell, name)]
-    extras += ["a projection"] * cell.projects
+    cell = spec.settings.cell
+    uses = cell.peepholes, cell.cifg, cell.layer_norm, cell.projects
+    lacking = [
+        feature
+        for feature in itertools.compress(LSTM_FEATURES, uses)
+        if spec.target.missing(Kernel(SequenceLstm.code, "int8", (feature,)))
+    ]
     obstacle = None
-    if not layer.quantized:
+    if not spec.quantized:
         obstacle = "a rule keeps it in float"
     elif not cell.is_lstm:
         obstacle = "there is no fused GRU"
-    elif (layer.bits, layer.weight_bits) != (8, 8):
+    elif (spec.bits, spec.weight_bits) != (8, 8):
         obstacle = "the fused op takes only int8 activations and weights"
-    elif layer.target == "micro" and extras:
-        obstacle = f"the fused op of target 'micro' cannot have {' or '.join(extras)}"
+    elif lacking:
+        obstacle = f"the fused op of target {spec.target.name!r} cannot have {' or '.join(lacking)}"
 
     if obstacle and (wanted == "fused" or cell.layer_norm):
         need = (
             "layer_norm exists only in the fused op" if cell.layer_norm else "'fused' is asked for"
         )
-        raise Uncovered(f"{need}, but {obstacle}")
+        raise UnsupportedOp(f"{need}, but {obstacle}")
     if cell.layer_norm and wanted in ("unrolled", "loop"):
-        raise Uncovered(f"layer_norm exists only in the fused op, but {wanted!r} is asked for")
+        raise UnsupportedOp(f"layer_norm exists only in the fused op, but {wanted!r} is asked for")
     if wanted != "auto":
         return wanted, "the config asks for it"
     if cell.peepholes and cell.projects and not cell.layer_norm:
@@ -88,61 +101,66 @@ def choose_form(layer: Layer, wanted: str) -> tuple[str, str]:
     return ("portable", obstacle) if obstacle else ("fused", "the fused op expresses it exactly")
 
 
-def form_at(layer: Layer, steps: int) -> str:
-    if layer.form == "portable":
+def form_at(spec: FusedOpSpec, steps: int) -> str:
+    if spec.form == "portable":
         return "unrolled" if steps <= MOST_UNROLLED_STEPS else "loop"
-    return layer.form
+    return spec.form
 
 
-def scale_kinds(layer: Layer) -> dict[str, Kind]:
+def inner_tensors(spec: FusedOpSpec) -> dict[str, Kind]:
     """How each tensor inside the layer is quantized. The states come first."""
-    cell = Cell(*layer.settings)
-    if layer.form != "fused":
-        return {"hidden": Format.INT16_POWER, **({"cell": PORTABLE_CELL} if cell.is_lstm else {})}
+    cell = spec.settings.cell
+    if spec.form != "fused":
+        return {"hidden": QScheme.INT16_POWER, **({"cell": PORTABLE_CELL} if cell.is_lstm else {})}
     # The kernel's `proj_clip` ignores the zero point, and its projection mirrors the one before.
-    hidden = Format.INT8_SYMMETRIC if cell.proj_clip else Format.INT8_STATE
-    kinds: dict[str, Kind] = {"hidden": hidden, "cell": Format.INT16_POWER}
+    hidden = QScheme.INT8_SYMMETRIC if cell.proj_clip else QScheme.INT8_STATE
+    kinds: dict[str, Kind] = {"hidden": hidden, "cell": QScheme.INT16_POWER}
     if cell.projects:
-        kinds["unprojected"] = Format.INT8_BALANCED
+        kinds["unprojected"] = QScheme.INT8_BALANCED
     if cell.layer_norm:
-        kinds.update({GATE_NAMES[gate]: Format.INT16 for gate in cell.gates})
+        kinds.update({GATE_NAMES[gate]: QScheme.INT16 for gate in cell.gates})
     return kinds
 
 
-def row_scales(
-    layer: Layer,
+def _row_scales(
+    quantizer: WeightQuantizer,
     weight: Tensor,
     bias: Tensor | None,
-    grid: Tensor | None,
+    input_qparams: Tensor | None,
     groups: int,
-    learned: Tensor | None,
 ) -> Tensor:
-    """A scale for each row, the same within each of `groups`, for an input on `grid`."""
+    """A scale for each row, the same within each of `groups`."""
     magnitudes = weight.detach().abs()
     bias = magnitudes.new_zeros(len(weight)) if bias is None else bias.detach()
-    # An int16 input's bias is an int64, with room to spare at the scale of an int8 input.
-    step = math.inf if grid is None else grid[0] * (grid[2] - grid[1]) / INT8_STEPS
-    step = step.where(step > 0, math.inf) if isinstance(step, Tensor) else step
-    peak = weight_reach(magnitudes, layer.weight_bits, layer.clips_weights, learned)
-    scales = weight_scales(peak, magnitudes.sum(1), bias, step, True, layer.weight_bits)
+    int8_scale: Tensor | float = math.inf
+    if input_qparams is not None:
+        # An int16 input's bias is an int64, with room to spare at the scale of an int8 input.
+        scale = input_qparams[0] * (input_qparams[2] - input_qparams[1]) / INT8_STEPS
+        int8_scale = scale.where(scale > 0, math.inf)
+    max_abs, l1_norm = quantizer.max_abs(magnitudes), magnitudes.sum(1)
+    scales = quantizer.scales(max_abs, l1_norm, bias, int8_scale, per_channel=True)
     return scales.view(groups, -1).amax(1).repeat_interleave(len(weight) // groups)
 
 
 def matrix_scales(
-    layer: Layer, weights: Weights, x_grid: Tensor, h_grid: Tensor
-) -> list[torch.Tensor]:
+    spec: FusedOpSpec,
+    quantizer: WeightQuantizer,
+    weights: Weights,
+    input_qparams: Tensor | None,
+    hidden_qparams: Tensor,
+) -> list[Tensor]:
     """The row scales of the input, recurrent and any projection weights.
 
     The fused op has one scale a gate. The portable form has one a row.
     """
-    cell, fused = Cell(*layer.settings), layer.form == "fused"
+    cell, fused = spec.settings.cell, spec.form == "fused"
     groups = len(cell.gates) if fused else len(weights.input)
     first, second = (None, None) if cell.layer_norm else weights.biases(cell)
     scales = [
-        row_scales(layer, weights.input, first, x_grid, groups, weights.learned),
-        row_scales(layer, weights.recurrent, second, h_grid, groups, weights.learned),
+        _row_scales(quantizer, weights.input, first, input_qparams, groups),
+        _row_scales(quantizer, weights.recurrent, second, hidden_qparams, groups),
     ]
     if (projection := weights.projection) is not None:
         groups = 1 if fused else len(projection)
-        scales.append(row_scales(layer, projection, None, None, groups, weights.learned))
+        scales.append(_row_scales(quantizer, projection, None, None, groups))
     return scales

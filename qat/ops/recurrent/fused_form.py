@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.core.op import (
+    Lowering,
+)
 from qat.numerics.fixed_point import round_away
-from qat.numerics.scales import INT16_MAX, WEIGHT_SCALE_FLOOR, Quantization
-from qat.ops.base import Layer
+from qat.numerics.scales import INT16_MAX, WEIGHT_SCALE_FLOOR, QuantParams
 from qat.ops.indexing import select
-from qat.ops.recurrent.cell import GATE_NAMES, Cell, Weights, matrix_scales
+from qat.ops.recurrent.cell import GATE_NAMES, RecurrentSettings, Weights, matrix_scales
 from qat.tflite import graph
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
@@ -22,13 +24,12 @@ _BATCH_MAJOR, _TIME_MAJOR = (1, 0, 2), (0, 1, 2)
 
 def lower_fused(
     builder: Builder,
-    layer: Layer,
+    job: Lowering[RecurrentSettings],
     x: Value,
     states: Sequence[Value],
     weights: Weights,
-    scales: Mapping[str, Quantization],
 ) -> list[Value]:
-    cell, (steps, batch, _), outputs = Cell(*layer.settings), x.shape, states[0].shape[1]
+    cell, (steps, batch, _), outputs = job.settings.cell, x.shape, states[0].shape[1]
     h, c = map(builder.arrange, states)
     if cell.peepholes and weights.projection is not None:
         # The kernel takes the peepholes to be as long as the output. Zeros make them so.
@@ -45,7 +46,7 @@ def lower_fused(
     order = _TIME_MAJOR if is_time_major else _BATCH_MAJOR
     source = builder.arrange(x, order)
     source = builder.reverse(source, order.index(0)) if cell.reverse else source
-    inputs = {Slot.X: source, **constants(builder, layer, weights, source.q, scales)}
+    inputs = {Slot.X: source, **constants(builder, job, weights, source.q)}
     for slot, state in (Slot.HIDDEN, h), (Slot.CELL, c):
         # The op keeps its states between calls, and MAXIMUM can write them on every runtime.
         inputs[slot] = builder.tensor(f"{builder.scope}/{slot.name.lower()}", state.shape, state.q)
@@ -57,7 +58,7 @@ def lower_fused(
         cell_clip=cell.cell_clip, proj_clip=cell.proj_clip, time_major=is_time_major
     )
     node = builder.add(operator, [inputs[slot] for slot in sorted(inputs)], [y])
-    node.slots, node.intermediates = sorted(map(int, inputs)), intermediates(builder, scales)
+    node.slots, node.intermediates = sorted(map(int, inputs)), intermediates(builder, job.inner)
 
     last = select(
         builder, Value.stored(y, order), [range(steps - 1, steps), range(batch), range(outputs)]
@@ -84,27 +85,26 @@ def _read_after(builder: Builder, variable: graph.Tensor, result: graph.Tensor) 
     return builder.emit(Maximum(), [variable, least], variable.shape, q, helper=True)
 
 
-def _bound_multiplier(source: Quantization, weights: graph.Tensor, *bias: graph.Tensor) -> None:
+def _bound_multiplier(source: QuantParams, weights: graph.Tensor, *bias: graph.Tensor) -> None:
     """From 2**15 up, any sum but zero saturates a gate. Far beyond, the kernel's shift fails."""
     if (excess := source.scale * weights.q.scale / (GATE_SCALE * 2**15)) > 1:
         for tensor in weights, *bias:
-            tensor.quantization = Quantization((tensor.q.scale / excess,))
+            tensor.quantization = QuantParams((tensor.q.scale / excess,))
 
 
 def constants(
     builder: Builder,
-    layer: Layer,
+    job: Lowering[RecurrentSettings],
     weights: Weights,
-    x: Quantization,
-    scales: Mapping[str, Quantization],
+    x: QuantParams,
 ) -> dict[int, graph.Tensor]:
     """The operator's weights and biases, by slot."""
-    cell, result = Cell(*layer.settings), {}
-    grids = (weights.input.new_tensor(q.grid) for q in (x, scales["hidden"]))
-    row_scales = matrix_scales(layer, weights, *grids)
+    cell, result = job.settings.cell, {}
+    qparams = (weights.input.new_tensor(q.row) for q in (x, job.inner["hidden"]))
+    row_scales = matrix_scales(job.spec, job.weight_quantizer, weights, *qparams)
 
     def add(slot: int, name: str, real: Tensor, scale: float, dtype: torch.dtype) -> float:
-        q = Quantization((scale,), bits=16 if dtype == torch.int16 else 8)
+        q = QuantParams((scale,), bits=16 if dtype == torch.int16 else 8)
         levels = round_away(real / q.scale).clamp(-torch.iinfo(dtype).max, torch.iinfo(dtype).max)
         result[slot] = builder.constant(f"{builder.scope}.{name}", levels.to(dtype), q)
         return q.scale
@@ -152,20 +152,24 @@ def constants(
         add(Slot.BIASES + gate, f"bias_{letter}", bias, bias_scale, torch.int32)
         if weights.norm is None:
             _bound_multiplier(x, result[Slot.INPUT_WEIGHTS + gate], result[Slot.BIASES + gate])
-            _bound_multiplier(scales["hidden"], result[Slot.RECURRENT_WEIGHTS + gate])
+            _bound_multiplier(job.inner["hidden"], result[Slot.RECURRENT_WEIGHTS + gate])
     if weights.projection is not None:
         scale = add(
             Slot.PROJECTION, "weight_hr", weights.projection, float(row_scales[2][0]), torch.int8
         )
         zeros = weights.projection.new_zeros(len(weights.projection))
         add(
-            Slot.PROJECTION_BIAS, "bias_hr", zeros, scale * scales["unprojected"].scale, torch.int32
+            Slot.PROJECTION_BIAS,
+            "bias_hr",
+            zeros,
+            scale * job.inner["unprojected"].scale,
+            torch.int32,
         )
     return result
 
 
-def intermediates(builder: Builder, scales: Mapping[str, Quantization]) -> list[graph.Tensor]:
-    default = Quantization((GATE_SCALE,), bits=16)
+def intermediates(builder: Builder, scales: Mapping[str, QuantParams]) -> list[graph.Tensor]:
+    default = QuantParams((GATE_SCALE,), bits=16)
     each = [scales.get(name, default) for name in GATE_NAMES]
     each.append(scales.get("unprojected", scales["hidden"]))
     return [builder.tensor(f"{builder.scope}/intermediate", (0,), q) for q in each]

@@ -1,82 +1,166 @@
 """The op for one layer in one direction, and the op that picks a final state from its results."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qat.numerics.scales import Quantization
-from qat.ops.base import Call, Layer, Movement, Op, primitive
-from qat.ops.constants import require_finite
-from qat.ops.recurrent.cell import Cell, Weights
-from qat.ops.recurrent.fused_form import lower_fused
-from qat.ops.recurrent.portable_form import lower_portable
-from qat.ops.recurrent.simulation import simulate
+from qat.config import Config
+from qat.core.constants import require_finite
+from qat.core.op import (
+    Call,
+    FakeQuantizer,
+    FusedOpSpec,
+    InnerValues,
+    Lowering,
+    Movement,
+    Op,
+    Program,
+    ScaleRule,
+    UnsupportedOp,
+)
+from qat.core.registry import primitive
+from qat.numerics.scales import QScheme, QuantParams
+from qat.ops.recurrent.cell import (
+    MOST_UNROLLED_STEPS,
+    Cell,
+    RecurrentSettings,
+    Weights,
+    choose_form,
+    form_at,
+    inner_tensors,
+)
+from qat.ops.recurrent.lowering import lower_recurrent
+from qat.ops.recurrent.program import RecurrentProgram
+from qat.ops.recurrent.simulation import fake_quantize_weights, simulate
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value
+from qat.tflite.layout import Shape, Value
+from qat.tflite.target import INT4_WEIGHTS, Kernel
 
 
 class Recurrent(Op):
-    """Operands are a [time, batch, features] input and the initial states; settings are a `Cell`.
+    """Operands are a [time, batch, features] input and the initial states."""
 
-    The results are the outputs and the final states. `extra` may mark the steps that count.
-    """
-
+    rule = ScaleRule.STATE
+    dynamic_settings = ("active",)
     absorbs_clamp = False
-    has_weights = True
+    has_weights = has_weight_matrix = has_own_batch_axis = is_stateful = True
 
-    def compute(self, call: Call) -> tuple[Tensor, ...]:
+    def __init__(self, name: str, is_lstm: bool) -> None:
+        super().__init__(name)
+        self.plain_settings = RecurrentSettings(Cell(is_lstm))
+
+    def compute(self, call: Call[RecurrentSettings]) -> tuple[Tensor, ...]:
         return simulate(call)[0]
+
+    def check_call(self, call: Call[RecurrentSettings], is_constant: Sequence[bool]) -> None:
+        if is_constant[0]:
+            raise UnsupportedOp(f"{self.name} of an input that is a constant is not covered yet")
+
+    def label(self, settings: RecurrentSettings) -> str:
+        return settings.cell.label
+
+    def is_loop_body(self, settings: RecurrentSettings) -> bool:
+        return not settings.cell.label
+
+    def batch_axes(self, shape: Shape) -> tuple[int, Sequence[int]]:
+        return shape[1], (1, 0, 0)
+
+    def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
+        spec = spec._replace(settings=spec.settings or self.plain_settings)
+        return spec._replace(form=choose_form(spec, config.recurrent_lowering)[0])
+
+    def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
+        # With int4 weights it has no fused op, and computes in int16 whatever its input is.
+        return [Kernel("CONV_2D", "int16", (INT4_WEIGHTS,))] if spec.weight_bits == 4 else []
+
+    def output_bits(self, spec: FusedOpSpec) -> int:
+        return inner_tensors(spec)["hidden"].bits
+
+    def operand_bits(self, spec: FusedOpSpec, position: int) -> int | None:
+        return 8 if spec.form == "fused" and position == 0 else None
+
+    def inner_tensors(self, spec: FusedOpSpec) -> Mapping[str, QScheme | QuantParams]:
+        return inner_tensors(spec)
+
+    def compute_with_inner(self, call: Call[RecurrentSettings]) -> tuple[Any, InnerValues]:
+        return simulate(call)
+
+    def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
+        return call  # the weights' scales depend on those of the state, which may not be known yet
+
+    def fake_quantize_output(self, call: Call[RecurrentSettings], quantizer: FakeQuantizer) -> Any:
+        if not quantizer.spec.quantized:
+            return super().fake_quantize_output(call, quantizer)
+        inner = quantizer.inner_qparams(call)
+        call = fake_quantize_weights(call, quantizer, inner["hidden"])
+        results, values = simulate(call, quantizer.spec, inner)
+        quantizer.observe_inner(values)
+        return results
+
+    def lower(self, builder: Builder, job: Lowering[RecurrentSettings]) -> list[Value]:
+        return lower_recurrent(builder, job)
+
+    def lower_constant(
+        self, builder: Builder, job: Lowering, position: int, constant: Tensor
+    ) -> Value:
+        """An initial state, which has the state's qparams and not those of its own range."""
+        require_finite(builder, constant)
+        qparams = list(job.inner.values())[position - 1] if job.inner else None
+        data = qparams.quantize(constant.detach()) if qparams else constant.detach().float()
+        return Value.stored(builder.constant(f"{builder.scope}/initial", data, qparams))
+
+    def program(self, job: Lowering, operands: Sequence[QuantParams | None]) -> Program:
+        return RecurrentProgram(job, operands)
+
+    def streaming_obstacle(self, settings: RecurrentSettings) -> str | None:
+        if not settings.cell.reverse:
+            return None
+        return (
+            "it is bidirectional, and so needs the frames that are still to come. Use a "
+            "unidirectional layer."
+        )
+
+    def export_note(self, name: str, spec: FusedOpSpec, shape: Shape, config: Config) -> str:
+        form, reason = choose_form(spec, config.recurrent_lowering)
+        if form == "portable":
+            reason += f", and sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
+        return f"{name} is lowered as {form_at(spec, shape[0])!r}: {reason}"
+
+
+class FinalStateSettings(NamedTuple):
+    position: int  # among the layer's states
+    value: Tensor
 
 
 class FinalState(Movement):
-    """The operand is the layer's output. The setting numbers the state, and `extra` holds it."""
+    """The operand is the layer's output, which ties the state to the layer's call."""
 
-    def compute(self, call: Call) -> Tensor:
-        return call.extra.view_as(call.extra)
+    dynamic_settings = ("value",)
+    is_listed = False
+
+    def compute(self, call: Call[FinalStateSettings]) -> Tensor:
+        return call.settings.value.view_as(call.settings.value)
+
+    def selected_state(self, settings: FinalStateSettings) -> int:
+        return settings.position
+
+    def lower(self, builder: Builder, job: Lowering[FinalStateSettings]) -> Value:
+        return builder.convert(job.operands[0], job.output)
 
 
-LSTM, GRU, FINAL_STATE = Recurrent("lstm"), Recurrent("gru"), FinalState("final_state")
+LSTM, GRU = Recurrent("lstm", is_lstm=True), Recurrent("gru", is_lstm=False)
+FINAL_STATE = FinalState("final_state")
 
 
-def _parse_layer(
+@primitive
+def recurrent_layer(
     x: Tensor, states: Sequence[Tensor], weights: Weights, cell: Cell, active: Tensor | None
 ) -> Call:
-    return Call(LSTM if cell.is_lstm else GRU, (x, *states), cell, weights, extra=active)
+    op = LSTM if cell.is_lstm else GRU
+    return Call(op, (x, *states), RecurrentSettings(cell, active), weights)
 
 
-def _parse_final(y: Tensor, state: Tensor, number: int) -> Call:
-    return Call(FINAL_STATE, (y,), (number,), extra=state)
-
-
-recurrent_layer, final_state = primitive(_parse_layer), primitive(_parse_final)
-
-
-def initial_state(builder: Builder, state: Value | Tensor, q: Quantization | None) -> Value:
-    if isinstance(state, Value):
-        return builder.convert(state, q)
-    require_finite(builder, state)
-    data = q.quantize(state.detach()) if q else state.detach().float()
-    return Value.stored(builder.constant(f"{builder.scope}/initial", data, q))
-
-
-def checked_weights(builder: Builder, parameters: Sequence[Tensor | None]) -> Weights:
-    for parameter in parameters:
-        require_finite(builder, parameter)
-    return Weights(*(p if p is None else p.detach().cpu().double() for p in parameters))  # type: ignore[arg-type]
-
-
-def lower_recurrent(
-    builder: Builder,
-    layer: Layer,
-    x: Value,
-    states: Sequence[Value | Tensor],
-    parameters: Sequence[Tensor | None],
-    scales: Mapping[str, Quantization],
-) -> list[Value]:
-    """The outputs and the final states. `scales` has those of `scale_kinds`, or none for float."""
-    weights = checked_weights(builder, parameters)
-    names = "hidden", "cell"
-    first = [initial_state(builder, s, scales.get(n)) for s, n in zip(states, names, strict=False)]
-    lower = lower_fused if layer.form == "fused" else lower_portable
-    x = x if layer.quantized else builder.convert(x, None)
-    return lower(builder, layer, x, first, weights, scales)
+@primitive
+def final_state(y: Tensor, state: Tensor, position: int) -> Call:
+    return Call(FINAL_STATE, (y,), FinalStateSettings(position, state))

@@ -1,82 +1,106 @@
 """Packed sequences. A file has no lengths: there, packing only puts time first."""
 
-import sys
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from qat.ops.base import Call, Lowering, Movement, Uncovered, primitive, spelled
+from qat.config import Config
+from qat.core.op import Call, FusedOpSpec, Lowering, Movement, UnsupportedOp
+from qat.core.registry import primitive, register_op
 from qat.ops.indexing import transposed
-from qat.ops.shape import TRANSPARENT
+from qat.ops.shape import alias_of
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value
+from qat.tflite.layout import Shape, Value
+from qat.torch_compat.functions import (
+    is_sorting_sequences,
+    pack_padded_sequence,
+    pad_packed_sequence,
+)
 
-_SORTERS = nn.utils.rnn.__file__, nn.modules.rnn.__file__
+
+class PackSettings(NamedTuple):
+    batch_first: bool
+    lengths: Tensor
+
+
+class UnpackSettings(NamedTuple):
+    batch_first: bool
+    batch_sizes: Tensor
+    total_length: int
 
 
 def _swapped(builder: Builder, x: Value) -> Value:
     return transposed(builder, x, (1, 0, *range(2, len(x.shape))))
 
 
-class Pack(Movement):
-    """The setting is `batch_first`, and `extra` holds the lengths."""
-
-    def compute(self, call: Call) -> Any:
-        return torch._pack_padded_sequence(call.operands[0], call.extra.cpu(), *call.settings)
-
-    def at_full_length(self, call: Call) -> Call:
-        steps, batch = call.operands[0].shape[:2][:: -1 if call.settings[0] else 1]
-        return call._replace(extra=torch.full((batch,), steps, device="cpu"))
-
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        return _swapped(builder, job.operands[0]) if job.layer.settings[0] else job.operands[0]
+class Packing(Movement):
+    def export_note(self, name: str, spec: FusedOpSpec, shape: Shape, config: Config) -> str:
+        return "the model packs its input; the file takes plain sequences at full length"
 
 
-class Unpack(Movement):
-    """The setting is `batch_first`, and `extra` holds the batch sizes and the total length."""
+class Repack(Packing):
+    """Packs a layer's output again, by lengths that are not the user's."""
 
-    def compute(self, call: Call) -> tuple[Tensor, ...]:
-        sizes, total = call.extra
-        return torch._pad_packed_sequence(call.operands[0], sizes, call.settings[0], 0.0, total)
+    dynamic_settings = ("lengths",)
+    is_listed = False
 
-    def lower(self, builder: Builder, job: Lowering) -> Value:
-        (x,), (sizes, total) = job.operands, job.extra
+    def compute(self, call: Call[PackSettings]) -> Any:
+        batch_first, lengths = call.settings
+        return pack_padded_sequence(call.operands[0], lengths.cpu(), batch_first)
+
+    def lower(self, builder: Builder, job: Lowering[PackSettings]) -> Value:
+        return _swapped(builder, job.operands[0]) if job.settings.batch_first else job.operands[0]
+
+
+class Pack(Repack):
+    is_listed = takes_lengths = True
+
+    def at_full_length(self, call: Call[PackSettings]) -> Call:
+        steps, batch = call.operands[0].shape[:2][:: -1 if call.settings.batch_first else 1]
+        lengths = torch.full((batch,), steps, device="cpu")
+        return call._replace(settings=call.settings._replace(lengths=lengths))
+
+
+class Unpack(Packing):
+    dynamic_settings = "batch_sizes", "total_length"
+
+    def compute(self, call: Call[UnpackSettings]) -> tuple[Tensor, ...]:
+        batch_first, sizes, total = call.settings
+        return pad_packed_sequence(call.operands[0], sizes, batch_first, 0.0, total)
+
+    def lower(self, builder: Builder, job: Lowering[UnpackSettings]) -> Value:
+        (x,), (batch_first, sizes, total) = job.operands, job.settings
         x = x.reshaped((len(sizes), int(sizes[0]), *x.shape[1:]))
         if total > len(sizes):
             amounts = [(0, total - len(sizes)), *[(0, 0)] * (len(x.shape) - 1)]
             x = Value.stored(builder.pad(builder.arrange(x), amounts))
-        return _swapped(builder, x) if job.layer.settings[0] else x
+        return _swapped(builder, x) if batch_first else x
 
 
-# The second packs a layer's output again, by lengths that are not the user's.
-PACK, REPACK, UNPACK = Pack("pack"), Pack("repack"), Unpack("unpack")
+PACK, REPACK, UNPACK = Pack("pack"), Repack("repack"), Unpack("unpack")
 
 
-@spelled(torch._pack_padded_sequence)
+@register_op(pack_padded_sequence)
 def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> Call:
-    return Call(PACK, (input,), (batch_first,), extra=lengths)
+    return Call(PACK, (input,), PackSettings(batch_first, lengths))
 
 
 @primitive
 def repack(input: Tensor, lengths: Tensor) -> Call:
-    return Call(REPACK, (input,), (False,), extra=lengths)
+    return Call(REPACK, (input,), PackSettings(False, lengths))
 
 
-@spelled(torch._pad_packed_sequence)
+@register_op(pad_packed_sequence)
 def _unpack(data: Tensor, sizes: Tensor, batch_first: bool, value: float, total: int) -> Call:
     if value != 0:
-        raise Uncovered("with a padding_value other than 0")
-    return Call(UNPACK, (data,), (batch_first,), extra=(sizes, total))
+        raise UnsupportedOp("with a padding_value other than 0")
+    return Call(UNPACK, (data,), UnpackSettings(batch_first, sizes, total))
 
 
-@spelled(torch.index_select, Tensor.index_select)
+@register_op(torch.index_select, Tensor.index_select)
 def _index_select(input: Tensor, *args: Any, **kwargs: Any) -> Call:
     """PyTorch sorts a batch by length and puts it back. At full length, neither is needed."""
-    frame: FrameType | None = None if torch.compiler.is_compiling() else sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("qat."):
-        frame = frame.f_back
-    if not frame or frame.f_code.co_filename not in _SORTERS:
-        raise Uncovered("outside the packing of sequences")
-    return Call(TRANSPARENT, (input,), (False,))
+    if not is_sorting_sequences():
+        raise UnsupportedOp("outside the packing of sequences")
+    return alias_of(input)

@@ -5,15 +5,17 @@ differently from one runtime to the next.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from qat.core.op import (
+    Lowering,
+)
 from qat.numerics.fixed_point import round_away
-from qat.numerics.scales import Format, Quantization, weight_limit
-from qat.ops.base import Layer
-from qat.ops.recurrent.cell import PORTABLE_SUM, Cell, Weights, form_at, matrix_scales
+from qat.numerics.scales import QScheme, QuantParams
+from qat.ops.recurrent.cell import PORTABLE_SUM, RecurrentSettings, Weights, form_at, matrix_scales
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
@@ -25,17 +27,16 @@ States = list[graph.Tensor]
 
 def lower_portable(
     builder: Builder,
-    layer: Layer,
+    job: Lowering[RecurrentSettings],
     x: Value,
     states: Sequence[Value],
     weights: Weights,
-    scales: Mapping[str, Quantization],
 ) -> list[Value]:
     source = builder.arrange(x.reshaped((1, *x.shape)))
     first = [builder.arrange(state.reshaped((1, 1, *state.shape))) for state in states]
-    stepper = Stepper(builder, layer, weights, source.quantization, scales)
+    stepper = Stepper(builder, job, weights, source.quantization)
     steps = x.shape[0]
-    run = _loop if form_at(layer, steps) == "loop" else _unroll
+    run = _loop if form_at(job.spec, steps) == "loop" else _unroll
     y, *finals = run(builder, stepper, source, first)
     shapes = (steps, *states[0].shape), *(state.shape for state in states)
     return [Value.stored(t).reshaped(shape) for t, shape in zip((y, *finals), shapes, strict=True)]
@@ -96,30 +97,28 @@ def _loop(builder: Builder, stepper: "Stepper", x: graph.Tensor, states: States)
 
 
 class Stepper:
-    """Emits steps into `builder`. With no scales, they are in float."""
+    """Emits steps into `builder`. If the input has no qparams, they are in float."""
 
     def __init__(
         self,
         builder: Builder,
-        layer: Layer,
+        job: Lowering[RecurrentSettings],
         weights: Weights,
-        x: Quantization | None,
-        scales: Mapping[str, Quantization],
+        x: QuantParams | None,
     ) -> None:
-        self.builder, self.cell = builder, Cell(*layer.settings)
+        self.builder, self.cell = builder, job.settings.cell
         self.sum, self.unit = x and PORTABLE_SUM, x and INT16_UNIT
-        self.weight_bits = layer.weight_bits
-        self.hidden = hidden = scales.get("hidden")
+        self.weight_quantizer = job.weight_quantizer
+        self.hidden = hidden = job.inner.get("hidden")
         # Exactly 128 times each int8 level, which leaves room for the zero point.
-        self.x = Quantization((x.scale / 128,), bits=16) if x and x.bits == 8 else x
-        steps: Sequence[Tensor | None] = [None] * 3
+        self.x = QuantParams((x.scale / 128,), bits=16) if x and x.bits == 8 else x
+        scales: Sequence[Tensor | None] = [None] * 3
         if x and hidden:
-            steps = matrix_scales(
-                layer, weights, *(weights.input.new_tensor(q.grid) for q in (x, hidden))
-            )
+            qparams = (weights.input.new_tensor(q.row) for q in (x, hidden))
+            scales = matrix_scales(job.spec, self.weight_quantizer, weights, *qparams)
 
         first, second = weights.biases(self.cell)
-        self.input = self._matrix("ih", weights.input, first, steps[0], self.x)
+        self.input = self._matrix("ih", weights.input, first, scales[0], self.x)
         size = len(first) // len(self.cell.gates)
         cuts = [slice(None)] if self.cell.reset_after else [slice(2 * size), slice(2 * size, None)]
         self.recurrent = [
@@ -127,14 +126,14 @@ class Stepper:
                 "hh",
                 weights.recurrent[rows],
                 second[rows],
-                None if steps[1] is None else steps[1][rows],
+                None if scales[1] is None else scales[1][rows],
                 hidden,
             )
             for rows in cuts
         ]
         if (projection := weights.projection) is not None:
             zeros = projection.new_zeros(len(projection))
-            self.projection = self._matrix("hr", projection, zeros, steps[2], self.unit)
+            self.projection = self._matrix("hr", projection, zeros, scales[2], self.unit)
         parts = () if weights.peepholes is None else weights.peepholes.split(size)
         gates = [gate for gate in self.cell.gates if gate != 2]
         self.peepholes = {
@@ -145,47 +144,47 @@ class Stepper:
         )
 
     def _matrix(
-        self, name: str, weight: Tensor, bias: Tensor, steps: Tensor | None, x: Quantization | None
+        self, name: str, weight: Tensor, bias: Tensor, scales: Tensor | None, x: QuantParams | None
     ) -> list[graph.Tensor]:
-        data = weight.float(), bias.float()
-        each: Sequence[Quantization | None] = None, None
-        if steps is not None and x:
-            steps, limit = steps.float().double(), weight_limit(self.weight_bits)
+        data, quantizer = (weight.float(), bias.float()), self.weight_quantizer
+        each: Sequence[QuantParams | None] = None, None
+        if scales is not None and x:
+            scales = scales.float().double()
             data = (
-                round_away(weight / steps[:, None]).clamp(-limit, limit).to(torch.int8),
-                round_away(bias / (steps * x.scale)).long(),
+                quantizer.integers(weight, scales).to(torch.int8),
+                round_away(bias / (scales * x.scale)).long(),
             )
-            each = [Quantization(tuple(scales.tolist())) for scales in (steps, steps * x.scale)]
+            each = [QuantParams(tuple(own.tolist())) for own in (scales, scales * x.scale)]
         scope = self.builder.scope
         return [
             self.builder.weights(
-                f"{scope}.weight_{name}", data[0][:, None, None], each[0], self.weight_bits
+                f"{scope}.weight_{name}", data[0][:, None, None], each[0], quantizer.bits
             ),
             self.builder.constant(f"{scope}.bias_{name}", data[1], each[1]),
         ]
 
     def _vector(self, name: str, real: Tensor) -> graph.Tensor:
-        q = self.unit and Quantization.from_grid(
-            Format.INT16.grid(*real.float().aminmax()).tolist()
+        q = self.unit and QuantParams.from_row(
+            QScheme.INT16.qparams(*real.float().aminmax()).tolist()
         )
         return self.builder.constant(
             f"{self.builder.scope}.{name}", q.quantize(real) if q else real.float(), q
         )
 
     def _emit(
-        self, operator: Operator, q: Quantization | None, *inputs: graph.Tensor
+        self, operator: Operator, q: QuantParams | None, *inputs: graph.Tensor
     ) -> graph.Tensor:
         shape = max((tensor.shape for tensor in inputs), key=len)
         return self.builder.emit(operator, inputs, shape, q, helper=True)
 
     def _times(
-        self, x: graph.Tensor, matrix: list[graph.Tensor], q: Quantization | None
+        self, x: graph.Tensor, matrix: list[graph.Tensor], q: QuantParams | None
     ) -> graph.Tensor:
         shape = (*x.shape[:3], matrix[0].shape[0])
         # The kernel bounds its multiplier, and QUANTIZE makes up the rest.
         wide = q and q.widened_to(max(matrix[1].q.scales) / 127)
         sums = self.builder.emit(ops.Conv2d(), [x, *matrix], shape, wide, helper=True)
-        return self.builder.convert(Value.stored(sums), q).tensor
+        return self.builder.requantize(sums, q)
 
     def _clip(self, x: graph.Tensor, clip: float) -> graph.Tensor:
         return self.builder.clamp(x, (-clip, clip)) if clip else x
@@ -200,9 +199,7 @@ class Stepper:
         )
 
     def project(self, x: graph.Tensor) -> graph.Tensor:
-        return self._times(
-            self.builder.convert(Value.stored(x), self.x).tensor, self.input, self.sum
-        )
+        return self._times(self.builder.requantize(x, self.x), self.input, self.sum)
 
     def step(self, sums: graph.Tensor, states: States) -> States:
         return self._lstm(sums, *states) if self.cell.is_lstm else [self._gru(sums, *states)]

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.ops.base import composite
+from qat.core.registry import register_decomposition
 from qat.ops.recurrent.cell import Cell, Weights
 from qat.ops.recurrent.layer import final_state, recurrent_layer
 from qat.ops.recurrent.packing import repack
+from qat.torch_compat.functions import pad_packed_sequence
 
 
 class Variant(NamedTuple):
@@ -28,7 +29,7 @@ def _sequence(variant: Variant, *args: Any) -> tuple[Tensor, ...]:
         y, *finals = _layers(variant, x.transpose(0, 1) if batch_first else x, None, states, *rest)
         return y.transpose(0, 1) if batch_first else y, *finals
     data, batch_sizes, *rest = args
-    x, lengths = torch._pad_packed_sequence(data, batch_sizes, False, 0.0, len(batch_sizes))
+    x, lengths = pad_packed_sequence(data, batch_sizes, False, 0.0, len(batch_sizes))
     active = (torch.arange(len(x), device="cpu")[:, None] < lengths).to(x.device, torch.int8)
     y, *finals = _layers(variant, x, active, *rest)
     return repack(y, lengths)[0], *finals
@@ -94,4 +95,4 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 for _function, _body in FUNCTIONS.items():
     _plain = Variant(Cell(is_lstm=_function in (torch.lstm, torch.lstm_cell)), {})
-    composite(_function)(partial(_body, _plain))
+    register_decomposition(_function)(partial(_body, _plain))

@@ -5,14 +5,14 @@ from typing import ClassVar
 
 import torch
 
-from qat.numerics import fixed_point, functions, tables, xnnpack
-from qat.numerics.scales import Quantization
+from qat.numerics import fixed_point, functions, tables
+from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import centered, to_output
 
-PROBABILITY = Quantization((1 / 256,), -128)
-SIGNED_UNIT = Quantization((1 / 128,), 0)
-INT16_UNIT = Quantization((2.0**-15,), bits=16)
+PROBABILITY = QuantParams((1 / 256,), -128)
+SIGNED_UNIT = QuantParams((1 / 128,), 0)
+INT16_UNIT = QuantParams((2.0**-15,), bits=16)
 
 # SOFTMAX aborts the process when a row's exponentials, the largest being 1, add up to this.
 SOFTMAX_SUM_LIMIT = 512
@@ -31,7 +31,7 @@ class Relu(Operator):
 
 @dataclass(frozen=True)
 class FixedRange(Operator):
-    output_quantization: ClassVar[Quantization] = PROBABILITY
+    output_quantization: ClassVar[QuantParams] = PROBABILITY
 
     def operations(self, node: Node) -> int:
         return 64 * node.output.size  # a conventional price for a transcendental function
@@ -46,23 +46,12 @@ class Logistic(FixedRange):
     code = "LOGISTIC"
     elementwise = True
     function = staticmethod(tables.logistic)
-    xnnpack_function = staticmethod(xnnpack.logistic)
     int16_table = staticmethod(tables.int16_logistic)
-
-    def check(self, node: Node) -> None:
-        super().check(node)
-        if node.target == "xnnpack" and node.output.dtype == "int16":
-            is_special = tables.special_scale(node.inputs[0].q.scale, isinstance(self, Tanh))
-            node.require(not is_special, "another input scale on this target")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         source = node.inputs[0].q
         if source.bits == 16:
             table = self.int16_table(source.scale)
-        elif node.target == "micro":
-            table = tables.micro_int8_table(isinstance(self, Tanh), source)
-        elif node.is_for_xnnpack:
-            table = xnnpack.table(self.xnnpack_function, source, node.output.q)
         else:
             table = tables.int8_table(self.function, source, node.output.q)
         return tables.look_up(table, values[0]).to(source.dtype)
@@ -72,7 +61,7 @@ class Logistic(FixedRange):
 class Tanh(Logistic):
     code = "TANH"
     output_quantization = SIGNED_UNIT
-    function = xnnpack_function = staticmethod(tables.tanh)
+    function = staticmethod(tables.tanh)
     int16_table = staticmethod(tables.int16_tanh)
 
 
@@ -89,7 +78,6 @@ class Softmax(FixedRange):
         super().check(node)
         if node.output.quantization:
             node.require(self.beta * node.inputs[0].q.scale > 2**-26, "an input scale over 2**-26")
-        node.require(not node.is_for_xnnpack, "int16 or float on this target")
 
     def may_abort(self, node: Node) -> bool:
         return node.output.dtype == "int8" and node.output.shape[-1] >= SOFTMAX_SUM_LIMIT
@@ -102,15 +90,15 @@ class Softmax(FixedRange):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         if node.output.dtype == "int16":
-            return self._run_int16(node, values[0].long())
+            return self.run_int16(node, values[0], float32_tables=False)
         exponentials, total = self._terms(node, values[0])
         bits = fixed_point.bit_length(total)
         reciprocal = functions.reciprocal_of_one_plus((total << 32 >> bits) - 2**31)
         shares = fixed_point.high_multiply(exponentials, reciprocal)
         return to_output(node, fixed_point.shift_right(shares, bits + 3))
 
-    def _run_int16(self, node: Node, x: torch.Tensor) -> torch.Tensor:
-        exp, reciprocal = tables.int16_softmax(in_float32=node.target == "micro")
+    def run_int16(self, node: Node, x: torch.Tensor, float32_tables: bool) -> torch.Tensor:
+        x, (exp, reciprocal) = x.long(), tables.int16_softmax(float32_tables)
         multiplier = self.beta * node.inputs[0].q.scale / (10 / 65535)
         scaled = fixed_point.rescale(x - x.amax(dim=-1, keepdim=True), multiplier)
         terms = tables.look_up(exp, fixed_point.saturate(scaled + 32767, 16))
@@ -138,7 +126,7 @@ class LogSoftmax(FixedRange):
     """Over the last axis."""
 
     code = "LOG_SOFTMAX"
-    output_quantization = Quantization((1 / 16,), 127)
+    output_quantization = QuantParams((1 / 16,), 127)
 
     def check(self, node: Node) -> None:
         super().check(node)
@@ -147,20 +135,11 @@ class LogSoftmax(FixedRange):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         (x,), softmax = values, Softmax()
-        if node.is_for_xnnpack:
-            return to_output(node, self._in_float32(x.cpu(), node.inputs[0].q.scale)).to(x.device)
         below_peak = x.amax(dim=-1, keepdim=True).long() - x
         scaled, kept = (t.to(x.device)[below_peak] for t in softmax._scaled(node.inputs[0].q.scale))
         total = softmax._terms(node, x)[1].clamp(max=fixed_point.INT32_MAX)
         levels = fixed_point.shift_right(scaled - functions.log_of_sum(total), 22)
         return to_output(node, levels.where(kept, -255))
-
-    def _in_float32(self, x: torch.Tensor, scale: float) -> torch.Tensor:
-        peak, gain = x.amax(dim=-1, keepdim=True).long(), 1 / self.output_quantization.scale
-        terms = tables.exp(torch.arange(256, dtype=torch.float32, device="cpu") * -scale)[peak - x]
-        total = torch.from_numpy(terms.numpy().cumsum(-1)[..., -1])  # in the kernel's order
-        offset = peak.float() * scale + tables.log(total.flatten()).view(peak.shape)
-        return (x.float() * (scale * gain) - offset * gain).round()
 
 
 @dataclass(frozen=True)

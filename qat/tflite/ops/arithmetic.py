@@ -1,6 +1,5 @@
 """Elementwise arithmetic on two tensors, and the mean."""
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,11 +7,9 @@ import torch
 
 from qat.kernels.integer import Rounding
 from qat.kernels.products import matrix_product
-from qat.numerics import xnnpack
 from qat.numerics.fixed_point import (
     apply_multiplier,
     rescale,
-    round_away,
     split_number,
 )
 from qat.tflite.graph import Node, Operator
@@ -21,32 +18,11 @@ from qat.tflite.ops.common import (
     centered,
     require_one_quantization,
     rescaling,
-    scale_ratio,
     to_output,
 )
 
 # Inputs are shifted up by this many bits before they are brought to a common scale.
 ADD_HEADROOM_BITS = {8: 20, 16: 15}
-
-
-def aligned_scale(source: float, result: float) -> float:
-    """The least scale from `source` up at which an int16 term is whole steps of its sum.
-
-    LiteRT's scalar, NEON and AVX2 kernels for ADD and SUB each round in their own way, and the
-    tensor's size decides which one an element meets. At such scales, none has anything to round.
-    The kernels' headroom ends at 2**13 steps.
-    """
-    return result * 2 ** min(max(math.ceil(math.log2(source / result)), 0), 13)
-
-
-def _float32_multiplier(node: Node) -> float:
-    return xnnpack.ratio(node.inputs[0].q.scale, node.output.q.scale, node.inputs[1].q.scale)
-
-
-def _reduce_as_xnnpack(node: Node, x: torch.Tensor, axes: torch.Tensor, mean: bool) -> torch.Tensor:
-    sums, count = x.sum(dim=axes.reshape(-1).tolist()), x.numel() // node.output.size
-    share = xnnpack.ratio(1, count) if mean else 1
-    return xnnpack.reduce(sums, count, share, node.inputs[0].q, node.output.q)
 
 
 def _common_scale(node: Node) -> float:
@@ -67,22 +43,13 @@ class Add(Fusing):
             bits = ADD_HEADROOM_BITS[node.output.q.bits]
             fits = _common_scale(node) < 2**bits * node.output.q.scale
             node.require(fits, f"an output scale above 2**-{bits - 1} of its inputs'")
-        if node.target == "xnnpack" and node.output.dtype == "int16":
-            scales = [tensor.q.scale for tensor in node.inputs]
-            is_aligned = all(s == aligned_scale(s, node.output.q.scale) for s in scales)
-            node.require(is_aligned, "input scales of 2**n output steps on this target")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         if node.output.dtype == "int32":  # a counter
             return values[0] + self.sign * values[1]
         if len({tensor.q.scale for tensor in (*node.inputs, node.output)}) == 1:
             total = centered(node, 0, values[0]).add(centered(node, 1, values[1]), alpha=self.sign)
-            return self.activate(node, to_output(node, total))  # what the steps below come to
-        if node.is_for_xnnpack:
-            factors = scale_ratio(node, 0), self.sign * scale_ratio(node, 1)
-            if all(2**-10 <= abs(factor) < 256 for factor in factors):
-                terms = centered(node, 0, values[0]), centered(node, 1, values[1])
-                return self.activate(node, to_output(node, xnnpack.weighted_sum(*terms, factors)))
+            return self.activate(node, to_output(node, total))  # what the code below comes to
         common, headroom = _common_scale(node), ADD_HEADROOM_BITS[node.output.q.bits]
         first, second = (
             rescaling(node.inputs[i].q.scale / common, None)(centered(node, i, x) << headroom)
@@ -121,10 +88,6 @@ class Mul(Fusing):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         product = centered(node, 0, values[0]) * centered(node, 1, values[1])
-        if node.is_for_xnnpack and 2**-16 <= (multiplier := _float32_multiplier(node)) < 256:
-            return self.activate(
-                node, rescaling(multiplier, node.output.q, Rounding.FLOAT32)(product)
-            )
         return self.activate(node, rescaling(self.multiplier(node), node.output.q)(product))
 
 
@@ -169,8 +132,6 @@ class Mean(Operator):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, axes = values
-        if node.is_for_xnnpack:
-            return _reduce_as_xnnpack(node, x, axes, mean=True)
         sums = centered(node, 0, x).sum(dim=axes.reshape(-1).tolist())
         count = x.numel() // sums.numel()
         mantissa, exponent = split_number(node.inputs[0].q.scale / node.output.q.scale)
@@ -185,11 +146,7 @@ class Sum(Mean):
     int16_version = 2
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        if node.is_for_xnnpack:
-            return _reduce_as_xnnpack(node, values[0], values[1], mean=False)
         sums = centered(node, 0, values[0]).sum(dim=values[1].reshape(-1).tolist())
-        if node.target == "xnnpack":
-            return to_output(node, round_away(sums.float() * scale_ratio(node)))
         return to_output(node, rescale(sums, node.inputs[0].q.scale / node.output.q.scale))
 
 
@@ -199,7 +156,6 @@ class ReduceMax(Mean):
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
-        node.require(node.target != "micro" or node.output.dtype != "int16", "int8 or float")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0].amax(values[1].reshape(-1).tolist())
@@ -225,13 +181,11 @@ class BatchMatMul(Operator):
 
     def check(self, node: Node) -> None:
         node.require(len(node.output.shape) <= 5, "at most five axes")
-        if node.is_for_xnnpack:  # or a kernel runs whose rounding depends on the processor
-            node.require(node.inputs[1].q.zero_point == 0, "a second zero point of 0")
+
+    def sums(self, node: Node, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        zeros = [tensor.q.zero_point for tensor in node.inputs]
+        return matrix_product(a, zeros[0], b.mT if self.adj_y else b, zeros[1])
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        (a, b), zeros = values, [tensor.q.zero_point for tensor in node.inputs]
-        sums = matrix_product(a, zeros[0], b.mT if self.adj_y else b, zeros[1])
-        if node.is_for_xnnpack:
-            return rescaling(_float32_multiplier(node), node.output.q, Rounding.FLOAT32)(sums)
         rounding = Rounding.SHORT if node.output.dtype == "int16" else Rounding.TWICE
-        return rescaling(Mul.multiplier(node), node.output.q, rounding)(sums)
+        return rescaling(Mul.multiplier(node), node.output.q, rounding)(self.sums(node, *values))

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from qat.kernels.integer import Rescaling, Rounding
-from qat.numerics import xnnpack
-from qat.numerics.scales import Quantization
+from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Node, Operator
 
 
@@ -47,17 +46,12 @@ def to_output(node: Node, levels: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=1024)
 def rescaling(
-    multiplier: float, q: Quantization | None, rounding: Rounding = Rounding.TWICE
+    multiplier: float, q: QuantParams | None, rounding: Rounding = Rounding.TWICE
 ) -> Rescaling:
     """From integers counted from real zero to raw values on `q`, or else to int32."""
     ends = (q.zero_point, q.limits, q.dtype) if q else (0, (-(2**31), 2**31 - 1), torch.int32)
     real = torch.tensor([multiplier], dtype=torch.float64, device="cpu")
     return Rescaling.make(rounding, real, None, *ends)
-
-
-def scale_ratio(node: Node, index: int = 0) -> float:
-    """An input's scale over the output's, as XNNPACK computes it."""
-    return xnnpack.ratio(node.inputs[index].q.scale, node.output.q.scale)
 
 
 def require_one_quantization(node: Node, count: int = 1) -> None:

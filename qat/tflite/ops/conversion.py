@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from qat.numerics import xnnpack
 from qat.tflite.graph import Node, Operator
-from qat.tflite.ops.common import centered, rescaling, scale_ratio, to_output
+from qat.tflite.ops.common import centered, rescaling
 
 
 @dataclass(frozen=True)
@@ -19,12 +18,7 @@ class Quantize(Operator):
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         (x,) = values
         if x.is_floating_point():
-            return node.output.q.quantize(x, node.target)
-        is_narrow = node.is_for_xnnpack and node.inputs[0].dtype == "int8"
-        if is_narrow and 2**-8 <= scale_ratio(node) <= 128:
-            return to_output(
-                node, xnnpack.rescale_coarsely(centered(node, 0, x), scale_ratio(node))
-            )
+            return node.target.quantize(x, node.output.q)
         ratio = node.inputs[0].q.scale / node.output.q.scale
         return rescaling(ratio, node.output.q)(centered(node, 0, x))
 

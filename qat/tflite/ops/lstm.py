@@ -1,7 +1,7 @@
 """UNIDIRECTIONAL_SEQUENCE_LSTM with int8 input and weights and an int16 cell."""
 
+import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -43,7 +43,7 @@ class Slot(IntEnum):
     NORM_WEIGHTS = 20
 
 
-_PLAIN = {*range(Slot.PEEPHOLES), *range(Slot.BIASES, Slot.PROJECTION), Slot.HIDDEN, Slot.CELL}
+LSTM_FEATURES = "peepholes", "cifg", "layer_norm", "a projection"
 PEEPHOLE_SLOTS = {INPUT: Slot.PEEPHOLES, FORGET: Slot.PEEPHOLES + 1, OUTPUT: Slot.PEEPHOLES + 2}
 
 
@@ -85,41 +85,30 @@ class SequenceLstm(Operator):
         node.require(not (self.proj_clip and hidden.q.zero_point), "a zero point of 0 to clip")
         if PEEPHOLE_SLOTS[OUTPUT] in tensors:
             node.require(hidden.shape == cell.shape, "as many outputs as cells with peepholes")
-        if node.target == "micro":
-            node.require(set(tensors) == _PLAIN, "four gates and nothing more on this target")
+
+    def features(self, node: Node) -> tuple[str, ...]:
+        slots = node.by_slot(node.inputs)
+        uses = (
+            PEEPHOLE_SLOTS[OUTPUT] in slots,
+            Slot.INPUT_WEIGHTS + INPUT not in slots,
+            Slot.NORM_WEIGHTS + FORGET in slots,
+            Slot.PROJECTION in slots,
+        )
+        return tuple(itertools.compress(LSTM_FEATURES, uses))
 
     def run_all(self, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
-        given = node.by_slot(values)
-        if set(given) != _PLAIN or not exact.serves(given[Slot.HIDDEN]):
-            return self.run_step_by_step(node, *values)
-        cell = (_MicroCell if node.target == "micro" else _Cell)(self, node, values)
-        x = values[0] if self.time_major else values[0].transpose(0, 1)
-        y, c = cell.run_plain(
-            x, *(given[s].reshape(x.shape[1], -1) for s in (Slot.HIDDEN, Slot.CELL))
-        )
-        return [y if self.time_major else y.transpose(0, 1), y[-1], c]
-
-    def run_step_by_step(self, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
-        kind = _MicroCell if node.target == "micro" else _Cell
-        cell, given = kind(self, node, values), node.by_slot(values)
-        x = values[0] if self.time_major else values[0].transpose(0, 1)
-        h, c = (given[slot].long().reshape(x.shape[1], -1) for slot in (Slot.HIDDEN, Slot.CELL))
-        projected = {gate: cell.project_input(gate, x) for gate in cell.gates}
-        outputs = []
-        for time in range(len(x)):
-            h, c = cell.step({gate: sums[time] for gate, sums in projected.items()}, h, c)
-            outputs.append(h)
-        y = torch.stack(outputs, dim=0 if self.time_major else 1)
-        return [y.to(torch.int8), h.to(torch.int8), c.short()]
+        return LstmCell.run(node, *values)
 
 
-class _Cell:
-    """LiteRT's arithmetic."""
+class LstmCell:
+    """The reference kernel's arithmetic."""
 
-    real: Callable[[float], np.floating] = np.float32  # the type that multipliers are computed in
+    rounds_products_twice = False  # what `shifted` does, for the kernel of a whole sequence
 
-    def __init__(self, options: SequenceLstm, node: Node, values: tuple[torch.Tensor, ...]) -> None:
-        self.options = options
+    def __init__(self, node: Node, values: tuple[torch.Tensor, ...]) -> None:
+        assert isinstance(node.operator, SequenceLstm)
+        self.options, self.real = node.operator, node.target.multiplier_type
+        self.saturates_recurrent_product = node.target.saturates_recurrent_product
         self.q = {slot: tensor.q for slot, tensor in node.by_slot(node.inputs).items()}
         self.data = {slot: value.double() for slot, value in node.by_slot(values).items()}
         self.gates = [gate for gate in range(4) if Slot.INPUT_WEIGHTS + gate in self.q]
@@ -132,6 +121,26 @@ class _Cell:
         self.unprojected = node.intermediates[4].q if self.projects else self.q[Slot.HIDDEN]
         self.cell_bits = round(-math.log2(self.q[Slot.CELL].scale))
 
+    @classmethod
+    def run(cls, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
+        """The outputs, the last hidden state and the last cell."""
+        cell, given = cls(node, values), node.by_slot(values)
+        x = values[0] if cell.options.time_major else values[0].transpose(0, 1)
+        h, c = (given[slot].reshape(x.shape[1], -1) for slot in (Slot.HIDDEN, Slot.CELL))
+        is_plain = not node.operator.features(node) and exact.serves(h)
+        y, c = (cell.run_in_one_kernel if is_plain else cell.run_step_by_step)(x, h, c)
+        return [y if cell.options.time_major else y.transpose(0, 1), y[-1], c]
+
+    def run_step_by_step(
+        self, x: torch.Tensor, h: torch.Tensor, c: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        projected = {gate: self.project_input(gate, x) for gate in self.gates}
+        h, c, outputs = h.long(), c.long(), []
+        for time in range(len(x)):
+            h, c = self.step({gate: sums[time] for gate, sums in projected.items()}, h, c)
+            outputs.append(h)
+        return torch.stack(outputs).to(torch.int8), c.short()
+
     def _ratio(self, first: float, second: float, divisor: float) -> float:
         return float(self.real(first) * self.real(second) / self.real(divisor))
 
@@ -142,12 +151,12 @@ class _Cell:
         sums = F.linear(x.double(), self.data[weights], offsets)
         return rescale(sums, self._ratio(self.q[weights].scale, scale, result_scale))
 
-    def run_plain(
+    def run_in_one_kernel(
         self, x: torch.Tensor, h: torch.Tensor, c: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Every step of a cell with four gates and nothing more, in one kernel."""
         source, hidden, size = self.q[Slot.X], self.q[Slot.HIDDEN], c.shape[1]
-        is_micro = isinstance(self, _MicroCell)
+        product_bits = 16 if self.saturates_recurrent_product else 18
 
         def joined(first: int) -> torch.Tensor:
             return torch.cat([self.data[first + gate] for gate in range(4)])
@@ -164,7 +173,7 @@ class _Cell:
             [size], self._ratio(2.0**-15, 2.0**-15, hidden.scale), dtype=torch.float64
         )
         rescalings = (
-            rescaling(Slot.RECURRENT_WEIGHTS, hidden.scale, None, 16 if is_micro else 18),
+            rescaling(Slot.RECURRENT_WEIGHTS, hidden.scale, None, product_bits),
             Rescaling.make(
                 Rounding.TWICE, real, None, hidden.zero_point, hidden.limits, torch.int8
             ),
@@ -175,10 +184,10 @@ class _Cell:
             c,
             joined(Slot.RECURRENT_WEIGHTS),
             rescalings,
-            (self._logistic(), self._tanh(12), self._tanh(self.cell_bits)),
+            (self.logistic_table(), self.tanh_table(12), self.tanh_table(self.cell_bits)),
             _clip_level(self.options.cell_clip, self.q[Slot.CELL].scale, 32767),
             self.cell_bits,
-            is_micro,
+            self.rounds_products_twice,
         )
 
     def project_input(self, gate: int, x: torch.Tensor) -> torch.Tensor:
@@ -188,7 +197,8 @@ class _Cell:
 
     def _project_state(self, gate: int, h: torch.Tensor) -> torch.Tensor:
         q, weights = self.q[Slot.HIDDEN], Slot.RECURRENT_WEIGHTS + gate
-        return self._dense(h - q.zero_point, q.scale, weights, None, self.sum_scales[gate])
+        product = self._dense(h - q.zero_point, q.scale, weights, None, self.sum_scales[gate])
+        return saturate(product, 16) if self.saturates_recurrent_product else product
 
     def _gate(self, gate: int, x: torch.Tensor, h: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
         total = saturate(x + self._project_state(gate, h), 16)
@@ -197,7 +207,9 @@ class _Cell:
             total = saturate(total + rescale(self.data[slot].long() * c, ratio), 16)
         if self.normalizes:
             total = self._normalize(gate, total)
-        return tables.look_up(self._tanh(12) if gate == CANDIDATE else self._logistic(), total)
+        return tables.look_up(
+            self.tanh_table(12) if gate == CANDIDATE else self.logistic_table(), total
+        )
 
     def _normalize(self, gate: int, x: torch.Tensor) -> torch.Tensor:
         """The mean has 10 fraction bits, and the variance 20 before it is truncated."""
@@ -211,13 +223,13 @@ class _Cell:
         mantissa, exponent = split_number(scale)
         return saturate(apply_multiplier(shift_right(affine, 10), mantissa, exponent + 12), 16)
 
-    def _logistic(self) -> torch.Tensor:
+    def logistic_table(self) -> torch.Tensor:
         return tables.series_table(functions.logistic, 3)
 
-    def _tanh(self, fraction_bits: int) -> torch.Tensor:
+    def tanh_table(self, fraction_bits: int) -> torch.Tensor:
         return tables.series_table(functions.tanh, 15 - fraction_bits)
 
-    def _shifted(self, product: torch.Tensor, bits: int) -> torch.Tensor:
+    def shifted(self, product: torch.Tensor, bits: int) -> torch.Tensor:
         return shift_right(product, bits).short().long()
 
     def step(
@@ -225,13 +237,13 @@ class _Cell:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         forget, candidate = (self._gate(gate, x[gate], h, c) for gate in (FORGET, CANDIDATE))
         admit = self._gate(INPUT, x[INPUT], h, c) if INPUT in x else 32767 - forget
-        c = self._shifted(forget * c, 15) + self._shifted(admit * candidate, 30 - self.cell_bits)
+        c = self.shifted(forget * c, 15) + self.shifted(admit * candidate, 30 - self.cell_bits)
         c = saturate(c, 16)
         if limit := _clip_level(self.options.cell_clip, self.q[Slot.CELL].scale, 32767):
             c = c.clamp(-limit, limit)
 
         product = self._gate(OUTPUT, x[OUTPUT], h, c) * tables.look_up(
-            self._tanh(self.cell_bits), c
+            self.tanh_table(self.cell_bits), c
         )
         inner, hidden = self.unprojected, self.q[Slot.HIDDEN]
         levels = rescale(product, self._ratio(2.0**-15, 2.0**-15, inner.scale))
@@ -243,24 +255,6 @@ class _Cell:
         h = saturate(h + hidden.zero_point, 8)
         limit = _clip_level(self.options.proj_clip, hidden.scale, 127)
         return h.clamp(-limit, limit) if limit else h, c
-
-
-class _MicroCell(_Cell):
-    """TensorFlow Lite Micro's, which is built from its dense, MUL, LOGISTIC and TANH kernels."""
-
-    real = np.float64
-
-    def _project_state(self, gate: int, h: torch.Tensor) -> torch.Tensor:
-        return saturate(super()._project_state(gate, h), 16)
-
-    def _logistic(self) -> torch.Tensor:
-        return tables.int16_logistic(GATE_SCALE)
-
-    def _tanh(self, fraction_bits: int) -> torch.Tensor:
-        return tables.int16_tanh(2.0**-fraction_bits)
-
-    def _shifted(self, product: torch.Tensor, bits: int) -> torch.Tensor:
-        return saturate(rescale(product, 2.0**-bits), 16)
 
 
 def _divide(x: torch.Tensor, divisor: int) -> torch.Tensor:

@@ -12,6 +12,7 @@ from qat.tflite.ops.common import require_one_quantization
 # TensorFlow Lite Micro's limit; LiteRT has none.
 MAX_CONCATENATION_INPUTS = 10
 MOST_AXES = 5
+FIVE_AXES = "five axes"  # a feature of a kernel
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class _Movement(_Copying):
 
     def version(self, node: Node) -> int:
         return max(super().version(node), self.five_axes_version * (len(node.output.shape) > 4))
+
+    def features(self, node: Node) -> tuple[str, ...]:
+        return (FIVE_AXES,) if len(node.output.shape) > 4 else ()
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
@@ -51,10 +55,6 @@ class Reshape(_Copying):
 class Transpose(_Movement):
     code = "TRANSPOSE"
     int16_version = 5
-
-    def check(self, node: Node) -> None:
-        super().check(node)
-        node.require(node.target != "micro" or node.output.dtype != "int32", "int8, int16 or float")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, order = values
@@ -82,10 +82,6 @@ class StridedSlice(_Movement):
     code = "STRIDED_SLICE"
     options_table = "StridedSliceOptions"
     int16_version = 1
-
-    def check(self, node: Node) -> None:
-        super().check(node)
-        node.require(node.target != "micro" or len(node.output.shape) <= 4, "at most 4 axes")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, *spans = values
@@ -129,7 +125,6 @@ class Gather(_Copying):
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
-        node.require(node.target != "micro" or node.output.dtype != "int32", "int8 or float")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0][values[1].long()]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from qat.numerics import functions, tables, xnnpack
+from qat.numerics import functions, tables
 from qat.numerics.fixed_point import (
     apply_multiplier,
     high_multiply,
@@ -17,12 +17,7 @@ from qat.numerics.fixed_point import (
     split_number,
 )
 from qat.tflite.graph import Node, Operator
-from qat.tflite.ops.common import centered, scale_ratio, to_output
-
-
-def _real(node: Node) -> Callable[[float], np.floating]:
-    """The type of a multiplier that LiteRT computes in float32, and its small sibling does not."""
-    return np.float64 if node.target == "micro" else np.float32
+from qat.tflite.ops.common import centered, to_output
 
 
 @dataclass(frozen=True)
@@ -55,11 +50,6 @@ class LeakyRelu(Pointwise):
             node.inputs[0].q.scale,
             node.output.q.scale,
         )
-        if node.is_for_xnnpack:
-            slopes = scale_ratio(node), xnnpack.ratio(scale_ratio(node), 1, self.alpha)
-            if all(2**-8 <= abs(slope) <= 128 for slope in slopes):
-                above, below = (xnnpack.rescale_coarsely(x, slope) for slope in slopes)
-                return to_output(node, above.where(x >= 0, below))
         below = rescale(x, source * float(np.float32(self.alpha)) / result)
         return to_output(node, rescale(x, source / result).where(x >= 0, below))
 
@@ -88,7 +78,7 @@ class HardSwish(Pointwise):
             node.require(fits, "an output scale above 1/128 of its input's")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        real, x = _real(node), 128 * centered(node, 0, values[0]).long()
+        real, x = node.target.multiplier_type, 128 * centered(node, 0, values[0]).long()
         fine = real(node.inputs[0].q.scale / 128)
 
         def times(divisor: float, shift: Callable[[int], int]) -> tuple[torch.Tensor, int]:
@@ -112,29 +102,29 @@ class Rsqrt(Pointwise):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         source, result = node.inputs[0].q, node.output.q
-        if source.bits == 16 and node.target != "micro":
-            return tables.look_up(tables.int16_rsqrt(source.scale, result.scale), values[0]).short()
-        x = centered(node, 0, values[0]).long()
-        mantissa, exponent = functions.inverse_square_root(x)
-        root = apply_multiplier(torch.ones_like(x), mantissa, exponent + 20)
-        product = np.sqrt(_real(node)(source.scale)) * _real(node)(result.scale)
-        mantissa_out, exponent_out = split_number(1 / float(product))
-        levels = apply_multiplier(root, mantissa_out, exponent_out - 20)
-        return to_output(node, levels.masked_fill(x == 0, 2**16))
+        if source.bits == 8:
+            return fixed_point_rsqrt(node, values[0])
+        return tables.look_up(tables.int16_rsqrt(source.scale, result.scale), values[0]).short()
+
+
+def fixed_point_rsqrt(node: Node, values: torch.Tensor) -> torch.Tensor:
+    real, x = node.target.multiplier_type, centered(node, 0, values).long()
+    mantissa, exponent = functions.inverse_square_root(x)
+    root = apply_multiplier(torch.ones_like(x), mantissa, exponent + 20)
+    product = np.sqrt(real(node.inputs[0].q.scale)) * real(node.output.q.scale)
+    mantissa_out, exponent_out = split_number(1 / float(product))
+    levels = apply_multiplier(root, mantissa_out, exponent_out - 20)
+    return to_output(node, levels.masked_fill(x == 0, 2**16))
 
 
 @dataclass(frozen=True)
 class Tabulated(Pointwise):
-    """LiteRT computes these by a table. TensorFlow Lite Micro has at most a float kernel."""
+    """The reference kernel computes these by a table."""
 
     function: ClassVar[Any]  # from `tables`
 
     def operations(self, node: Node) -> int:
         return 64 * node.output.size
-
-    def check(self, node: Node) -> None:
-        has_kernel = node.target != "micro" or not (node.output.quantization or self.code == "GELU")
-        node.require(has_kernel, "another target")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         table = tables.int8_table(self.function, node.inputs[0].q, node.output.q)
@@ -159,10 +149,6 @@ class Log(Tabulated):
 class Elu(Tabulated):
     code = "ELU"
     function = staticmethod(tables.elu)
-
-    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        make = xnnpack.table if node.is_for_xnnpack else tables.int8_table
-        return tables.look_up(make(self.function, node.inputs[0].q, node.output.q), values[0])
 
 
 @dataclass(frozen=True)

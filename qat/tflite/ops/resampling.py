@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from qat.numerics import xnnpack
 from qat.numerics.fixed_point import shift_right
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import require_one_quantization
@@ -51,45 +50,31 @@ class ResizeBilinear(ResizeNearest):
 
     align_corners: bool = False
 
-    def _positions(self, node: Node, axis: int) -> torch.Tensor:
+    def positions(self, node: Node, axis: int) -> torch.Tensor:
         size, count = node.inputs[0].shape[axis], node.output.shape[axis]
         ends = int(self.align_corners and count > 1)
-        step = (1024 * (size - ends) + (count - ends) // 2) // (count - ends)
-        return torch.arange(count, device="cpu") * step + self.half_pixel_centers * (
-            step // 2 - 512
+        stride = (1024 * (size - ends) + (count - ends) // 2) // (count - ends)
+        return torch.arange(count, device="cpu") * stride + self.half_pixel_centers * (
+            stride // 2 - 512
         )
-
-    def check(self, node: Node) -> None:
-        super().check(node)
-        inside = all(self._positions(node, a)[-1] < 1024 * node.inputs[0].shape[a] for a in (1, 2))
-        fits = inside or node.is_for_xnnpack or not node.output.quantization
-        node.require(fits, "a smaller image at this ratio")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x = values[0].long()
-        if node.is_for_xnnpack:
-            return self._run_as_xnnpack(node, x)
         for axis in 1, 2:
-            positions = self._positions(node, axis).to(x.device)
+            positions = self.positions(node, axis).to(x.device)
             lower = (positions >> 10).clamp(min=0)
             upper = ((positions + 1023) >> 10).clamp(max=x.shape[axis] - 1)
             share = (positions - (lower << 10)).reshape(-1, *[1] * (3 - axis))
             x = x.index_select(axis, lower) * (1024 - share) + x.index_select(axis, upper) * share
         return shift_right(x, 20).to(values[0].dtype)
 
-    def _run_as_xnnpack(self, node: Node, x: torch.Tensor) -> torch.Tensor:
-        """Positions are float32, and shares have 11 bits."""
-        for axis in 1, 2:
-            size, count = x.shape[axis], node.output.shape[axis]
-            ends = int(self.align_corners and count > 1)
-            step = xnnpack.ratio(size - ends, count - ends)
-            places = torch.arange(count, dtype=torch.float32, device="cpu") * step
-            places = (places + self.half_pixel_centers * (step / 2 - 0.5)).clamp(0, size - 1)
-            lower = places.long().to(x.device)
-            share = (places.frac() * 2048).round().to(x).reshape(-1, *[1] * (3 - axis))
-            upper = x.index_select(axis, (lower + 1).clamp(max=size - 1))
-            x = x.index_select(axis, lower) * (2048 - share) + upper * share
-        return ((x + 2**21) >> 22).to(torch.int8)
+
+def require_inside(node: Node) -> None:
+    """The integer kernel's rounded stride can carry its last position past the image."""
+    operator, size = node.operator, node.inputs[0].shape
+    assert isinstance(operator, ResizeBilinear)
+    inside = all(operator.positions(node, axis)[-1] < 1024 * size[axis] for axis in (1, 2))
+    node.require(inside or not node.output.quantization, "a smaller image at this ratio")
 
 
 @dataclass(frozen=True)

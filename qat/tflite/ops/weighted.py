@@ -9,35 +9,30 @@ import torch.nn.functional as F
 
 from qat.kernels.integer import Rescaling, Rounding
 from qat.kernels.products import Products
-from qat.numerics import xnnpack
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import Fusing, Padding, Windowed, centered, same_padding
+from qat.tflite.target import GROUPS, INT4_WEIGHTS
 
 
-def _multipliers(node: Node, source: int = 0) -> torch.Tensor:
+def fixed_point_rounding(node: Node) -> Rounding:
+    return Rounding.SHORT if node.output.dtype == "int16" else Rounding.TWICE
+
+
+def multipliers(node: Node) -> torch.Tensor:
     """Each output channel's."""
-    real: Any = np.float32 if node.is_for_xnnpack else np.float64
+    real: Any = np.float32 if node.target.sum_rounding(node) is Rounding.FLOAT32 else np.float64
+    source = node.inputs[2 if isinstance(node.operator, TransposeConv) else 0]
     scales = np.array(node.inputs[1].q.scales, real)
-    return torch.from_numpy(real(node.inputs[source].q.scale) * scales / real(node.output.q.scale))
+    return torch.from_numpy(real(source.q.scale) * scales / real(node.output.q.scale))
 
 
-def _check_for_xnnpack(node: Node, source: int = 0, takes_int4: bool = False) -> None:
-    if node.is_for_xnnpack:
-        node.require(takes_int4 or node.inputs[1].dtype != "int4", "int8 weights on this target")
-        fits = bool(_multipliers(node, source).max() < xnnpack.MULTIPLIER_LIMIT)
-        node.require(fits, f"a multiplier below {xnnpack.MULTIPLIER_LIMIT} on this target")
+def _rescaling(operator: Fusing, node: Node, bias: torch.Tensor | None) -> Rescaling:
+    rounding, q, limits = node.target.sum_rounding(node), node.output.q, operator.limits(node)
+    return Rescaling.make(rounding, multipliers(node), bias, q.zero_point, limits, q.dtype)
 
 
-def _rescaling(
-    operator: Fusing, node: Node, bias: torch.Tensor | None, source: int = 0
-) -> Rescaling:
-    rounding, q = Rounding.SHORT if node.output.dtype == "int16" else Rounding.TWICE, node.output.q
-    if node.is_for_xnnpack:
-        rounding = Rounding.FLOAT32
-    elif isinstance(operator, FullyConnected) and node.target != "micro":
-        rounding = Rounding.FLOAT64
-    multipliers = _multipliers(node, source)
-    return Rescaling.make(rounding, multipliers, bias, q.zero_point, operator.limits(node), q.dtype)
+def _weight_features(node: Node) -> tuple[str, ...]:
+    return (INT4_WEIGHTS,) if node.inputs[1].dtype == "int4" else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,13 +49,18 @@ class _Convolution(Windowed):
     def version(self, node: Node) -> int:
         return 7 if node.inputs[1].dtype == "int4" else super().version(node)
 
+    def features(self, node: Node) -> tuple[str, ...]:
+        return _weight_features(node) + ((GROUPS,) if self.is_grouped(node) else ())
+
+    def is_grouped(self, node: Node) -> bool:
+        return node.inputs[0].shape[3] != node.inputs[1].shape[3]
+
     def check(self, node: Node) -> None:
         node.require(len(node.inputs) == 3, "a bias")
-        _check_for_xnnpack(node)
         if node.output.dtype == "int16":
             node.require(node.inputs[2].dtype == "int64", "an int64 bias with int16 input")
             node.require(
-                bool(_multipliers(node).max() < 128), "a multiplier below 128 with int16 input"
+                bool(multipliers(node).max() < 128), "a multiplier below 128 with int16 input"
             )
 
     def convolve(
@@ -101,8 +101,7 @@ class Conv2d(_Convolution):
     options_table = "Conv2DOptions"
 
     def version(self, node: Node) -> int:
-        grouped = node.inputs[0].shape[3] != node.inputs[1].shape[3]
-        return max(super().version(node), 6 if grouped else 1)
+        return max(super().version(node), 6 if self.is_grouped(node) else 1)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, bias = values
@@ -118,6 +117,9 @@ class DepthwiseConv2d(_Convolution):
     int16_version = 5
 
     depth_multiplier: int = 1
+
+    def is_grouped(self, node: Node) -> bool:
+        return True
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, bias = values
@@ -143,8 +145,8 @@ class FullyConnected(Fusing):
     def operations(self, node: Node) -> int:
         return node.output.size * node.inputs[1].shape[1]
 
-    def check(self, node: Node) -> None:
-        _check_for_xnnpack(node, takes_int4=node.inputs[1].shape[1] % 2 == 0)
+    def features(self, node: Node) -> tuple[str, ...]:
+        return _weight_features(node)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, *bias = values
@@ -168,12 +170,8 @@ class TransposeConv(Windowed):
     def operations(self, node: Node) -> int:
         return node.inputs[2].size * node.inputs[1].size // node.inputs[1].shape[3]
 
-    def check(self, node: Node) -> None:
-        _check_for_xnnpack(node, source=2)
-        if node.is_for_xnnpack and self.padding == Padding.SAME:
-            _, height, width, _ = node.inputs[1].shape
-            covers = height >= self.stride_h and width >= self.stride_w
-            node.require(covers, "a kernel as large as its stride on this target")
+    def features(self, node: Node) -> tuple[str, ...]:
+        return _weight_features(node)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         _, weights, x, bias = values
@@ -186,4 +184,4 @@ class TransposeConv(Windowed):
             before, _ = same_padding(size, weights.shape[axis], strides[axis - 1])
             before *= self.padding == Padding.SAME
             amounts += [-before, before + size - sums.shape[axis + 1]]
-        return _rescaling(self, node, bias, 2)(F.pad(sums, amounts).permute(0, 2, 3, 1).round())
+        return _rescaling(self, node, bias)(F.pad(sums, amounts).permute(0, 2, 3, 1).round())

@@ -5,11 +5,14 @@ import json
 import pytest
 import torch
 
-from qat.numerics.scales import Format, Quantization
-from qat.ops.base import Layer
-from qat.ops.recurrent.cell import GATE_NAMES, Cell, Weights, scale_kinds
+from qat.core.op import FusedOpSpec
+from qat.core.program import make_job
+from qat.numerics.scales import QScheme, QuantParams
+from qat.ops.recurrent.cell import GATE_NAMES, Cell, RecurrentSettings, Weights
 from qat.ops.recurrent.fused_form import constants, intermediates
-from qat.plan.ranges import union
+from qat.ops.recurrent.layer import LSTM
+from qat.quantizers.observer import union
+from qat.targets import TARGETS
 from qat.tflite.builder import Builder
 from qat.tflite.ops.lstm import Slot
 
@@ -46,25 +49,26 @@ def assigned(ranges, values, cell_clip):
     cell = Cell(
         True, projects=bool(values), peepholes=True, cifg=cifg, layer_norm=norm, cell_clip=cell_clip
     )
-    layer = Layer("lstm", cell, (0, 0), None, True, True, form="fused")
+    spec = FusedOpSpec(LSTM, RecurrentSettings(cell), TARGETS["reference"], form="fused")
 
     seen = {name: torch.tensor([span]) for name, span in ranges.items()}
     seen.update(zip((*GATE_NAMES, "unprojected"), map(seen.get, INTERMEDIATES), strict=True))
     seen["cell"] = seen["cell_state"]
     if values:
         seen["hidden"] = union(seen["output_state"], seen["output"])  # both feed one range
-    kinds = {**scale_kinds(layer), "input": Format.INT8}
+    kinds = {**LSTM.inner_tensors(spec), "input": QScheme.INT8}
     q = {
-        n: Quantization.from_grid(k.grid(*seen[n][0]).tolist())
+        n: QuantParams.from_row(k.qparams(*seen[n][0]).tolist())
         for n, k in kinds.items()
         if n in seen
     }
 
-    builder = Builder()
+    builder = Builder(TARGETS["reference"])
     ends = {"input": "input", "output": "hidden", "output_state": "hidden", "cell_state": "cell"}
     tensors = {name: builder.tensor(name, (), q[own]) for name, own in ends.items() if own in q}
     if values:
-        made = constants(builder, layer, weights, q["input"], q)
+        job = make_job(spec, spec.settings, weights, [None], None)._replace(inner=q)
+        made = constants(builder, job, weights, q["input"])
         tensors.update({name: made[slot] for name, slot in SLOTS.items() if slot in made})
         tensors.update(zip(INTERMEDIATES, intermediates(builder, q), strict=True))
     return tensors

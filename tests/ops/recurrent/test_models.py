@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_s
 from torch.utils.checkpoint import checkpoint
 
 import qat
-from qat.plan.structure import map_tensors, tensors_in
+from qat.intercept.pytrees import map_tensors, tensors_in
+from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from qat.tflite.runtime import open_on
 from tests.helpers import (
@@ -230,7 +231,7 @@ def test_the_default_interpreter_reads_the_cell_after_the_op_has_written_it():
     model = Net(forward, gru=nn.GRU(5, 5), first=nn.Linear(5, 5), rnn=nn.LSTM(5, 8))
     inputs = torch.randn(6, 1, 5), *states_for(nn.LSTM, 1, 1, 8)
     content = exported(calibrated(model, *inputs), inputs, io="float")
-    actual = open_on("xnnpack", content)(inputs)
+    actual = open_on(TARGETS["xnnpack"], content)(inputs)
     # The file is for the reference kernels, and an int8 step before the LSTM may differ.
     assert_within(64, actual, model(*inputs), output_scales(model, *inputs))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qat
-from qat.plan.structure import tensors_in
+from qat.intercept.pytrees import tensors_in
 from qat.tflite.reader import parse
 from tests.helpers import assert_exact, calibrated, op_counts, trained
 

@@ -1,0 +1,1 @@
+"""What an op is, and how one is registered. Passes and modes know ops only through this package."""

@@ -1,0 +1,365 @@
+"""`Op`, and the records that it is handed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from qat.config import Config
+from qat.core.constants import fake_quantize_constant, lower_constant
+from qat.kernels.fake_quant import UNBOUNDED
+from qat.numerics.scales import QScheme, QuantParams
+from qat.quantizers.weights import WeightQuantizer
+from qat.registries import register_once
+from qat.tflite.builder import Bounds, Builder
+from qat.tflite.layout import Shape, Value
+from qat.tflite.ops.activations import INT16_UNIT
+from qat.tflite.ops.movement import MOST_AXES
+from qat.tflite.target import Kernel, Target
+
+Settings = TypeVar("Settings")
+InnerValues = Mapping[str, list[Tensor]]  # what the range of each inner tensor must cover
+
+OPS: dict[str, Op] = {}
+INDEX_TYPES = torch.int32, torch.int64  # both are int32 in a file
+# An added or filled-in value at or below this is meant as minus infinity.
+BLOCKING = -1e4
+
+
+class UnsupportedOp(Exception):
+    """A known function, used in a way that has no integer form."""
+
+
+class ScaleRule(Enum):
+    """Where the qparams of an op's output come from."""
+
+    OBSERVED = "observed"
+    FIXED = "fixed"  # by the runtime's kernel
+    SAME = "same as the input"
+    STATE = "same as the op's first state"
+
+
+class Call(NamedTuple, Generic[Settings]):
+    """One call's arguments, in a form that does not depend on how the function was spelled."""
+
+    op: Op
+    operands: tuple[Tensor, ...]
+    settings: Settings  # a named tuple of the op's own, or None
+    parameters: tuple[Tensor | None, ...] = ()
+    inplace: bool = False
+
+
+class FusedOpSpec(NamedTuple):
+    """An op with its types, and with the batch norm and clamp that are fused into it."""
+
+    op: Op
+    settings: Any  # the static ones
+    target: Target
+    quantized: bool = True
+    bits: int = 8
+    weight_bits: int = 8
+    weight_quantizer: type[WeightQuantizer] = WeightQuantizer
+    per_channel: bool = True
+    norm_eps: float | None = None
+    activation_range: Bounds = UNBOUNDED
+    form: str = ""  # for an op that has several lowerings
+
+    @property
+    def dtype(self) -> str:
+        return f"int{self.bits}" if self.quantized else "float32"
+
+    @property
+    def constant_bits(self) -> int | None:
+        return self.bits if self.quantized else None
+
+
+class Lowering(NamedTuple, Generic[Settings]):
+    """What `Op.lower` works from."""
+
+    spec: FusedOpSpec
+    settings: Settings
+    operands: list[Value]
+    parameters: Sequence[Tensor | None]  # the op's own, and then those of the ops fused into it
+    output: QuantParams | None  # None if the op runs in float
+    inner: Mapping[str, QuantParams]
+    weight_quantizer: WeightQuantizer
+
+
+class FakeQuantizer(Protocol):
+    """What an op sees of its node in training. Qparams are rows that stay on the device."""
+
+    spec: FusedOpSpec
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the output's qparams are fixed, and not observed."""
+
+    @property
+    def feeds_only_loss(self) -> bool:
+        """Whether nothing reads the output but the user's loss."""
+
+    def input_qparams(self, position: int) -> Tensor | None:
+        """None for a constant."""
+
+    def parameters(self, call: Call) -> list[Tensor | None]:
+        """The op's own, and then those of the ops fused into it."""
+
+    def weight_quantizer(self) -> WeightQuantizer: ...
+
+    def fake_quantize(self, x: Tensor, bounds: Bounds = UNBOUNDED, observe: bool = True) -> Tensor:
+        """`x` clamped, observed and fake-quantized as the node's output."""
+
+    def fake_quantize_operand(self, x: Tensor, bounds: Bounds = UNBOUNDED) -> Tensor:
+        """The same, for a tensor that the model may still overwrite."""
+
+    def cover(self, x: Tensor) -> None:
+        """Observe all of `x`, with no clipping, in place of the output."""
+
+    def inner_qparams(self, call: Call) -> dict[str, Tensor]: ...
+
+    def observe_inner(self, values: InnerValues) -> None: ...
+
+
+class Op:
+    """One operation, whichever way it was spelled, with all that the library knows about it.
+
+    A new op needs `compute` and `lower`. Everything else has a default that suits an op with one
+    observed output, no weights and no state.
+    """
+
+    # What it can take
+    activation_bits: tuple[int, ...] = (8, 16)  # none, if it runs only in float
+    most_axes = MOST_AXES
+    spatial_rank = 0  # how many axes it slides a window along
+    takes_integers = False
+    has_weights = False
+    has_weight_matrix = False  # to which `Config.weights` applies
+    is_listed = True  # in the table of covered ops
+    # Fields of the settings that change from call to call, and so do not identify a call site.
+    dynamic_settings: tuple[str, ...] = ()
+
+    # Its scale rule
+    rule = ScaleRule.OBSERVED
+    fixed: QuantParams | None = None
+    rounds = True  # whether the result can fall between the levels of the input
+    only_copies = False  # whether every element of the result is one of an operand
+    returns_indices = False
+    is_probability = False
+
+    # How it behaves
+    absorbs_clamp = True
+    saves_operands = False  # for the backward pass, where an in-place spelling overwrites them
+    is_elementwise = False
+    is_alias = False  # whether the result stands for the operand, so that it is no call site
+    is_mask = False  # whether it blocks scores by the `mask` field of its settings
+    takes_masked_scores = False
+    takes_lengths = False  # whether it drops the padding of sequences
+    updates_statistics = False
+    has_own_batch_axis = False  # whether `batch_axes` may have an answer
+    # Whether the operands after the first are states, and the results after the first are their
+    # final values. Time is then the first axis.
+    is_stateful = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        register_once(OPS, name, self)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
+
+    # Tracing
+
+    def compute(self, call: Call) -> Any:
+        """The result in float, never in place. Of several, the first is the node's output."""
+        raise NotImplementedError
+
+    def compute_safely(self, call: Call) -> Any:
+        """`compute`, leaving the operand of an in-place spelling free to be overwritten."""
+        if call.inplace and self.saves_operands and torch.is_grad_enabled():
+            first = call.operands[0].clone()
+            operands = [first if x is call.operands[0] else x for x in call.operands]
+            call = Call(self, tuple(operands), call.settings, call.parameters)
+        return self.compute(call)
+
+    def static_settings(self, settings: Any) -> Any:
+        if not self.dynamic_settings:
+            return settings
+        return settings._replace(**{field: None for field in self.dynamic_settings})  # noqa: C420
+
+    def check_call(self, call: Call, is_constant: Sequence[bool]) -> None:
+        """Raise `UnsupportedOp`, with a whole sentence, for a traced call that no file can make."""
+
+    def mask_position(self, call: Call, from_integers: Sequence[bool | None]) -> int | None:
+        """The operand that is plainly meant as an attention mask, if there is one.
+
+        `from_integers` says of each operand whether it is made from integer inputs alone, and is
+        None for a constant.
+        """
+        return None
+
+    def with_mask(self, call: Call, position: int) -> Call:
+        """The call as that of a masking op."""
+        raise NotImplementedError
+
+    def at_full_length(self, call: Call) -> Call:
+        """The call as a file makes it, where sequences have no lengths."""
+        return call
+
+    def with_frozen_statistics(self, call: Call) -> Call:
+        return call
+
+    def label(self, settings: Any) -> str | None:
+        """The layer's name inside its module, if it is not just named after its weight."""
+        return None
+
+    def range_suffix(self, settings: Any) -> str | None:
+        """For an op whose range is named after its one operand: the text for its settings."""
+        return None
+
+    def is_loop_body(self, settings: Any) -> bool:
+        """Whether models call it in a Python loop, whose length may be the input's first axis."""
+        return False
+
+    def batch_axes(self, shape: Shape) -> tuple[int, Sequence[int]] | None:
+        """The batch size, and each operand's batch axis, if a result of `shape` tells them."""
+        return None
+
+    def source_axis(self, settings: Any, axis: int) -> int:
+        """The axis of the operands that a leading axis of the result comes from."""
+        return axis
+
+    # Planning
+
+    def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
+        """The op's own choices, from a config with the module's rule applied."""
+        return spec
+
+    def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
+        """The kernels that its lowering cannot do without, among those that a target may lack.
+
+        The table of covered ops asks with settings of None, which stand for the plainest call.
+        """
+        return ()
+
+    def fuse_into(
+        self, producer: FusedOpSpec, settings: Any, produced: Shape, taken: Shape
+    ) -> FusedOpSpec | None:
+        """`producer` with this op fused into it. Its result may be reshaped before it is taken."""
+        return None
+
+    def fixed_at(self, bits: int) -> QuantParams | None:
+        return self.fixed and (INT16_UNIT if bits == 16 else self.fixed)
+
+    def output_bits(self, spec: FusedOpSpec) -> int:
+        return spec.bits
+
+    def operand_bits(self, spec: FusedOpSpec, position: int) -> int | None:
+        """The type that an operand is requantized to first. None takes it as it is."""
+        return None if self.only_copies else spec.bits
+
+    def adds_values(self, settings: Any) -> bool:
+        """Whether a result that shares its input's qparams can still lie outside its range."""
+        return False
+
+    def inner_tensors(self, spec: FusedOpSpec) -> Mapping[str, QScheme | QuantParams]:
+        """The tensors inside it that need qparams, observed or fixed. Its states come first."""
+        return {}
+
+    def selected_state(self, settings: Any) -> int | None:
+        """Which final state of its operand's producer the op returns, if that is what it does."""
+        return None
+
+    # Training
+
+    def compute_with_inner(self, call: Call) -> tuple[Any, InnerValues]:
+        return self.compute_safely(call), {}
+
+    def covered_values(self, call: Call) -> Tensor | None:
+        """What the output's range must cover whole, if that is more than this call's result."""
+        return None
+
+    def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
+        """The call with its weights and constants fake-quantized. Activations already are."""
+        operands = [
+            fake_quantize_constant(x, quantizer.spec.bits)
+            if quantizer.input_qparams(position) is None
+            else x
+            for position, x in enumerate(call.operands)
+        ]
+        return Call(self, tuple(operands), call.settings, call.parameters, call.inplace)
+
+    def fake_quantize_output(self, call: Call, quantizer: FakeQuantizer) -> Any:
+        """The fake-quantized result, where this is the last op of its node."""
+        result = self.compute_safely(call)
+        if isinstance(result, tuple):
+            return quantizer.fake_quantize(result[0]), *result[1:]
+        return quantizer.fake_quantize(result)
+
+    # Lowering
+
+    def lower(self, builder: Builder, job: Lowering) -> Value | list[Value]:
+        """Append the runtime's operators. A stateful op returns its final states too."""
+        raise NotImplementedError
+
+    def lower_constant(
+        self, builder: Builder, job: Lowering, position: int, constant: Tensor
+    ) -> Value:
+        """An operand that does not depend on the input. `job` has no operands yet."""
+        return lower_constant(builder, constant, job.spec.constant_bits)
+
+    def program(self, job: Lowering, operands: Sequence[QuantParams | None]) -> Program | None:
+        """Its own way to run the lowered ops in `eval()`, if one graph would not serve."""
+        return None
+
+    def streaming_obstacle(self, settings: Any) -> str | None:
+        """Why a stateful op cannot run frame by frame."""
+        return None
+
+    def export_note(self, name: str, spec: FusedOpSpec, shape: Shape, config: Config) -> str | None:
+        """What the export report should say of the layer."""
+        return None
+
+
+class Movement(Op):
+    """It picks or reorders the values of one operand, of any type, so float computes it exactly."""
+
+    rule = ScaleRule.SAME
+    rounds = absorbs_clamp = False
+    takes_integers = only_copies = True
+
+
+class Requantize(Op):
+    """A change of type between two layers. Passes insert it, and it has no spelling."""
+
+    is_listed = False
+
+    def compute(self, call: Call[None]) -> Tensor:
+        return call.operands[0]
+
+    def fake_quantize_output(self, call: Call[None], quantizer: FakeQuantizer) -> Tensor:
+        return quantizer.fake_quantize_operand(call.operands[0])
+
+    def lower(self, builder: Builder, job: Lowering[None]) -> Value:
+        return builder.convert(job.operands[0], job.output)
+
+
+REQUANTIZE = Requantize("requantize")
+
+
+class Program(Protocol):
+    """A node's integer ops, ready to run on operands of given shapes and qparams."""
+
+    output: QuantParams  # which lowering may have widened
+
+    def integers(self, operands: Sequence[Tensor]) -> list[Tensor] | None:
+        """Its inputs, or None if an operand is not all finite."""
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The dequantized results."""

@@ -1,0 +1,124 @@
+"""One node, lowered to the runtime's operators. `eval()` runs them, and `export` writes them."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from qat.core.op import FusedOpSpec, Lowering, Program
+from qat.kernels import fast_paths
+from qat.kernels.integer import integers_of, look_up, reals_of
+from qat.numerics.scales import QuantParams
+from qat.tflite.builder import Builder
+from qat.tflite.executor import execute
+from qat.tflite.layout import Value
+
+# A `torch.library` op can be handed text, but not an object.
+SPECS: dict[str, FusedOpSpec] = {}
+
+
+def spec_key(spec: FusedOpSpec) -> str:
+    SPECS[key := repr(spec)] = spec
+    return key
+
+
+def make_job(
+    spec: FusedOpSpec,
+    settings: Any,
+    parameters: Sequence[Tensor | None],
+    qparams: Sequence[QuantParams | None],
+    weight_state: Tensor | None,
+) -> Lowering:
+    """A job with no operands yet. `qparams` are the output's, and then the inner tensors'."""
+    inner = {n: q for n, q in zip(spec.op.inner_tensors(spec), qparams[1:], strict=False) if q}
+    quantizer = spec.weight_quantizer(spec.weight_bits, weight_state)
+    return Lowering(spec, settings, [], parameters, qparams[0], inner, quantizer)
+
+
+def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tensor]) -> list[Value]:
+    """Append a node, and return its results. Operands that are PyTorch tensors become constants."""
+    op, output = job.spec.op, job.output
+    job = job._replace(parameters=[None if p is None else with_float64(p) for p in job.parameters])
+    values = [
+        x if isinstance(x, Value) else op.lower_constant(builder, job, position, x)
+        for position, x in enumerate(operands)
+    ]
+    if not job.spec.quantized:
+        job, values = job._replace(output=None), [builder.convert(x, None) for x in values]
+    results = op.lower(builder, job._replace(operands=values))
+    first, *others = results if isinstance(results, list) else [results]
+    return [first if job.spec.quantized else builder.convert(first, output), *others]
+
+
+def with_float64(x: Tensor) -> Tensor:
+    """`x` on a device that has float64 and int64 arithmetic."""
+    return x if x.device.type in ("cpu", "cuda") else x.cpu()
+
+
+def make_program(
+    job: Lowering,
+    operands: Sequence[Tensor],
+    qparams: Sequence[QuantParams | None],
+    is_reused: bool,
+) -> Program:
+    """An operand with no qparams is a constant. The others hold values that are already levels."""
+    return job.spec.op.program(job, qparams) or GraphProgram(job, operands, qparams, is_reused)
+
+
+class GraphProgram:
+    """A node as a graph of its own."""
+
+    def __init__(
+        self,
+        job: Lowering,
+        operands: Sequence[Tensor],
+        qparams: Sequence[QuantParams | None],
+        is_reused: bool,
+    ) -> None:
+        op, builder = job.spec.op, Builder(job.spec.target)
+        builder.scope, self._takes_integers, self._qparams = op.name, op.takes_integers, qparams
+        # Every input, or pair of inputs, is computed once, if they are fewer than the elements.
+        tabulates = (
+            fast_paths.ENABLED
+            and is_reused
+            and op.is_elementwise
+            and all(q is not None and q.bits == 8 for q in qparams)
+            and all(x.shape == operands[0].shape for x in operands)
+            and operands[0].numel() >= 256 ** len(operands)
+        )
+        values: list[Value | Tensor] = []
+        for x, q in zip(operands, qparams, strict=True):
+            if q is None and not op.takes_integers:
+                values.append(with_float64(x))
+            else:
+                shape = (256 ** len(operands),) if tabulates else tuple(x.shape)
+                values.append(Value.stored(builder.input(str(len(values)), shape, q, "int32")))
+        results = lower_node(builder, job, values)
+        self._graph, self._shapes = builder.graph, [value.shape for value in results]
+        self._graph.outputs = {str(i): builder.arrange(value) for i, value in enumerate(results)}
+        self.output = self._graph.outputs["0"].q
+        self._table: Tensor | None = None
+        if tabulates:
+            device = with_float64(operands[0]).device
+            levels = torch.arange(-128, 128, dtype=torch.int8, device=device)
+            every = torch.meshgrid([levels] * len(operands), indexing="ij")
+            self._table = self([x.flatten() for x in every])[0].view(-1, 256)
+
+    def integers(self, operands: Sequence[Tensor]) -> list[Tensor] | None:
+        if self._takes_integers:
+            return list(map(with_float64, operands))
+        pairs = zip(operands, self._qparams, strict=True)
+        found = [integers_of(with_float64(x), q) for x, q in pairs if q]
+        return None if any(x is None for x in found) else cast(list[Tensor], found)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if self._table is not None:
+            return [look_up(self._table, inputs[0], inputs[-1])]
+        results = execute(self._graph, inputs)
+        return [
+            reals_of(result, tensor.q.scale, tensor.q.zero_point).reshape(shape)
+            for result, tensor, shape in zip(
+                results, self._graph.outputs.values(), self._shapes, strict=True
+            )
+        ]

@@ -1,0 +1,1 @@
+"""Running the user's `forward` under a plan."""

@@ -1,0 +1,225 @@
+"""One call of a prepared model under a plan."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.core.op import Call, UnsupportedOp
+from qat.core.registry import SPELLINGS, decomposes, parse
+from qat.execute.lazy import LazyTensors
+from qat.execute.matching import Match, Matcher
+from qat.execute.mode import FastPath, Mode, PlanHistory
+from qat.graph.plan import CallSite, PlanNode
+from qat.graph.trace import is_training_input
+from qat.intercept.forward import Arguments, Interceptor, PatchedForward
+from qat.intercept.pytrees import tensors_in
+from qat.torch_compat.checkpointing import open_regions
+from qat.torch_compat.functions import is_mask_shortcut
+from qat.torch_compat.modules import is_batch_norm
+
+
+class Interpreter(Interceptor):
+    """Runs the user's `forward`, finds each op's site in the plan, and hands it to a mode.
+
+    run(arguments)
+        Mode.run_input, for each argument
+        the user's forward
+            __torch_function__, for each op
+                at a site: FastPath.run, or else Mode.run_site
+                elsewhere: Mode.run_other
+    """
+
+    def __init__(
+        self,
+        mode: Mode,
+        forward: PatchedForward,
+        history: PlanHistory | None = None,
+        fast_paths: Sequence[FastPath] = (),
+    ) -> None:
+        super().__init__(mode.model)
+        self.mode, self.model, self.plan, self.forward = mode, mode.model, mode.plan, forward
+        self.history = PlanHistory(mode.plan) if history is None else history
+        self.fast_paths = fast_paths
+        self.matcher = Matcher(mode.plan, mode.is_strict)
+        self.watch: Callable[[PlanNode, Tensor], None] | None = None  # gets each node's output
+        self._lazy = LazyTensors(self.history.materialized)
+        # The site of every covered op so far, and where among them a repeated run has got to.
+        self._log: list[CallSite | None] = []
+        self._cursor: int | None = None
+
+    def run(self, arguments: Arguments) -> Any:
+        if not torch.compiler.is_compiling():
+            for region in open_regions():
+                self.mode.is_checkpointed = True
+                region.interpreters.append(self)
+                region.rerun = region.rerun or functools.partial(_repeat_calls, region.interpreters)
+        self.mode.observations.match = () if self._cursor is None else None
+        try:
+            return self.intercept(self._call, self.forward.map(self._admit, arguments))
+        finally:
+            self._lazy.materialize_all()
+            for fast_path in self.fast_paths:
+                fast_path.close()
+
+    def followed_plan(self, result: Any) -> bool:
+        """Whether the call met all its sites and, if it is the model's, returned nothing else."""
+        sites = self.plan.modules[self.forward.path].sites
+        return self.matcher.kept_to(sites, None if self.forward.path else result)
+
+    def _call(self, arguments: Arguments) -> Any:
+        result = self.enter(self.forward, arguments)
+        for fast_path in self.fast_paths:
+            result = fast_path.finish(result)
+        return result
+
+    def _admit(self, name: str, x: Tensor) -> Tensor:
+        index = self.plan.modules[self.forward.path].arguments.get(name)
+        if index is not None:
+            site = self.plan.sites[index]
+            x = self._watched(site, self.mode.run_input(site.node, x) if site.last else x)
+        if index is not None or is_training_input(name, tuple(self.model.config.training_inputs)):
+            self.matcher.mark(x, index)
+        return x
+
+    def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        module = forward.module
+        if not (self.model.norm_frozen and module.training and is_batch_norm(module)):
+            return super().enter(forward, arguments)
+        module.training = False
+        try:
+            return super().enter(forward, arguments)
+        finally:
+            module.training = True
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if is_mask_shortcut(func):
+            return False
+        if decomposes(func, args, kwargs):
+            return self.decompose(func, args, kwargs)
+        call = _covered(func, args, kwargs)
+        if call is not None and not call.op.is_alias:
+            return self._run_covered(call, func, args, kwargs)
+        self._lazy.materialize(func, (args, kwargs))
+        result = self._run_other(func, args, kwargs)
+        if self._cursor is None and call is None:
+            self.matcher.follow(func, args, kwargs, result, self.path)
+        elif self._cursor is None and call is not None:
+            self.matcher.inherit(result, call.operands[0])
+        return result
+
+    def _run_covered(self, call: Call, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if self.model.norm_frozen:
+            call = call.op.with_frozen_statistics(call)
+        if self.model.ignores_lengths:
+            call = call.op.at_full_length(call)
+        site, match = self._find_site(call)
+        lazy = self._lazy.get(call.operands[0])
+        if not (lazy and site and not site.first and lazy.node == site.node.index):
+            self._lazy.materialize(func, (args, kwargs))
+        if site is not None:
+            self.mode.observations.match = None if match is None else match.key
+            result = self._run_site(site, self._as_planned(site, call))
+            result = self._lazy.overwrite(call.operands[0], result) if call.inplace else result
+        elif call.op.updates_statistics:  # they are frozen and guarded here too
+            result = call.op.compute(call)
+        else:
+            result = self._run_other(func, args, kwargs)
+        own = result[0] if isinstance(result, tuple) else result
+        if match is not None:
+            self.matcher.tags.set(own, match.tag)
+        elif self._cursor is None:
+            read = tensors_in((call.operands, call.parameters))
+            self.matcher.diverge(read, [own], self.path, call.op.name)
+        return result
+
+    def _run_site(self, site: CallSite, call: Call) -> Any:
+        for fast_path in self.fast_paths:
+            call = fast_path.adapt(site, call)
+            if (result := fast_path.run(site, call, self._lazy)) is not None:
+                return self._watched(site, result)
+        return self._watched(site, self.mode.run_site(site, call))
+
+    def _run_other(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for fast_path in self.fast_paths:
+            args = fast_path.before_other(function, args, kwargs)
+        return self.mode.run_other(function, args, kwargs)
+
+    def _as_planned(self, site: CallSite, call: Call) -> Call:
+        """The call as its node takes it, after any nodes that the plan puts before the operands."""
+        if site.mask_position is not None:
+            call = call.op.with_mask(call, site.mask_position)
+        for position, index in enumerate(site.node.inputs if site.first else ()):
+            source = None if index is None else self.plan.nodes[index]
+            if source is not None and source.spec is not None and not source.traced:
+                operands = list(call.operands)
+                implied = Call(source.spec.op, (operands[position],), source.spec.settings)
+                operands[position] = self._run_site(
+                    CallSite(-1, site.key, source, True, True), implied
+                )
+                call = call._replace(operands=tuple(operands))
+        return call
+
+    def _watched(self, site: CallSite, result: Any) -> Any:
+        if self.watch is not None and site.last:
+            self.watch(site.node, result[0] if isinstance(result, tuple) else result)
+        return result
+
+    def _find_site(self, call: Call) -> tuple[CallSite | None, Match | None]:
+        """A repeated run takes the sites from the log, and has no matches."""
+        if not torch.compiler.is_compiling():
+            position = len(self._log) if self._cursor is None else self._cursor
+            for region in open_regions():
+                self.mode.is_checkpointed = True
+                region.rerun = region.rerun or functools.partial(self._repeat_from, position)
+        if self._cursor is not None:
+            self._cursor += 1
+            return self._log[self._cursor - 1], None
+        match = self.matcher.match(call, self.path)
+        site = None if match is None or match.key in self.history.training_only else match.site
+        self._log.append(site)
+        return site, match
+
+    def repeated(self, position: int) -> Interpreter:
+        """One that makes the same decisions again, with the same qparams, and observes nothing."""
+        repeat = copy.copy(self)
+        repeat._lazy, repeat._cursor, repeat.watch = LazyTensors(set()), position, None
+        return repeat
+
+    def _repeat_from(self, position: int, function: Callable[..., Any], *args: Any) -> Any:
+        return self.repeated(position).intercept(function, *args)
+
+
+class _Repeater(Interceptor):
+    """For a checkpoint around whole calls of a model: repeats each as it was first made."""
+
+    def __init__(self, interpreters: list[Interpreter]) -> None:
+        super().__init__(None)
+        self.pending = interpreters.copy()
+
+    def handles(self, forward: PatchedForward) -> bool:
+        return bool(self.pending) and self.pending[0].forward is forward
+
+    def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        return self.pending.pop(0).repeated(0).run(arguments)
+
+
+def _repeat_calls(interpreters: list[Interpreter], function: Callable[..., Any], *args: Any) -> Any:
+    return _Repeater(interpreters).intercept(function, *args)
+
+
+def _covered(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    if function not in SPELLINGS:
+        return None
+    try:
+        return parse(function, args, kwargs)
+    except (UnsupportedOp, TypeError):  # if such a call reaches an output, the tracer says so
+        return None

@@ -1,0 +1,205 @@
+"""Which site of the plan a call is.
+
+A site is known by its module, op and settings, and by the sites that made its operands. Training
+also runs code that the trace has not seen: noise before a layer, a skipped block, a second
+use of a module for an auxiliary loss. If it calls an op with other inputs than the trace saw, the
+call is matched to the most similar site. When the model's call ends, each site keeps its closest
+match. The others are rejected as training-only calls, and from then on they run in float.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qat.core.op import INDEX_TYPES, Call
+from qat.errors import QatError
+from qat.graph.plan import CallSite, Plan, SiteKey
+from qat.graph.trace import constant_kind
+from qat.intercept.forward import describe
+from qat.intercept.pytrees import tensors_in
+from qat.intercept.tags import RANDOM, TensorTags, values_read
+
+# How far a match's operands are from those in the plan.
+_EXACT, _DETOUR, _OTHER_SETTINGS, _SOME_OPERANDS, _NO_OPERANDS = range(5)
+
+
+class Tag(NamedTuple):
+    site: int | None  # if it came straight from one
+    origins: tuple[int, ...]  # the nearest sites upstream; none for noise and labels
+    route: tuple[Any, ...] = ()  # the latest divergence from the plan
+    divergences: int = 0
+    is_loss: bool = False
+
+
+class Match(NamedTuple):
+    site: CallSite
+    tag: Tag  # for the result
+    distance: int
+    is_guess: bool = False
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return self.site.index, self.tag.route
+
+
+class Matcher:
+    """Follows one call. With `strict`, only exact matches count."""
+
+    def __init__(self, plan: Plan, strict: bool) -> None:
+        self.plan = plan
+        self.strict = strict
+        self.tags: TensorTags[Tag] = TensorTags()
+        self.matches: dict[int, list[Match]] = {}
+        self._unplanned: set[tuple[str, str]] = set()
+        self._calls: dict[tuple[Any, ...], int] = {}
+
+    def mark(self, tensor: Tensor, site: int | None) -> None:
+        """Say which site an argument stands for. None marks the labels."""
+        self.tags.set(tensor, Tag(None, (), is_loss=True) if site is None else Tag(site, (site,)))
+
+    def inherit(self, result: Tensor, operand: Tensor) -> None:
+        tag = self.tags.get(operand)
+        if tag is not None:
+            self.tags.set(result, tag)
+
+    def follow(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any, path: str
+    ) -> None:
+        """Note an op that is not covered."""
+        if function in RANDOM:
+            for tensor in tensors_in(result):
+                self.tags.set(tensor, Tag(None, ()))
+            return
+        results = [args[0]] if function is Tensor.__setitem__ else tensors_in(result)
+        if results:
+            name = getattr(function, "__name__", "")
+            self.diverge(values_read(function, args, kwargs), results, path, name)
+
+    def diverge(self, operands: list[Tensor], results: list[Tensor], path: str, name: str) -> None:
+        """Note an op that is not a site."""
+        tags = [tag for tag in map(self.tags.get, operands) if tag is not None]
+        read = [x for x in operands if self.tags.get(x) is not None]
+        is_mask = results[0].dtype not in INDEX_TYPES and not any(
+            x.is_floating_point() for x in read
+        )
+        if is_mask and not any(tag.is_loss for tag in tags):
+            return  # to the plan, a mask made from token numbers is a constant
+        if tags:
+            tag = _divergence(tags, path, name)
+            for result in results:
+                self.tags.set(result, tag)
+
+    def match(self, call: Call, path: str) -> Match | None:
+        found = [self.tags.get(operand) for operand in call.operands]
+        tags = [tag for tag in found if tag is not None]
+        if not tags or any(tag.is_loss or not tag.origins for tag in tags):
+            return None
+        operands = [
+            constant_kind(x) if tag is None else -1 if tag.site is None else tag.site
+            for x, tag in zip(call.operands, found, strict=True)
+        ]
+        key = path, call.op.name, call.op.static_settings(call.settings), tuple(operands)
+        if key in self.plan.by_key:
+            match = self._exact(key, _furthest(tags))
+        else:
+            match = None if self.strict else self._nearest(key, found, bool(call.parameters))
+        if match is not None:
+            self.matches.setdefault(match.site.index, []).append(match)
+        if key not in self.plan.by_key:
+            self._unplanned.add(key[:2])
+        return match
+
+    def divergences(self) -> set[Any]:
+        """The sites that the call has not met, and the places of its ops that the plan lacks."""
+        missed = [site for site in self.plan.modules[""].sites if site not in self.matches]
+        return {*missed, *self._unplanned}
+
+    def _exact(self, key: SiteKey, path_taken: Tag) -> Match | None:
+        sites = self.plan.by_key[key]
+        turn = self._calls.get((key, path_taken.route), 0)
+        self._calls[key, path_taken.route] = turn + 1
+        site = sites[turn] if turn < len(sites) else [s for s in sites if s is not None][-1]
+        if site is None:
+            return None
+        return Match(
+            site, Tag(site.index, (site.index,), path_taken.route, path_taken.divergences), _EXACT
+        )
+
+    def _nearest(self, key: SiteKey, found: list[Tag | None], has_weights: bool) -> Match | None:
+        ranked = []
+        for site in self.plan.by_place.get(key[:2], ()):
+            distance = _distance(site.key, key, found)
+            # Without weights, nothing but its operands says that an op is the planned one.
+            if distance is not None and (has_weights or distance < _NO_OPERANDS):
+                # After a skipped block, the operand that was made last tells the site.
+                pairs = zip(site.key[3], found, strict=True)
+                latest = max(
+                    [-1, *(int(made) for made, tag in pairs if tag and made in tag.origins)]
+                )
+                ranked.append((distance, -latest, site.index in self.matches, site.index))
+        if not ranked:
+            return None
+        ranked.sort()
+        distance, *_, index = ranked[0]
+        is_guess = len(ranked) > 1 and ranked[1][:3] == ranked[0][:3]
+        tags = [tag for tag in found if tag is not None]
+        if distance == _DETOUR:
+            path_taken = _furthest(tags)
+            tag = Tag(index, (index,), path_taken.route, path_taken.divergences)
+        else:  # this may be no site at all, so what follows must still find the true origins
+            path_taken = _divergence(tags, *key[:2])
+            tag = Tag(None, (index, *path_taken.origins), path_taken.route, path_taken.divergences)
+        return Match(self.plan.sites[index], tag, distance, is_guess)
+
+    def rejected(self) -> list[tuple[Any, ...]]:
+        """The keys of the matches for which the same site has a closer one."""
+        rejected = []
+        for matches in self.matches.values():
+            best = min([(match.distance, match.tag.divergences) for match in matches])
+            closest = [c for c in matches if (c.distance, c.tag.divergences) == best]
+            if any(c.is_guess or c.key != closest[0].key for c in closest):
+                path, op, *_ = closest[0].site.key
+                raise QatError(
+                    f"cannot tell which call of {op} in {describe(path)} is the one that eval() "
+                    "makes: training reaches it in several ways, none of them as in eval(). Give "
+                    "the training-only use a module of its own; it may share the parameters."
+                )
+            rejected += [match.key for match in matches if match.key != closest[0].key]
+        return rejected
+
+    def kept_to(self, sites: Sequence[int], result: Any) -> bool:
+        """Whether the call met all of `sites`, and returned only their results and losses."""
+        for tensor in tensors_in(result):
+            tag = self.tags.get(tensor)
+            if tag is not None and not tag.is_loss and tag.site is None:
+                return False
+        return all(site in self.matches for site in sites)
+
+
+def _furthest(tags: list[Tag]) -> Tag:
+    furthest = tags[0]
+    for tag in tags:
+        furthest = tag if tag.divergences > furthest.divergences else furthest
+    return furthest
+
+
+def _divergence(tags: list[Tag], path: str, name: str) -> Tag:
+    origins = tuple(sorted({origin for tag in tags for origin in tag.origins}))
+    divergences = _furthest(tags).divergences + 1
+    is_loss = any(tag.is_loss for tag in tags)
+    return Tag(None, origins, (path, name, origins, divergences), divergences, is_loss)
+
+
+def _distance(planned: SiteKey, actual: SiteKey, found: list[Tag | None]) -> int | None:
+    if len(planned[3]) != len(found):
+        return None
+    hits = []
+    for expected, tag in zip(planned[3], found, strict=True):
+        if isinstance(expected, str) != (tag is None):
+            return None
+        if tag is not None:
+            hits.append(expected in tag.origins)
+    if all(hits):
+        return _DETOUR if planned[2] == actual[2] else _OTHER_SETTINGS
+    return _SOME_OPERANDS if any(hits) else _NO_OPERANDS

@@ -1,0 +1,1 @@
+"""The ways to run a call site: observe, fake-quantize, compute in integers, or export."""

@@ -1,0 +1,30 @@
+"""Short cuts through a call, each for particular ops. `QAT_FAST_PATHS=0` turns them all off."""
+
+import torch
+
+from qat.execute.mode import FastPath, Mode
+from qat.execute.modes.fake_quant import FakeQuantMode
+from qat.execute.modes.integer import IntegerMode
+from qat.fastpaths.channels_last import ChannelsLast
+from qat.fastpaths.fused_norm import FusedNorm
+from qat.fastpaths.integer_only import IntegerOnly
+from qat.fastpaths.one_pass_weights import OnePassWeights
+from qat.fastpaths.program_cache import ProgramCache
+from qat.intercept.forward import PatchedForward
+from qat.kernels import fast_paths
+
+
+def fast_paths_for(
+    mode: Mode, forward: PatchedForward, programs: ProgramCache, is_float32: bool
+) -> list[FastPath]:
+    """In the order in which they are offered each site."""
+    if not fast_paths.ENABLED or torch.compiler.is_compiling():
+        return []
+    if isinstance(mode, FakeQuantMode):
+        layout = ChannelsLast(mode, forward)
+        norms = [] if mode.is_strict else [FusedNorm(mode)]
+        return [layout, *norms, OnePassWeights(mode, layout)]
+    if isinstance(mode, IntegerMode) and is_float32 and not torch.is_grad_enabled():
+        layout = ChannelsLast(mode, forward)
+        return [IntegerOnly(mode, layout, programs), layout]
+    return []

@@ -1,0 +1,70 @@
+"""The first pass: a named node for each traced call that reaches an output."""
+
+from dataclasses import replace
+
+from qat.errors import QatError
+from qat.graph.naming import name_nodes
+from qat.graph.plan import Context, Plan, PlanNode
+from qat.graph.trace import Trace, TraceNode
+
+
+def prune(plan: Plan, context: Context) -> Plan:
+    trace = context.trace
+    outputs = {name: node for name, node in trace.outputs.items() if node and not node.is_loss}
+    ends = list(outputs.values()) or _feeding_losses(trace)
+    live = _ancestors(trace.nodes, ends)
+    takes_lengths = any(node.op and node.op.takes_lengths for node in live)
+    for origins, error in trace.escapes:
+        # Integers may leave as lengths for packing, as long as the file does not read them too.
+        if origins & set(live) or not takes_lengths:
+            raise error
+    if not ends:
+        raise QatError(
+            "no result of forward can be traced to a tensor among its arguments, so there is "
+            "nothing to quantize. Values that pass through NumPy or TorchScript cannot be followed."
+        )
+
+    names, index = name_nodes(live, context.modules), {node: i for i, node in enumerate(live)}
+    nodes = [
+        PlanNode(
+            index[traced],
+            names[traced].layer,
+            traced=(traced,),
+            shape=traced.shape,
+            range_names=(names[traced].range,),
+            problem=traced.problem,
+            inputs=tuple(
+                index[x] if isinstance(x, TraceNode) else None
+                for x in (traced.sources if traced.masking else traced.operands)
+            ),
+            is_integer=traced.is_integer,
+        )
+        for traced in live
+    ]
+    return replace(
+        plan,
+        nodes=tuple(nodes),
+        outputs={name: index[node] for name, node in outputs.items()},
+        ends=tuple(index[node] for node in ends),
+        left_out=tuple(name for name in trace.outputs if name not in outputs),
+    )
+
+
+def _feeding_losses(trace: Trace) -> list[TraceNode]:
+    """For a `forward` that returns only losses: the last covered ops before them."""
+    pending = [node for node in trace.outputs.values() if node]
+    is_end: dict[TraceNode, bool] = {}
+    while pending:
+        node = pending.pop()
+        if node not in is_end:
+            is_end[node] = not node.is_loss and node.op is not None
+            pending += [] if is_end[node] else node.sources
+    return [node for node in is_end if is_end[node]]
+
+
+def _ancestors(nodes: list[TraceNode], ends: list[TraceNode]) -> list[TraceNode]:
+    live = set(ends)
+    for node in reversed(nodes):
+        if node in live:
+            live.update(node.sources)
+    return [node for node in nodes if node in live]

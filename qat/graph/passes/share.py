@@ -1,0 +1,33 @@
+"""Nodes that must have the same qparams get the union of their ranges."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from qat.graph.plan import Context, Plan
+
+
+def share_qparams(plan: Plan, _: Context) -> Plan:
+    leaders = list(range(len(plan.nodes)))
+
+    def leader_of(index: int) -> int:
+        while leaders[index] != index:
+            leaders[index] = leaders[leaders[index]]
+            index = leaders[index]
+        return index
+
+    observed = [node for node in plan.nodes if node.fixed is None]
+    # A state's range is the layer's, so all nodes that observe it are joined too.
+    parts = [plan.nodes[i] for node in plan.nodes if node.is_stateful for _, i in node.inner]
+    states = {part.observes: part.index for part in parts if part.fixed is None}
+    for node in observed:
+        for other in *node.shares_with, states.get(node.observes, node.index):
+            leaders[leader_of(other)] = leader_of(node.index)
+
+    groups: dict[int, set[str]] = defaultdict(set)
+    for node in observed:
+        if node.observes:
+            groups[leader_of(node.index)].add(node.observes)
+    ranges = {leader: tuple(sorted(names)) for leader, names in groups.items()}
+    return plan.with_nodes(
+        replace(node, ranges=ranges.get(leader_of(node.index), ())) for node in plan.nodes
+    )

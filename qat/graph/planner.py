@@ -1,0 +1,41 @@
+"""From a trace to a plan."""
+
+from collections.abc import Callable, Mapping
+
+from torch import nn
+
+from qat.config import Config, assign_rules
+from qat.graph.passes.fuse import fuse
+from qat.graph.passes.masks import check_masks
+from qat.graph.passes.precision import assign_precision, keep_moves_in_float
+from qat.graph.passes.prune import prune
+from qat.graph.passes.qparams import assign_qparams, observe_after_packing
+from qat.graph.passes.refuse import refuse_problems
+from qat.graph.passes.share import share_qparams
+from qat.graph.passes.sites import index_sites, key_programs
+from qat.graph.passes.states import mark_states, type_given_states
+from qat.graph.plan import Context, Plan
+from qat.graph.trace import Trace
+
+PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
+    prune,
+    assign_precision,
+    check_masks,
+    fuse,
+    refuse_problems,
+    keep_moves_in_float,
+    type_given_states,
+    assign_qparams,
+    observe_after_packing,
+    mark_states,
+    share_qparams,
+    key_programs,
+    index_sites,
+)
+
+
+def make_plan(trace: Trace, modules: Mapping[str, nn.Module], config: Config) -> Plan:
+    plan, context = Plan(), Context(trace, modules, config, assign_rules(config, modules))
+    for run_pass in PASSES:
+        plan = run_pass(plan, context)
+    return plan

@@ -1,0 +1,90 @@
+"""A trace: the ops of one real call, in float and in evaluation mode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from qat.core.op import Op
+from qat.errors import QatError
+from qat.tflite.layout import Shape
+
+Address = tuple[str, str]  # a module's path and the name of its parameter or buffer
+COMPUTED: Address = "", ""  # of a weight that is neither
+
+
+class Problem(NamedTuple):
+    """Why a node cannot be quantized. It matters only if the node reaches an output."""
+
+    text: str
+    hint: str = ""
+    fault: Exception | None = None  # an error in this library, to be raised as it is
+
+
+class Masking(NamedTuple):
+    """How a call that applies an attention mask is planned."""
+
+    op: Op
+    settings: Any
+    position: int | None  # of the operand that is the mask, if the call was not spelled as masking
+    source: TraceNode | None  # None if the mask is a constant
+
+
+@dataclass(frozen=True, eq=False)
+class TraceNode:
+    """An input, or one op on values that depend on an input."""
+
+    position: int  # in the trace
+    name: str
+    path: str = ""
+    op: Op | None = None  # None for an input, and for an op that is not covered
+    settings: Any = None
+    # A constant operand is the word "parameter" or "constant".
+    operands: tuple[TraceNode | str, ...] = field(default=(), repr=False)
+    parameters: tuple[Address | None, ...] = ()
+    shape: Shape = ()
+    operand_shapes: tuple[Shape, ...] = ()
+    is_integer: bool = False
+    is_loss: bool = False
+    from_integers: bool = False  # whether it comes from integer inputs alone, through no weights
+    masking: Masking | None = field(default=None, repr=False)
+    problem: Problem | None = None
+    source_line: str = ""
+    stack: tuple[tuple[int, Any], ...] = field(default=(), repr=False)
+
+    @property
+    def sources(self) -> list[TraceNode]:
+        return [operand for operand in self.operands if isinstance(operand, TraceNode)]
+
+    @property
+    def is_input(self) -> bool:
+        return not self.stack
+
+
+@dataclass
+class Visit:
+    """A module's first call: its arguments, the nodes inside it, and how many calls there were."""
+
+    arguments: dict[str, TraceNode]
+    span: slice
+    calls: int = 1
+
+
+@dataclass(frozen=True)
+class Trace:
+    nodes: list[TraceNode]
+    outputs: dict[str, TraceNode | None]  # None for a tensor that depends on no input
+    visits: dict[str, Visit]
+    # Reads of values that come from integer inputs alone: those inputs, and the refusal.
+    escapes: list[tuple[set[TraceNode], QatError]]
+    retains_activations: bool  # whether the model keeps a feature map from inside its call
+
+
+def constant_kind(constant: Tensor) -> str:
+    return "parameter" if isinstance(constant, nn.Parameter) else "constant"
+
+
+def is_training_input(name: str, training_inputs: tuple[str, ...]) -> bool:
+    return any(part in training_inputs for part in name.split("."))

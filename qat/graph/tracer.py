@@ -1,0 +1,299 @@
+"""Runs the model once, in float and in evaluation mode, and notes what it does."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.core.op import INDEX_TYPES, Call, UnsupportedOp
+from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
+from qat.errors import QatError
+from qat.graph.trace import (
+    COMPUTED,
+    Address,
+    Masking,
+    Problem,
+    Trace,
+    TraceNode,
+    Visit,
+    constant_kind,
+    is_training_input,
+)
+from qat.intercept import stack
+from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
+from qat.intercept.pytrees import leaves, tensors_in
+from qat.intercept.tags import RANDOM, TensorTags, name_of, values_read
+from qat.torch_compat.functions import is_mask_shortcut
+from qat.torch_compat.tensors import base_of, write_count
+
+# These hand a tensor's value to Python, where it cannot be followed.
+_ESCAPES = {
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"),
+    *("__bool__", "__float__", "__int__", "__index__", "__array__", "__dlpack__"),
+}
+
+
+def trace(root: PatchedForward, arguments: Arguments, training_inputs: tuple[str, ...]) -> Trace:
+    model = root.module
+    with torch.inference_mode(False), torch.no_grad(), evaluating(model):
+        buffers = [(b, b.clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
+        attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
+        tracer = _Tracer(root, training_inputs)
+        try:
+            result = tracer.intercept(tracer.enter, root, root.map(tracer.input, arguments))
+            retains_activations = tracer.retains_activations(result)
+        finally:
+            for buffer, before in buffers:
+                if buffer.shape == before.shape and not buffer.equal(before):
+                    buffer.data.copy_(before)
+            for now, earlier in attributes:  # such as a state that forward keeps for its next call
+                for key in earlier.keys() & now.keys():
+                    if now[key] is not earlier[key] and any(
+                        map(tracer.node_of, tensors_in(now[key]))
+                    ):
+                        now[key] = earlier[key]
+        outputs = {}
+        for name, leaf in leaves(result):
+            if isinstance(leaf, Tensor):
+                outputs[name] = tracer.node_of(leaf)
+            elif not isinstance(leaf, (type(None), bool, int, float, str)):
+                raise QatError(
+                    f"forward returns a {type(leaf).__name__}. Return tensors, or tuples, lists, "
+                    "dicts or dataclasses of them."
+                )
+    return Trace(tracer.nodes, outputs, tracer.visits, tracer.escapes, retains_activations)
+
+
+class _Tracer(Interceptor):
+    def __init__(self, root: PatchedForward, training_inputs: tuple[str, ...]) -> None:
+        super().__init__(root.owner)
+        self.training_inputs = training_inputs
+        self.nodes: list[TraceNode] = []
+        self.visits: dict[str, Visit] = {}
+        self.escapes: list[tuple[set[TraceNode], QatError]] = []
+        # Each tensor's node, and the last write to its memory that the node includes.
+        self._tags: TensorTags[tuple[TraceNode, TraceNode | None]] = TensorTags()
+        # By memory address. Holding the tensor keeps the address from being used again.
+        self._writes: dict[int, tuple[TraceNode, Tensor]] = {}
+        self._addresses: dict[Tensor, list[Address]] = {}
+        self._paused = False
+        for path, module in root.module.named_modules():
+            own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
+            for name, tensor in own:
+                self._addresses.setdefault(tensor, []).append((path, name))
+
+    def input(self, name: str, tensor: Tensor) -> Tensor:
+        is_integer, problem = not tensor.is_floating_point(), None
+        if is_integer and tensor.dtype not in INDEX_TYPES:
+            problem = Problem(
+                f"the input {name!r} is {tensor.dtype}, and not float, int32 or int64"
+            )
+        node = TraceNode(
+            len(self.nodes),
+            name,
+            shape=tuple(tensor.shape),
+            is_integer=is_integer,
+            is_loss=is_training_input(name, self.training_inputs),
+            from_integers=is_integer,
+            problem=problem,
+        )
+        self.nodes.append(node)
+        copy = tensor.clone()  # `forward` may write to its input
+        self._tag(copy, node)
+        return copy
+
+    def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        if forward.path in self.visits:
+            self.visits[forward.path].calls += 1
+            return super().enter(forward, arguments)
+        self._paused = True  # our own look-ups are not ops of the model
+        found = {n: self.node_of(x) for n, x in forward.leaves(arguments) if isinstance(x, Tensor)}
+        self._paused = False
+        start = len(self.nodes)
+        visit = Visit({name: node for name, node in found.items() if node}, slice(0))
+        self.visits[forward.path] = visit
+        result = super().enter(forward, arguments)
+        visit.span = slice(start, len(self.nodes))
+        return result
+
+    def retains_activations(self, result: Any) -> bool:
+        """Whether anything but the result still holds a feature map, or a view of one."""
+        ours = [*tensors_in(result), *(x for _, x in self._writes.values())]
+        known = {id(base) for x in ours for base in (x, base_of(x))}
+        return any(x.dim() > 2 and id(x) not in known for x in self._tags.alive())
+
+    def node_of(self, tensor: Tensor) -> TraceNode | None:
+        node, known_write = self._tags.get(tensor) or (None, None)
+        write = self._last_write(tensor)
+        if write is known_write or write is None:
+            return node
+        problem = Problem(f"{write.name} writes in place through a view")
+        stale = self._new_node(write.name, [write], problem)
+        self.nodes.append(replace(stale, path=write.path, source_line=write.source_line))
+        return self.nodes[-1]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._paused:
+            return func(*args, **kwargs)
+        if is_mask_shortcut(func):  # or the file would lack the mask
+            return False
+        if decomposes(func, args, kwargs):
+            return self.decompose(func, args, kwargs)
+        name, (call, problem) = name_of(func), _parsed(func, args, kwargs)
+        if call and call.op.is_mask and not self.node_of(call.operands[0]):
+            call = None  # it is making a mask, and not applying one
+        read = (
+            tensors_in((call.operands, call.parameters))
+            if call
+            else values_read(func, args, kwargs)
+        )
+        known = {tensor: node for tensor in read if (node := self.node_of(tensor))}
+        if not known and func not in RANDOM:
+            return func(*args, **kwargs)
+        if name in _ESCAPES:
+            self._check_escape(name, known)
+
+        counts = [(t, write_count(t)) for t in tensors_in((args, kwargs)) if not t.is_inference()]
+        shapes = tuple(tuple(x.shape) for x in call.operands) if call else ()
+        if call and call.op.takes_lengths:
+            result = call.op.compute(call.op.at_full_length(call))
+        else:
+            result = func(*args, **kwargs)
+        if call and (unsupported := _problem_of(call, name, known, result)):
+            call, problem = None, unsupported
+        if call and call.op.is_alias:
+            self._tag(result, known[call.operands[0]])
+            return result
+        written = [tensor for tensor, count in counts if write_count(tensor) != count]
+        results = tensors_in(result)[: 1 if call else None]
+        if not results and not written:
+            return result
+
+        masking = self._masking(call, known) if call else None
+        first = (results or written)[0]
+        node = replace(
+            self._new_node(name, [*known.values()], problem),
+            shape=tuple(first.shape),
+            operand_shapes=shapes,
+            is_integer=not first.is_floating_point(),
+            masking=masking,
+        )
+        self.nodes.append(node := self._with_call(node, call, known) if call else node)
+        for tensor in written:
+            self._writes[_address_of(tensor)] = node, tensor
+        for tensor in *results, *written:
+            self._tag(tensor, node)
+        return result
+
+    def _masking(self, call: Call, known: dict[Tensor, TraceNode]) -> Masking | None:
+        origins = [known[x].from_integers if x in known else None for x in call.operands]
+        position = call.op.mask_position(call, origins)
+        op, _, settings, *_ = call if position is None else call.op.with_mask(call, position)
+        if not op.is_mask:
+            return None
+        return Masking(op, op.static_settings(settings), position, self.node_of(settings.mask))
+
+    def _with_call(self, node: TraceNode, call: Call, known: dict[Tensor, TraceNode]) -> TraceNode:
+        op, data = call.op, list(call.operands)
+        if node.masking and node.masking.position is not None:  # to the plan, a mask is a constant
+            mask = data.pop(node.masking.position)
+            known = {x: source for x, source in known.items() if x is not mask}
+        node = replace(node, from_integers=node.from_integers and not op.has_weights)
+        if any(parameter in known for parameter in call.parameters):
+            text = f"{node.name} with weights that depend on the input is not covered yet"
+        elif not op.takes_integers and any(source.is_integer for source in known.values()):
+            text = f"{op.name} of integers is not covered yet"
+        elif not all(x in known or x.is_meta or x.isfinite().all() for x in data):
+            text = f"{op.name} with a constant that holds NaN or infinity has no range"
+        else:
+            return replace(
+                node,
+                op=op,
+                settings=op.static_settings(call.settings),
+                operands=tuple(known.get(x) or constant_kind(x) for x in call.operands),
+                parameters=tuple(None if p is None else self._address(p) for p in call.parameters),
+                problem=None,
+            )
+        return replace(node, problem=Problem(text))
+
+    def _address(self, tensor: Tensor) -> Address:
+        addresses = self._addresses.get(tensor, [COMPUTED])
+        return next((address for address in addresses if address[0] == self.path), addresses[0])
+
+    def _new_node(self, name: str, sources: list[TraceNode], problem: Problem) -> TraceNode:
+        frames = stack.frames_up_to(trace.__code__)
+        return TraceNode(
+            len(self.nodes),
+            name,
+            self.path,
+            operands=tuple(sources),
+            is_loss=any(source.is_loss for source in sources),
+            from_integers=bool(sources) and all(source.from_integers for source in sources),
+            problem=problem,
+            source_line=stack.source_line(frames),
+            stack=tuple(
+                (id(f.f_code), stack.positions(f.f_code)[f.f_lasti // 2])
+                for f in frames
+                if f.f_code.co_filename != __file__
+            ),
+        )
+
+    def _last_write(self, tensor: Tensor) -> TraceNode | None:
+        write = self._writes.get(_address_of(tensor)) if self._writes else None
+        return write[0] if write else None
+
+    def _tag(self, tensor: Tensor, node: TraceNode) -> None:
+        self._tags.set(tensor, (node, self._last_write(tensor)))
+
+    def _check_escape(self, name: str, known: dict[Tensor, TraceNode]) -> None:
+        frames = stack.frames_up_to(trace.__code__)
+        if any(node.is_loss for node in known.values()) or stack.in_hook(frames):
+            return
+        error = QatError(
+            f"{describe(self.path)} reads a tensor's value with {name}{stack.source_line(frames)}. "
+            "A file cannot follow control flow or Python code that depends on the data. Compute it "
+            "with tensor ops, or, if it is only a check, move it to a hook or under "
+            "`if self.training`."
+        )
+        origins = set(known.values())
+        for node in reversed(self.nodes):
+            origins.update(node.sources if node in origins else ())
+        if not all(node.is_integer for node in origins):
+            raise error
+        self.escapes.append((origins, error))
+
+
+def _parsed(function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Call | None, Problem]:
+    """The call, if it is covered, and the problem in case it is not."""
+    name = name_of(function)
+    if function in RANDOM:
+        return None, Problem(f"{name} is random even in eval mode, which a file cannot be")
+    try:
+        call = parse(function, args, kwargs) if function in SPELLINGS else None
+    except UnsupportedOp as reason:
+        return None, Problem(f"{name} {reason} is not covered yet")
+    except TypeError as error:
+        fault = error if parser_takes(function, args, kwargs) else None
+        return None, Problem(f"{name} with these arguments is not covered yet", fault=fault)
+    return call, Problem(f"{name} is not covered yet")
+
+
+def _problem_of(
+    call: Call, name: str, known: dict[Tensor, TraceNode], result: Any
+) -> Problem | None:
+    try:
+        call.op.check_call(call, [x not in known for x in call.operands])
+    except UnsupportedOp as reason:
+        return Problem(str(reason))
+    if call.op.is_alias and known[call.operands[0]].is_integer == result.is_floating_point():
+        return Problem(f"{name} of integers to float is not covered yet")
+    return None
+
+
+def _address_of(tensor: Tensor) -> int:
+    has_memory = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+    return (has_memory and tensor.untyped_storage().data_ptr()) or id(tensor)

@@ -1,0 +1,170 @@
+"""How the library gets between a model and its own `forward`.
+
+Each module's `forward` is shadowed by a `PatchedForward`. The outermost one called starts an
+`Interceptor`, which then sees every op, and the inner ones tell it which module is running.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from qat.core.registry import DECOMPOSITIONS, torch_keywords
+from qat.intercept.pytrees import leaves, map_tensors
+from qat.pickling import pickled_as
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Owner(Protocol):
+    by_hand: bool
+
+    def call(self, forward: PatchedForward, arguments: Arguments) -> Any: ...
+
+
+class _Thread(threading.local):
+    interceptor: Interceptor | None = None
+
+
+_thread = _Thread()
+
+
+@pickled_as("Scope")
+class PatchedForward:
+    """Stands in for one module's `forward`. Its state is a stored format."""
+
+    def __init__(self, owner: Owner, module: nn.Module, path: str, inner: Any = None) -> None:
+        self.owner = owner
+        self.module = module
+        self.path = path
+        self.inner = inner  # a `forward` that was already set on the instance
+        self._read_signature()
+
+    def _read_signature(self) -> None:
+        parameters = inspect.signature(self.__wrapped__).parameters.values()
+        self.names = [p.name for p in parameters]
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.takes_any_count = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        self.takes_any_keyword = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.owner, self.module, self.path, self.inner
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.owner, self.module, self.path, self.inner = state
+        self._read_signature()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The user's `forward`. Under this name, `inspect.signature` finds it."""
+        return self.inner or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        interceptor = _thread.interceptor
+        if interceptor is not None and interceptor.handles(self):
+            return interceptor.enter(self, Arguments(args, kwargs))
+        return self.owner.call(self, Arguments(args, kwargs))
+
+    def call_original(self, arguments: Arguments) -> Any:
+        if self.inner is not None:
+            return self.inner(*arguments.args, **arguments.kwargs)
+        return type(self.module).forward(self.module, *arguments.args, **arguments.kwargs)
+
+    def _positional_name(self, index: int) -> str:
+        return self.positional[index] if index < len(self.positional) else f"input_{index}"
+
+    def leaves(self, arguments: Arguments) -> list[tuple[str, Any]]:
+        """Every value in the arguments with its name, in the order of the signature."""
+        named = {self._positional_name(i): value for i, value in enumerate(arguments.args)}
+        named.update({key: arguments.kwargs[key] for key in self.names if key in arguments.kwargs})
+        named.update(arguments.kwargs)
+        return leaves(named)
+
+    def plain_tensors(self, arguments: Arguments) -> dict[str, Tensor]:
+        """The tensors by name, with a packed sequence as [time, batch, ...]."""
+        found: dict[str, Tensor] = {}
+        self.map(found.setdefault, arguments, unpack=True)
+        return found
+
+    def map(
+        self, function: Callable[[str, Tensor], Tensor], arguments: Arguments, unpack: bool = False
+    ) -> Arguments:
+        args = [
+            map_tensors(function, value, self._positional_name(index), unpack)
+            for index, value in enumerate(arguments.args)
+        ]
+        return Arguments(tuple(args), map_tensors(function, arguments.kwargs, "", unpack))
+
+    def without(self, names: tuple[str, ...], arguments: Arguments) -> Arguments:
+        """The arguments with those of `names` that are optional left at their defaults."""
+        optional = [name for name in names if name in self.defaults]
+        args = [
+            self.defaults[self._positional_name(i)] if self._positional_name(i) in optional else arg
+            for i, arg in enumerate(arguments.args)
+        ]
+        kwargs = {key: value for key, value in arguments.kwargs.items() if key not in optional}
+        return Arguments(tuple(args), kwargs)
+
+
+class Interceptor(TorchFunctionMode):
+    """Sees the ops of one call. This base class leaves them as they are, in float."""
+
+    def __init__(self, owner: Owner | None) -> None:
+        super().__init__()
+        self.owner = owner
+        self.path = ""
+
+    def handles(self, forward: PatchedForward) -> bool:
+        return forward.owner is self.owner
+
+    def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        outer, self.path = self.path, forward.path
+        try:
+            return forward.call_original(arguments)
+        finally:
+            self.path = outer
+
+    def intercept(self, function: Callable[..., Any], *args: Any) -> Any:
+        outer, _thread.interceptor = _thread.interceptor, self
+        try:
+            with self:
+                return function(*args)
+        finally:
+            _thread.interceptor = outer
+
+    def decompose(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a function's decomposition, and see the ops that it is made of."""
+        with self:
+            return DECOMPOSITIONS[function].body(*args, **torch_keywords(kwargs))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def describe(path: str) -> str:
+    return f"module {path!r}" if path else "the model's own forward"
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while. Each module then gets back the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

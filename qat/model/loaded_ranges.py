@@ -1,0 +1,78 @@
+"""Fitting a checkpoint's ranges to the model's plans, which may not exist yet when it is loaded."""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+
+from torch import nn
+
+from qat.errors import QatWarning
+from qat.graph.plan import Plan
+from qat.model import version_1
+from qat.model.checkpoint import Stored
+from qat.quantizers.observer import Observer
+
+
+class LoadedRanges:
+    def __init__(self, is_single_path: bool = False, is_checked: bool = True) -> None:
+        self.is_single_path = is_single_path  # as the checkpoint has said
+        self.is_checked = is_checked
+        # The new names of version 1's ranges. Another path may have a third name for the same one.
+        self.migrated: dict[str, str] = {}
+
+    def fit(
+        self, stored: Stored, plans: Sequence[Plan], modules: Mapping[str, nn.Module]
+    ) -> Stored:
+        """`stored` under today's names, as far as `plans` can tell them."""
+        ranges, learned = dict(stored.ranges), dict(stored.learned)
+        for plan in plans if any(map(version_1.is_marked, (*ranges, *learned))) else ():
+            names = version_1.old_names(plan, modules)
+            for new, old in version_1.renamed_ranges(plan, names, stored.ranges).items():
+                ranges[new], self.migrated[old] = stored.ranges[old], new
+                ranges.pop(old, None)
+            for new, old in version_1.renamed_scales(plan, names, stored.learned).items():
+                learned[new] = stored.learned[old]
+                learned.pop(old, None)
+        if plans:
+            self._check([name for name, row in ranges.items() if row[2] > 0], plans)
+        return stored._replace(ranges=ranges, learned=learned)
+
+    def adopt(self, plan: Plan, modules: Mapping[str, nn.Module], observer: Observer) -> None:
+        """The same for a plan that is made after the checkpoint was loaded."""
+        if self.migrated or any(map(version_1.is_marked, observer.rows)):
+            self._migrate(plan, version_1.old_names(plan, modules), observer)
+        if not self.is_checked and not observer.table.is_meta:
+            self._check(observer.rows.keys() - observer.unknown(observer.rows), [plan])
+
+    def _migrate(self, plan: Plan, names: Mapping[str, list[str]], observer: Observer) -> None:
+        rows = observer.as_dict()
+        old_rows = {**{old: rows[new] for old, new in self.migrated.items()}, **rows}
+        renamed = version_1.renamed_ranges(plan, names, old_rows)
+        for new in observer.unknown(renamed):
+            rows[new] = old_rows[renamed[new]]
+        observer.load(rows)
+        self.migrated = {**{old: new for new, old in renamed.items()}, **self.migrated}
+        observer.remove(renamed.values())
+        if learned := observer.learned:
+            scales = version_1.renamed_scales(plan, names, learned.positions)
+            learned.rename({old: new for new, old in scales.items()})
+
+    def _check(self, names: Collection[str], plans: Sequence[Plan]) -> None:
+        """Ranges that are left over are in order if the saved model also took other paths."""
+        self.is_checked, foreign = True, sorted(names)
+        for plan in plans:
+            foreign = plan.foreign_ranges(foreign)
+        missing = min((sorted(set(plan.required_ranges) - set(names)) for plan in plans), key=len)
+        if not foreign or not (missing or self.is_single_path):
+            return
+        lack = (
+            f", and it lacks {len(missing)} of the model's, such as {missing[0]!r}"
+            if missing
+            else ""
+        )
+        warnings.warn(
+            f"{len(foreign)} of the checkpoint's ranges, such as {foreign[0]!r}, match nothing in "
+            f"this model{lack}. Unless they belong to another path through forward, the checkpoint "
+            "is of another model: check its activations, or call qat.calibrate.",
+            QatWarning,
+            stacklevel=2,
+        )

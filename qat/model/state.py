@@ -1,0 +1,239 @@
+"""The state of a prepared model: its modules, plans and ranges."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from qat.config import Config
+from qat.errors import ForwardError, QatError
+from qat.execute.mode import PlanHistory
+from qat.fastpaths.program_cache import ProgramCache
+from qat.graph.plan import Plan
+from qat.graph.planner import make_plan
+from qat.graph.trace import Trace
+from qat.graph.tracer import trace
+from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
+from qat.model.averaging import Follower, Observed
+from qat.model.loaded_ranges import LoadedRanges
+from qat.model.snapshot import snapshot
+from qat.quantizers.calibration import Calibration
+from qat.quantizers.observer import OBSERVERS, Observer
+from qat.targets import TARGETS
+from qat.tflite.target import Target
+from qat.torch_compat.dynamo import graph_break
+from qat.torch_compat.modules import forward_pre_hooks
+
+PLAIN_TYPES = (type(None), bool, int, str)
+_MOST_REMEMBERED_SHAPES = 4096
+_COMPUTES_WEIGHTS = BasePruningMethod, SpectralNorm, WeightNorm
+
+
+class ModelState:
+    def __init__(self, model: nn.Module, config: Config, by_hand: bool = False) -> None:
+        self.model = model
+        self.config = config
+        # A `qat.nn` module prepares itself. It cannot know what reads its output.
+        self.by_hand = self.rounds_every_output = by_hand
+        self.observed = Observed(OBSERVERS[config.range_estimator]())
+        self.loaded = LoadedRanges()
+        self.programs = ProgramCache()
+        self.norm_frozen = False
+        self.follower: Follower | None = None  # of a deep copy, until it trains by itself
+        self.calibration: Calibration | None = None  # while `calibrate` runs
+        self.is_delayed = False  # whether training only observes, and does not quantize yet
+        self.ignores_lengths = False  # whether sequences are packed at full length, as in a file
+        self.modules: dict[str, nn.Module] = {}
+        self.forwards: dict[str, PatchedForward] = {}
+        self._by_shapes: dict[Any, PlanHistory] = {}
+        self.latest: dict[Any, PlanHistory] = {}  # by the flags among the arguments
+
+    def call(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        raise NotImplementedError
+
+    @property
+    def observer(self) -> Observer:
+        return self.observed.observer
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.config.target]
+
+    @property
+    def training_inputs(self) -> tuple[str, ...]:
+        return tuple(self.config.training_inputs)
+
+    @property
+    def root(self) -> PatchedForward:
+        self.attach()
+        return self.forwards[""]
+
+    @property
+    def last_arguments(self) -> Arguments | None:
+        return self.observed.arguments
+
+    def device(self) -> torch.device:
+        first = next(self.model.parameters(), None)
+        return self.observer.table.device if first is None else first.device
+
+    def catch_up(self) -> None:
+        """Bring the ranges of an averaged copy up to date. Call it before reading them."""
+        if self.follower is not None:
+            self.follower.catch_up(self.model, self.observed)
+
+    def attach(self) -> None:
+        """Patch every module's `forward`. If the modules have changed, forget the plans."""
+        modules = dict(self.model.named_modules())
+        if modules == self.modules:
+            return
+        for path, module in modules.items():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise QatError(f"{describe(path)} is TorchScript, whose ops cannot be seen")
+            forward = patched_forward(module)
+            if forward and forward.owner is not self and not forward.owner.by_hand:
+                what = f"module {path!r}" if path else "the model"
+                raise QatError(
+                    f"{what} is already prepared. Call qat.prepare once, on the whole model."
+                )
+        self.modules, self.forwards, self._by_shapes, self.latest = modules, {}, {}, {}
+        for path, module in modules.items():
+            forward = patched_forward(module)
+            if not forward or forward.owner is not self:
+                inner = vars(module).get("forward")
+                inner = inner.inner if isinstance(inner, PatchedForward) else inner
+                forward = PatchedForward(self, module, path, inner)
+                vars(module).update(forward=forward, _qat=forward)
+            forward.path, self.forwards[path] = path, forward
+
+    def reconfigure(self, config: Config) -> None:
+        """Start again with other settings, and with no ranges."""
+        self.config, self._by_shapes, self.latest = config, {}, {}
+        self.follower = None
+        self.observed.observer, self.loaded = OBSERVERS[config.range_estimator](), LoadedRanges()
+
+    # Plans
+
+    def trace(self, arguments: Arguments) -> Trace:
+        root = self.root
+        args, kwargs = root.without(self.training_inputs, arguments)
+        # In the signature's order, or the names of ranges would depend on the caller's.
+        kwargs = {**{name: kwargs[name] for name in root.names if name in kwargs}, **kwargs}
+        return trace(root, Arguments(args, kwargs), self.training_inputs)
+
+    def make_plan(self, arguments: Arguments) -> Plan:
+        """A fresh plan, with the shapes of these arguments."""
+        plan = make_plan(self.trace(arguments), self.modules, self.config)
+        self.observer.add(plan.observed_ranges)
+        self.loaded.adopt(plan, self.modules, self.observer)
+        if self.observer.learned:
+            self.observer.learned.warn_if_not_learned(plan.learned_names)
+        return plan
+
+    def plan_for(self, arguments: Arguments, refresh: bool = False) -> PlanHistory:
+        """The remembered plan. It has the shapes of the first call that took its path."""
+        compiling = torch.compiler.is_compiling()
+        root = self.forwards[""] if compiling else self.root
+        named = root.leaves(root.without(self.training_inputs, arguments))
+        flags = tuple([(n, _flag(x)) for n, x in named if x is not root.defaults.get(n, root)])
+        if compiling:
+            if flags not in self.latest:
+                graph_break("call the prepared model once, or give qat.prepare an example")
+            return self.latest[flags]
+
+        # The first axis is the batch, and no reason to trace again, unless Python loops over it.
+        start = 0 if flags in self.latest and self.latest[flags].plan.may_loop else 1
+        key = flags, tuple(x.shape[start:] for _, x in named if isinstance(x, Tensor))
+        if refresh or key not in self._by_shapes:
+            plan = self.make_plan(arguments)
+            if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
+                self._by_shapes, self.latest = {}, {}
+            known = (history for history in self.histories() if history.plan == plan)
+            self._by_shapes[key] = next(known, None) or PlanHistory(plan)
+        if self.latest.get(flags) is not self._by_shapes[key]:
+            self.latest[flags] = self._by_shapes[key]
+        self.observed.arguments = root.map(
+            lambda _, x: torch.empty_like(x, device="meta"), arguments
+        )
+        return self._by_shapes[key]
+
+    def replan(self) -> None:
+        """If the plans were lost, as they are in a pickle, make that of the latest call again."""
+        if not self.latest and self.last_arguments:
+            device = self.device()
+            zeros = self.root.map(
+                lambda _, x: torch.zeros_like(x, device=device), self.last_arguments
+            )
+            self.plan_for(zeros)
+
+    def histories(self) -> list[PlanHistory]:
+        return list(dict.fromkeys(self._by_shapes.values()))
+
+    def plans(self) -> list[Plan]:
+        return [history.plan for history in self.histories()]
+
+    # Other ways to call the model
+
+    def run_in_float(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        interceptor = Interceptor(self)
+        return interceptor.intercept(interceptor.enter, forward, arguments)
+
+    @contextmanager
+    def as_in_a_file(self) -> Iterator[None]:
+        """Evaluation mode, with no gradients and no autocast, and every sequence at full length."""
+        before, self.ignores_lengths = self.ignores_lengths, True
+        try:
+            with (
+                torch.no_grad(),
+                evaluating(self.model),
+                torch.autocast(self.device().type, enabled=False),
+            ):
+                # The model's own hooks run outside `forward`, so their weights may be a step old.
+                for hook in forward_pre_hooks(self.model):
+                    if isinstance(hook, _COMPUTES_WEIGHTS):
+                        hook(self.model, ())
+                yield
+        finally:
+            self.ignores_lengths = before
+
+    @contextmanager
+    def attributing_errors(self, arguments: Arguments) -> Iterator[None]:
+        """An error becomes a `ForwardError` only if the float model fails on `arguments` too."""
+        try:
+            yield
+        except (QatError, Warning):
+            raise
+        except Exception:
+            if (error := self._float_error(arguments)) is None:
+                raise
+            raise ForwardError(str(error)) from error
+
+    def _float_error(self, arguments: Arguments) -> Exception | None:
+        root, undo = self.root, snapshot(self.model, self.device())
+        copies = root.map(lambda _, x: x.clone(), root.without(self.training_inputs, arguments))
+        try:
+            with torch.no_grad(), evaluating(self.model), warnings.catch_warnings(action="ignore"):
+                self.run_in_float(root, copies)
+        except Exception as error:
+            return error
+        finally:
+            undo()
+        return None
+
+
+def patched_forward(module: nn.Module) -> PatchedForward | None:
+    return vars(module).get("_qat")
+
+
+def _flag(leaf: Any) -> Any:
+    """What about an argument may change the path that `forward` takes, its shape apart."""
+    if isinstance(leaf, Tensor):
+        return leaf.dim(), leaf.is_floating_point()
+    return leaf if isinstance(leaf, PLAIN_TYPES) else type(leaf).__name__

@@ -1,0 +1,101 @@
+"""A layer's weights with its batch norm folded in: their scales in training, and their integers."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from qat.core.constants import require_finite
+from qat.core.op import FusedOpSpec, Lowering
+from qat.numerics.fixed_point import round_away
+from qat.numerics.scales import QuantParams, shift_safe_scale
+from qat.quantizers.weights import WeightQuantizer
+from qat.tflite import graph
+from qat.tflite.builder import Builder
+
+
+def fold_terms(
+    weight: Tensor, parameters: Sequence[Tensor | None], eps: float | None
+) -> tuple[Tensor | None, Tensor]:
+    """Each channel's factor on its weights, if any, and its bias, in the type of `weight`.
+
+    `parameters` are the layer's own bias and, with an `eps`, the batch norm's four.
+    """
+    bias, *norm = (None if p is None else p.detach().to(weight) for p in parameters)
+    bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
+    if eps is None:
+        return None, bias
+    mean, variance, gamma, beta = norm
+    assert mean is not None
+    assert variance is not None
+    inverse = (variance + eps).rsqrt()  # `sqrt` is MKL's, which is not always correctly rounded
+    gain = inverse if gamma is None else gamma * inverse
+    shift = (bias - mean) * gain
+    return gain, shift if beta is None else shift + beta
+
+
+def training_scales(
+    spec: FusedOpSpec,
+    quantizer: WeightQuantizer,
+    parameters: Sequence[Tensor | None],
+    input_scale: Tensor,
+    axis: int,
+) -> Tensor:
+    """The scales that training quantizes a layer's weights with, one for each output channel.
+
+    Rounding `weight * gain` at a scale is rounding `weight` at `scale / |gain|`. So the weights are
+    quantized as the folded ones will be, and the batch norm itself runs as the user wrote it.
+    """
+    assert parameters[0] is not None
+    magnitudes = parameters[0].detach().float().abs().movedim(axis, 0).flatten(1)
+    max_abs, l1_norm = quantizer.max_abs(magnitudes), magnitudes.sum(1)
+    gain, bias = fold_terms(magnitudes, parameters[1:], spec.norm_eps)
+    int8_scale = input_scale.where(input_scale > 0, math.inf) * 2 ** (spec.bits - 8)
+    if gain is None:
+        scales = quantizer.scales(max_abs, l1_norm, bias, int8_scale, spec.per_channel)
+        return scales.expand_as(max_abs)
+    gain = gain.abs()
+    scales = quantizer.scales(max_abs * gain, l1_norm * gain, bias, int8_scale, spec.per_channel)
+    scales = scales / gain
+    # A gain near zero rounds a whole channel away. It could then never learn a larger gain.
+    return scales.where(scales <= 2 * max_abs, max_abs / quantizer.limit)
+
+
+def layer_constants(
+    builder: Builder, job: Lowering, to_layout: Callable[[Tensor], Tensor], channel_axis: int
+) -> tuple[graph.Tensor, graph.Tensor, QuantParams | None]:
+    """The folded weights and bias, and output qparams that their sums cannot overflow."""
+    (original, *rest), spec, quantizer = job.parameters, job.spec, job.weight_quantizer
+    assert original is not None
+    rows = original.detach().double().flatten(1)
+    gain, bias = fold_terms(rows, rest, spec.norm_eps)
+    rows = rows if gain is None else rows * gain[:, None]
+    require_finite(builder, rows.sum() + bias.sum())
+
+    output, weight_qparams, bias_qparams = job.output, None, None
+    if output:
+        input_scale, magnitudes = job.operands[0].tensor.q.scale, rows.abs()
+        sizes = quantizer.max_abs(magnitudes), magnitudes.sum(1)
+        scales = quantizer.scales(
+            *sizes, bias, input_scale * 2 ** (spec.bits - 8), spec.per_channel
+        )
+        scales = scales.float().double()
+        sum_scales = scales * input_scale
+        rows, bias = quantizer.integers(rows, scales), round_away(bias / sum_scales)
+        largest = (bias.abs() + output.max_abs * rows.abs().sum(1)).tolist()
+        each_scale = sum_scales.expand_as(bias).tolist()
+        output = output.widened_to(max(map(shift_safe_scale, largest, each_scale)))
+        if output.bits == 16 or spec.target.bounds_int8_multipliers:
+            output = output.widened_to(max(each_scale) / 127)
+        rows, bias = rows.to(torch.int8), bias.long() if output.bits == 16 else bias.int()
+        weight_qparams = QuantParams(tuple(scales.tolist()), axis=channel_axis)
+        bias_qparams = QuantParams(tuple(sum_scales.tolist()))
+    else:
+        rows, bias = rows.float(), bias.float()
+    weights = to_layout(rows.reshape(original.shape))
+    return (
+        builder.weights(f"{builder.scope}.weight", weights, weight_qparams, quantizer.bits),
+        builder.constant(f"{builder.scope}.bias", bias, bias_qparams),
+        output,
+    )

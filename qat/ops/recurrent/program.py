@@ -1,0 +1,129 @@
+"""One recurrent layer on integers, in pieces of any length, for `eval()`."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from qat.core.op import Lowering
+from qat.core.program import with_float64
+from qat.kernels.integer import Rescaling, Rounding, reals_of
+from qat.kernels.recurrent import exact
+from qat.numerics import tables
+from qat.numerics.scales import QuantParams
+from qat.ops.recurrent.cell import PORTABLE_SUM, RecurrentSettings
+from qat.ops.recurrent.lowering import checked_weights, lower_recurrent
+from qat.ops.recurrent.portable_form import Stepper
+from qat.tflite.builder import Builder
+from qat.tflite.executor import execute
+from qat.tflite.layout import Shape, Value
+from qat.tflite.ops.activations import INT16_UNIT
+
+# A loop copies its whole output at every turn, so a long sequence is run in pieces.
+_MOST_STEPS = 64
+
+Piece = Callable[[Sequence[Tensor]], list[Tensor]]  # from the input and states to the results
+
+
+class RecurrentProgram:
+    """The file runs every sequence at full length. Here, rows that have ended keep their states."""
+
+    def __init__(
+        self, job: Lowering[RecurrentSettings], operands: Sequence[QuantParams | None]
+    ) -> None:
+        form = "fused" if job.spec.form == "fused" else "loop"
+        self._job, self._given = job._replace(spec=job.spec._replace(form=form)), operands
+        self._weights = checked_weights(self._builder(), job.parameters)
+        assert operands[0] is not None
+        self._qparams = [operands[0], *job.inner.values()][: len(operands)]
+        self.output = self._qparams[1]
+        self._has_gru_kernel = self._is_plain_gru() and exact.serves(job.parameters[1])  # type: ignore[arg-type]
+        self._pieces: dict[int, Piece] = {}  # by length
+
+    def integers(self, operands: Sequence[Tensor]) -> list[Tensor] | None:
+        if not all(x.isfinite().all() for x in operands):
+            return None
+        return list(map(self._quantize, map(with_float64, operands), self._given, self._qparams))
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        (x, *states), (cell, active) = inputs, self._job.settings
+        y = states[0].new_empty(len(x), *states[0].shape)
+        is_whole = self._job.spec.form == "fused" or self._has_gru_kernel
+        spans = _spans(len(x), len(x) if is_whole else _MOST_STEPS, active)
+        for span in reversed(spans) if cell.reverse else spans:
+            piece = [x[span], *states]
+            y[span], *new = self._lowered_for([tuple(each.shape) for each in piece])(piece)
+            if active is not None:
+                rows = active[span.start, :, None].bool().to(x.device)
+                new = [after.where(rows, before) for after, before in zip(new, states, strict=True)]
+            states = new
+        results = zip((y, *states), (self.output, *self._qparams[1:]), strict=True)
+        return [reals_of(integers, q.scale, q.zero_point) for integers, q in results]
+
+    def _builder(self) -> Builder:
+        builder = Builder(self._job.spec.target)
+        builder.scope = self._job.spec.op.name
+        return builder
+
+    def _quantize(self, real: Tensor, given: QuantParams | None, wanted: QuantParams) -> Tensor:
+        if given is None or given == wanted:
+            return wanted.quantize(real)
+        builder = self._builder()
+        source = builder.input("x", tuple(real.shape), given)
+        builder.graph.outputs["y"] = builder.requantize(source, wanted)
+        return execute(builder.graph, [given.quantize(real)])[0]
+
+    def _lowered_for(self, shapes: list[Shape]) -> Piece:
+        if (steps := shapes[0][0]) not in self._pieces:
+            lower = self._lower_for_gru_kernel if self._has_gru_kernel else self._lower
+            self._pieces = {steps: lower(shapes)}  # each holds a copy of the weights
+        return self._pieces[steps]
+
+    def _lower(self, shapes: list[Shape]) -> Piece:
+        builder = self._builder()
+        ends = enumerate(zip(shapes, self._qparams, strict=True))
+        operands = [Value.stored(builder.input(str(i), *end)) for i, end in ends]
+        results = lower_recurrent(builder, self._job._replace(operands=operands))
+        builder.graph.outputs = {str(i): builder.arrange(value) for i, value in enumerate(results)}
+        return lambda inputs: execute(builder.graph, inputs)
+
+    def _is_plain_gru(self) -> bool:
+        cell, weights = self._job.settings.cell, self._weights
+        is_plain = not cell.is_lstm and cell.reset_after and not cell.hard_sigmoid
+        # Larger weights need a second rescaling to reach the scale of the sums.
+        return (is_plain and self.output == INT16_UNIT) and all(
+            p is None or p.abs().max() < 1000 for p in (weights.recurrent, weights.recurrent_bias)
+        )
+
+    def _lower_for_gru_kernel(self, shapes: list[Shape]) -> Piece:
+        """The portable form's input projection, and then one kernel in place of its steps."""
+        builder, reverse = self._builder(), self._job.settings.cell.reverse
+        stepper = Stepper(builder, self._job, self._weights, self._qparams[0])
+        source = builder.input("x", (1, *shapes[0]), self._qparams[0])
+        builder.graph.outputs["sums"] = stepper.project(source)
+        ((weights, bias),) = stepper.recurrent
+        assert weights.data is not None
+        matrix = weights.data.flatten(1)
+        scales = torch.tensor(weights.q.scales, dtype=torch.float64, device="cpu")
+        real, limits = INT16_UNIT.scale * scales / PORTABLE_SUM.scale, PORTABLE_SUM.limits
+        rescaling = Rescaling.make(Rounding.SHORT, real, bias.data, 0, limits, torch.int16)
+        functions = [
+            make(PORTABLE_SUM.scale) for make in (tables.int16_logistic, tables.int16_tanh)
+        ]
+
+        def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+            x, h = inputs
+            (sums,) = execute(builder.graph, [(x.flip(0) if reverse else x)[None]])
+            y = exact.gru(sums[0], h, matrix, rescaling, functions)
+            return [y.flip(0) if reverse else y, y[-1]]
+
+        return run
+
+
+def _spans(steps: int, most: int, active: Tensor | None) -> list[slice]:
+    """Spans of time in each of which the same rows are active."""
+    cuts = {*range(0, steps, most), steps}
+    if active is not None:
+        cuts.update((active.diff(dim=0).any(1).nonzero().flatten() + 1).tolist())
+    return list(itertools.starmap(slice, itertools.pairwise(sorted(cuts))))

@@ -1,1 +1,0 @@
-"""Interception, recording, folding and fusion, and the passes that run a plan."""

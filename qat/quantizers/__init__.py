@@ -1,0 +1,1 @@
+"""Observers, which choose the range of each activation, and weight quantizers."""

@@ -1,0 +1,195 @@
+"""The observer of a model: the ranges of all its activations, in one table on its device."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar, NamedTuple, Protocol, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from qat.errors import QatError
+from qat.numerics.scales import QScheme, QuantParams
+from qat.quantizers.learned_scales import LearnedScales, learned_factor
+from qat.quantizers.weights import WeightQuantizer
+from qat.registries import register_once
+
+# The same as batch norm's, so that ranges keep up with its statistics.
+MOMENTUM = 0.1
+
+
+class Summary(NamedTuple):
+    """What `Observer.summarize` has kept of a tensor of `numel` elements."""
+
+    values: Tensor
+    numel: int
+
+
+class Activation(Protocol):
+    """A tensor whose qparams are fixed, or cover the union of some ranges. Else it is float."""
+
+    @property
+    def fixed(self) -> QuantParams | None: ...
+    @property
+    def qscheme(self) -> QScheme: ...
+    @property
+    def ranges(self) -> tuple[str, ...]: ...
+
+
+class Observer:
+    """Holds a row of (min, max, batches seen) for each range, and says how a batch moves it.
+
+    One object serves a whole model, so that all ranges move in a few kernels. Its table is not a
+    buffer, so `model.half()` cannot round it. A subclass overrides `blend`, or `summarize` and
+    `estimate`, and may choose another `weight_quantizer`.
+    """
+
+    weight_quantizer: ClassVar[type[WeightQuantizer]] = WeightQuantizer
+    # Whether an int8 range comes from `summarize` and `estimate`, and not from the extremes.
+    reads_values: ClassVar[bool] = False
+    learns_scales: ClassVar[bool] = False
+
+    def __init__(self) -> None:
+        self.rows: dict[str, int] = {}
+        self.table = torch.zeros(0, 3, dtype=torch.float32, device="cpu")
+        self.has_data = False  # whether any row may be known, without asking the device
+        self.is_frozen = False
+        self.learned: LearnedScales | None = None
+
+    def blend(self, old: Tensor, batch: Tensor, count: Tensor) -> Tensor:
+        """New rows of (min, max), for ranges that have seen `count` batches before this one."""
+        # A plain mean at first, so that the first batch does not linger.
+        weight = (count + 1).reciprocal().clamp(min=MOMENTUM)
+        return old * (1 - weight) + batch * weight
+
+    def summarize(self, x: Tensor, bounds: tuple[float, float]) -> Tensor:
+        """All that `estimate` needs to know of `x` once it is clamped to `bounds`."""
+        raise NotImplementedError
+
+    def estimate(self, summaries: Sequence[Summary]) -> Tensor:
+        """The [1, 2] range for one batch in training, or for all batches in calibration."""
+        raise NotImplementedError
+
+    def update(self, batch_ranges: Mapping[str, Tensor]) -> None:
+        """Take in one batch. A frozen range takes only its first, and none takes NaN."""
+        absent = self.table.new_full((1, 2), torch.nan)
+        rows = [
+            batch_ranges[name].to(absent.device) if name in batch_ranges else absent
+            for name in self.rows
+        ]
+        batch, old, count = torch.cat([absent[:0], *rows]), self.table[:, :2], self.table[:, 2:]
+        usable = batch.isfinite().all(dim=1, keepdim=True)
+        if self.is_frozen:
+            usable = usable & (count == 0)
+        new = torch.cat([self.blend(old, batch, count), count + 1], dim=1)
+        self.table.copy_(new.where(usable, self.table))
+        self.has_data = True
+
+    def freeze(self, is_frozen: bool) -> None:
+        self.is_frozen = is_frozen
+        if self.learned:
+            self.learned.freeze(is_frozen)
+
+    def calculate_qparams(self, activations: Sequence[Activation]) -> list[Tensor | None]:
+        """The qparams row of each activation, or None for one that stays float."""
+        position: dict[tuple[str, ...], int] = {(name,): row for name, row in self.rows.items()}
+        parts = [self.table]
+        for activation in activations:
+            if activation.ranges and activation.ranges not in position:
+                position[activation.ranges] = len(position)
+                members = torch.stack([self.table[self.rows[name]] for name in activation.ranges])
+                parts.append(torch.cat([members[:, :1].amin(0), members[:, 1:].amax(0)])[None])
+        table, learned = torch.cat(parts), None
+        if self.learned is not None:  # a group has the learned scale of its first member
+            values, zero = self.learned.as_dict(), table.new_zeros(())
+            learned = torch.stack([values.get(names[0], zero).to(zero) for names in position])
+        by_qscheme = {
+            qscheme: torch.ops.qat.calculate_qparams(table, qscheme, learned).unbind()
+            for qscheme in {activation.qscheme.name: None for activation in activations}
+        }
+        found: list[Tensor | None] = []
+        for activation in activations:
+            if activation.fixed is not None:  # filled on the device, since a copy would wait for it
+                found.append(torch.stack([table.new_full((), x) for x in activation.fixed.row]))
+            elif activation.ranges:
+                found.append(by_qscheme[activation.qscheme.name][position[activation.ranges]])
+            else:
+                found.append(None)
+        return found
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.rows.setdefault(name, len(self.rows))
+        if missing := len(self.rows) - len(self.table):
+            with torch.inference_mode(False):
+                self.table = torch.cat([self.table, self.table.new_zeros(missing, 3)])
+
+    def remove(self, names: Iterable[str]) -> None:
+        if not (removed := self.rows.keys() & set(names)):
+            return
+        kept = {name: row for name, row in self.rows.items() if name not in removed}
+        with torch.inference_mode(False):
+            self.table = self.table[list(kept.values())]
+        self.rows = {name: row for row, name in enumerate(kept)}
+
+    def move_to(self, device: torch.device) -> None:
+        if self.table.device != device:
+            with torch.inference_mode(False):
+                self.table = self.table.to(device)
+
+    def as_dict(self) -> dict[str, Tensor]:
+        """Views of the rows."""
+        return {name: self.table[self.rows[name]] for name in sorted(self.rows)}
+
+    def load(self, rows: Mapping[str, Tensor]) -> None:
+        """Set these ranges, and start all others again."""
+        copies = {name: row.detach().clone() for name, row in rows.items()}  # they may be our views
+        self.add(copies)
+        self.table.zero_()
+        for name, row in copies.items():
+            self.table[self.rows[name]] = row
+        self.has_data = any(row[2] > 0 for row in copies.values())
+
+    def unknown(self, names: Iterable[str]) -> list[str]:
+        """Those of the ranges that have seen no data. It waits for the device."""
+        counts = self.table[:, 2].tolist()
+        return [name for name in names if not counts[self.rows[name]] > 0]
+
+    def require_known(self, names: Iterable[str]) -> None:
+        if unknown := self.unknown(names):
+            raise QatError(
+                f"the range {unknown[0]!r} has seen no data. Train or calibrate the model with "
+                "arguments that take the same path through forward."
+            )
+
+
+OBSERVERS: dict[str, type[Observer]] = {}
+ObserverClass = TypeVar("ObserverClass", bound=type[Observer])
+
+
+def register_observer(name: str) -> Callable[[ObserverClass], ObserverClass]:
+    """A class decorator that makes `name` a value of `Config.range_estimator`."""
+
+    def register(observer: ObserverClass) -> ObserverClass:
+        register_once(OBSERVERS, name, cast(type[Observer], observer))
+        return observer
+
+    return register
+
+
+def union(first: Tensor, second: Tensor) -> Tensor:
+    """The rows of (min, max) that cover both."""
+    return torch.cat([first[:, :1].minimum(second[:, :1]), first[:, 1:].maximum(second[:, 1:])], 1)
+
+
+def _calculate_qparams(table: Tensor, qscheme: str, learned: Tensor | None) -> Tensor:
+    low, high, count = table.unbind(1)
+    if learned is not None:
+        factor = learned_factor(learned)
+        low, high = low * factor, high * factor
+    return QScheme[qscheme].qparams(low, high).where(count[:, None] > 0, 0)
+
+
+# An op of its own, because `torch.compile` could otherwise change the last bit of a scale.
+_library = torch.library.Library("qat", "FRAGMENT")
+_library.define("calculate_qparams(Tensor table, str qscheme, Tensor? learned) -> Tensor")
+_library.impl("calculate_qparams", _calculate_qparams, "CompositeExplicitAutograd")
+torch.library.register_fake("qat::calculate_qparams", lambda table, *_: torch.empty_like(table))

@@ -1,0 +1,59 @@
+import pytest
+import torch
+from torch import nn
+
+import qat
+from tests.helpers import Net, assert_exact, calibrated
+
+
+def through_a_view(m, x):
+    y = m.a(x)
+    y.view(-1).relu_()
+    return y
+
+
+REFUSALS = {
+    r"cumprod is not covered yet, in module '0' \(.*test_tracer.py:\d+\)": (
+        lambda m, x: m.a(x).cumprod(1)
+    ),
+    r"erf is not covered.*; sin has no integer kernel": lambda m, x: m.a(x.erf()).sin(),
+    r"reads a tensor's value with __bool__ \(.*test_tracer.py:\d+\)": (
+        lambda m, x: m.a(x) if x.mean() > 0 else x
+    ),
+    "reads a tensor's value with numpy": lambda m, x: m.a(torch.from_numpy(x.numpy())),
+    "random even in eval mode": lambda m, x: m.a(x + torch.randn_like(x)),
+    "constant that holds NaN or infinity": lambda m, x: m.a(x) + torch.tensor(torch.inf),
+    "only before a softmax": lambda m, x: m.a(x) + torch.tensor(-torch.inf),
+    "as torch.int64": lambda m, x: m.a(x).long() + 1,
+    "in place through a view": through_a_view,
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_refusal_names_its_cause_and_leaves_the_model_as_it_was(message):
+    model, x = nn.Sequential(Net(REFUSALS[message], a=nn.Linear(4, 4))), torch.ones(2, 4)
+    keys = list(model.state_dict())
+    with pytest.raises(qat.QatError, match=message):
+        qat.prepare(model, x)
+    assert model(x).shape == (2, 4)
+    assert list(model.state_dict()) == keys
+    qat.prepare(model)
+    with pytest.raises(qat.QatError, match=message):
+        model(x)
+
+
+def test_an_op_that_reaches_no_output_need_not_be_covered():
+    def logging(m, x):
+        m.statistic = x.erf().std()
+        return m.a(x)
+
+    x = torch.randn(2, 4)
+    assert_exact(calibrated(Net(logging, a=nn.Linear(4, 4)), x), x)
+
+
+def test_another_shape_may_take_another_path():
+    model = Net(lambda m, x: x.relu() if x.shape[1] > 4 else x.tanh())
+    wide, narrow = torch.randn(2, 5), torch.randn(2, 3)
+    qat.calibrate(qat.prepare(model), [wide, narrow])
+    assert b"relu" not in assert_exact(model, narrow)
+    assert model(wide).min() == 0 > model(narrow).min()

@@ -1,0 +1,169 @@
+"""Two gloo processes run every scenario once, and the tests compare what each was left with."""
+
+import contextlib
+import copy
+import os
+import subprocess
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import qat
+from tests.helpers import Net, exported, images, ranges, small_cnn, trained
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def batch(rank, step=0):
+    generator = torch.Generator().manual_seed(10 * step + rank)
+    return torch.randn(8, 3, 8, 8, generator=generator) + (3 if rank else -3)
+
+
+def fit(wrapper, rank):
+    for step in range(3):
+        trained(wrapper, batch(rank, step), steps=1)
+    return wrapper
+
+
+def plain(rank):
+    return fit(DistributedDataParallel(qat.prepare(small_cnn())), rank)
+
+
+def prepared_after_wrapping(rank):
+    return fit(qat.prepare(DistributedDataParallel(small_cnn())), rank)
+
+
+def copied(rank):
+    return fit(copy.deepcopy(plain(rank)), rank)
+
+
+def compiled_outside(rank):
+    wrapper = DistributedDataParallel(qat.prepare(small_cnn(), images()))
+    return fit(torch.compile(wrapper, backend="eager"), rank)
+
+
+def compiled_inside(rank):
+    model = torch.compile(qat.prepare(small_cnn(), images()), backend="eager", fullgraph=True)
+    return fit(DistributedDataParallel(model), rank)
+
+
+def accumulating(rank):
+    wrapper = DistributedDataParallel(qat.prepare(small_cnn()))
+    optimizer = torch.optim.SGD(wrapper.parameters(), 0.01)
+    for step in range(3):
+        with wrapper.no_sync() if step < 2 else contextlib.nullcontext():
+            wrapper(batch(rank, step)).square().mean().backward()
+    optimizer.step()
+    return wrapper
+
+
+def calibrated_apart_and_frozen(rank):
+    model = qat.prepare(small_cnn())
+    qat.calibrate(model, [batch(rank)])
+    qat.freeze(model)
+    return fit(DistributedDataParallel(model), rank)
+
+
+def evaluated_on_one_rank(rank):
+    wrapper = DistributedDataParallel(qat.prepare(small_cnn()), broadcast_buffers=False)
+    qat.freeze(wrapper, ranges=False)
+    fit(wrapper, rank)
+    if rank == 0:
+        with torch.no_grad():
+            wrapper.eval()(images())
+    return fit(wrapper, rank)
+
+
+def other_paths(rank):
+    model = Net(lambda m, x: m.a(x.tanh() if x.shape[2] == 4 else x), a=nn.Conv2d(3, 2, 1))
+    wrapper = fit(DistributedDataParallel(qat.prepare(model)), rank)
+    trained(wrapper, batch(rank)[:, :, : 4 if rank else 8], steps=1)
+    return fit(wrapper, rank)
+
+
+def nan_on_one_rank(rank):
+    wrapper = DistributedDataParallel(qat.prepare(nn.Conv2d(3, 2, 1)))
+    for value in 4, (torch.nan if rank else 2):
+        wrapper(torch.full((1, 3, 8, 8), float(value))).sum().backward()
+    return wrapper
+
+
+def uneven(rank):
+    wrapper = DistributedDataParallel(qat.prepare(small_cnn()))
+    with warnings.catch_warnings(record=True) as caught, wrapper.join():
+        warnings.simplefilter("always")
+        trained(wrapper, batch(rank), steps=1 + rank)
+    return [str(warning.message) for warning in caught]
+
+
+LIKE_PLAIN = [prepared_after_wrapping, compiled_outside, compiled_inside]
+SCENARIOS = [
+    *(plain, *LIKE_PLAIN, copied, accumulating, calibrated_apart_and_frozen),
+    *(evaluated_on_one_rank, other_paths, nan_on_one_rank),
+]
+
+
+def work(rank, folder):
+    store, timeout = (folder / "store").as_uri(), timedelta(seconds=120)
+    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    results = {"uneven": uneven(rank)}
+    for scenario in SCENARIOS:
+        torch.manual_seed(0)
+        wrapper = scenario(rank)
+        results[scenario.__name__] = ranges(wrapper), exported(wrapper, images(1))
+    torch.save(results, folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    options = {"cwd": Path(__file__).parents[2], "env": {**os.environ, **LOOPBACK}}
+    command = [sys.executable, "-m", "tests.model.test_distributed", folder]
+    processes = [subprocess.Popen([*command, rank], **options) for rank in "01"]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in "01"]
+
+
+@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
+def test_ranks_end_with_the_same_ranges_and_file(name, results):
+    (first_ranges, first_file), (second_ranges, second_file) = (each[name] for each in results)
+    torch.testing.assert_close(first_ranges, second_ranges, rtol=0, atol=0)
+    assert all(row[2] > 0 for row in first_ranges.values())
+    assert first_file == second_file
+
+
+@pytest.mark.parametrize("name", [s.__name__ for s in (plain, accumulating, *LIKE_PLAIN)])
+def test_a_range_is_that_of_the_whole_batch(name, results):
+    alone = qat.prepare(small_cnn())
+    for step in range(3):
+        alone(torch.cat([batch(0, step), batch(1, step)]))
+    assert results[0][name][0]["input input"].equal(ranges(alone)["input input"])
+
+
+def test_calibrations_are_joined(results):
+    expected = [batch(0).min(), batch(1).max(), 1]
+    assert results[0]["calibrated_apart_and_frozen"][0]["input input"].tolist() == expected
+
+
+def test_a_rank_that_saw_nothing_lets_a_range_narrow(results):
+    assert results[1]["nan_on_one_rank"][0]["input input"].tolist() == [3, 3, 2]
+
+
+def test_uneven_inputs_warn_and_do_not_hang(results):
+    assert any("ranges are not shared" in message for message in results[1]["uneven"])
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[2]), Path(sys.argv[1]))
