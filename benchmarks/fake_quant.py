@@ -15,10 +15,10 @@ from qat.numerics.scales import int8_qparams
 def run(device: torch.device) -> Iterator[dict[str, object]]:
     for power in 12, 18, 22, 24, 26:
         x = torch.randn(2**power, device=device, requires_grad=True)
-        # A model turns all its observations into grids at once; a step's time includes that.
-        grid = int8_qparams(*x.detach().aminmax())
+        # A model turns all its observations into qparams at once; a step's time includes that.
+        qparams = int8_qparams(*x.detach().aminmax())
         functions = {
-            "ours": lambda x, grid=grid: fake_quantize(x, grid)[0],
+            "ours": lambda x, qparams=qparams: fake_quantize(x, qparams)[0],
             "torch.ao": FusedMovingAvgObsFakeQuantize().to(device),
             "relu": torch.relu,
         }

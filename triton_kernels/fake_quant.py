@@ -25,8 +25,8 @@ def fake_quantize_kernel(
     x_pointer: tl.tensor,
     result_pointer: tl.tensor,
     passes_pointer: tl.tensor,
-    reach_pointer: tl.tensor,
-    grids_pointer: tl.tensor,
+    extremes_pointer: tl.tensor,
+    qparams_pointer: tl.tensor,
     channels: tl.tensor,
     per_channel: tl.tensor,
     run: tl.tensor,
@@ -46,9 +46,9 @@ def fake_quantize_kernel(
     else:
         offset = (index // run * channels + channel) * run + index % run
 
-    scale = tl.load(grids_pointer + 3 * channel)
-    lowest = tl.load(grids_pointer + 3 * channel + 1)
-    highest = tl.load(grids_pointer + 3 * channel + 2)
+    scale = tl.load(qparams_pointer + 3 * channel)
+    lowest = tl.load(qparams_pointer + 3 * channel + 1)
+    highest = tl.load(qparams_pointer + 3 * channel + 2)
     x = tl.load(x_pointer + offset, mask=inside, other=0.0).to(tl.float32)
 
     # Comparisons, not minimum and maximum, which would drop NaN.
@@ -69,25 +69,25 @@ def fake_quantize_kernel(
     # How far the block reaches below and above zero; infinite if anything is not finite.
     below = tl.where(inside, tl.where(finite, -clamped, float("inf")), -float("inf"))
     above = tl.where(inside, tl.where(finite, clamped, float("inf")), -float("inf"))
-    tl.store(reach_pointer + 2 * program, tl.max(below))
-    tl.store(reach_pointer + 2 * program + 1, tl.max(above))
+    tl.store(extremes_pointer + 2 * program, tl.max(below))
+    tl.store(extremes_pointer + 2 * program + 1, tl.max(above))
 
 
 def launch_fake_quantize(
-    x: Tensor, result: Tensor, passes: Tensor, grids: Tensor, run: int, low: float, high: float
+    x: Tensor, result: Tensor, passes: Tensor, qparams: Tensor, run: int, low: float, high: float
 ) -> Tensor:
     """Fill the flat `result` and `passes`, and return each channel's least and greatest value."""
-    channels = len(grids)
+    channels = len(qparams)
     per_channel = len(x) // channels
     block = min(MAX_BLOCK, max(128, triton.next_power_of_2(per_channel)))
     blocks = triton.cdiv(per_channel, block)
-    reach = grids.new_empty(channels, blocks, 2)
+    extremes = qparams.new_empty(channels, blocks, 2)
     fake_quantize_kernel[(channels * blocks,)](
-        *(x, result, passes.view(torch.int8), reach, grids),
+        *(x, result, passes.view(torch.int8), extremes, qparams),
         *(channels, per_channel, run, low, high),
         ONE_RUN=run == per_channel,
         BLOCK=block,
     )
-    seen = reach.amax(dim=1).nan_to_num_(posinf=torch.nan)
-    seen[:, 0].neg_()
-    return seen
+    min_max = extremes.amax(dim=1).nan_to_num_(posinf=torch.nan)
+    min_max[:, 0].neg_()
+    return min_max

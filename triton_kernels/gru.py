@@ -30,7 +30,7 @@ def gru_forward_kernel(
     weights: tl.tensor,
     bias: tl.tensor,
     actives: tl.tensor,
-    grids: tl.tensor,
+    qparams: tl.tensor,
     limits: tl.tensor,
     ys: tl.tensor,
     gates: tl.tensor,
@@ -71,7 +71,7 @@ def gru_forward_kernel(
         tl.store(out, tl.where(active, r, 0.0), inside)
         tl.store(out + H, tl.where(active, z, 0.0), inside)
         tl.store(out + 2 * H, tl.where(active, n, 0.0), inside)
-        h = tl.where(active, rounded(n + z * (h - n), grids), h)
+        h = tl.where(active, rounded(n + z * (h - n), qparams), h)
         tl.store(ys + (row + batch) * H + j, h, inside)
 
 

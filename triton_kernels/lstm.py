@@ -55,7 +55,7 @@ def lstm_forward_kernel(
     norm: tl.tensor,
     projection: tl.tensor,
     actives: tl.tensor,
-    grids: tl.tensor,
+    qparams: tl.tensor,
     limits: tl.tensor,
     ys: tl.tensor,
     cells: tl.tensor,
@@ -104,18 +104,18 @@ def lstm_forward_kernel(
         g = _gate(pointers, row, j, inside, active, c, 2, H, PEEPHOLES, NORM)
         raw = f * c + i * g
         tl.store(raw_cells + row * H + j, raw, inside)
-        c = tl.where(active, rounded(raw, grids + 3), c)
+        c = tl.where(active, rounded(raw, qparams + 3), c)
         tl.store(cells + (row + batch) * H + j, c, inside)
         raw = _gate(pointers, row, j, inside, active, c, 3, H, PEEPHOLES, NORM) * tanh(c)
         if PROJECTS:
-            tl.store(unprojected + row * H + j, rounded(raw, grids + 6), inside)
+            tl.store(unprojected + row * H + j, rounded(raw, qparams + 6), inside)
             multiply(
                 raw_ys + row * P, unprojected + row * H, present, projection, H, P, True, PRECISION
             )
             raw = tl.load(raw_ys + row * P + j, inside_y, other=0.0)
         else:
             tl.store(raw_ys + row * P + j, raw, inside_y)
-        h = tl.where(active, rounded(raw, grids), h)
+        h = tl.where(active, rounded(raw, qparams), h)
         tl.store(ys + (row + batch) * P + j, h, inside_y)
 
 
@@ -158,7 +158,7 @@ def lstm_backward_kernel(
     norm: tl.tensor,
     projection: tl.tensor,
     actives: tl.tensor,
-    grids: tl.tensor,
+    qparams: tl.tensor,
     cells: tl.tensor,
     gates: tl.tensor,
     raw_ys: tl.tensor,
@@ -194,7 +194,7 @@ def lstm_backward_kernel(
         active = tl.load(actives + row, present, other=0) != 0
         dh += tl.load(dy + row * P + j, inside_y, other=0.0)
         raw = tl.load(raw_ys + row * P + j, inside_y, other=0.0)
-        dm = tl.where(active & ~clamped(raw, grids), dh, 0.0)
+        dm = tl.where(active & ~clamped(raw, qparams), dh, 0.0)
         if PROJECTS:
             tl.store(d_raw_ys + row * P + j, dm, inside_y)
             multiply(
@@ -209,7 +209,7 @@ def lstm_backward_kernel(
         do = dm * squashed * o * (1 - o)
         new = _gate_backward(pointers, row, j, inside, active, do, new, 3, H, PEEPHOLES, NORM)
         raw = tl.load(raw_cells + row * H + j, inside, other=0.0)
-        new = tl.where(clamped(raw, grids + 3), 0.0, new)
+        new = tl.where(clamped(raw, qparams + 3), 0.0, new)
 
         i, f = tl.load(gate, inside, other=0.0), tl.load(gate + H, inside, other=0.0)
         g = tl.load(gate + 2 * H, inside, other=0.0)

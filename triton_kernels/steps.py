@@ -65,12 +65,12 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rounded(x: tl.tensor, grid: tl.tensor) -> tl.tensor:
-    scale = tl.load(grid)
+def rounded(x: tl.tensor, qparams: tl.tensor) -> tl.tensor:
+    scale = tl.load(qparams)
     level = tl.floor(x * (1 / tl.where(scale > 0, scale, 1.0)) + 0.5)
-    return clamp(tl.where(scale > 0, level * scale, x), tl.load(grid + 1), tl.load(grid + 2))
+    return clamp(tl.where(scale > 0, level * scale, x), tl.load(qparams + 1), tl.load(qparams + 2))
 
 
 @triton.jit
-def clamped(x: tl.tensor, grid: tl.tensor) -> tl.tensor:
-    return (x < tl.load(grid + 1)) | (x > tl.load(grid + 2))
+def clamped(x: tl.tensor, qparams: tl.tensor) -> tl.tensor:
+    return (x < tl.load(qparams + 1)) | (x > tl.load(qparams + 2))

@@ -1,10 +1,10 @@
 """Which site of the plan a call is.
 
 A site is known by its module, op and settings, and by the sites that made its operands. Training
-also runs code that the trace has not seen: noise before a layer, a skipped block, a second
-use of a module for an auxiliary loss. If it calls an op with other inputs than the trace saw, the
-call is matched to the most similar site. When the model's call ends, each site keeps its closest
-match. The others are rejected as training-only calls, and from then on they run in float.
+also runs code that the trace has not seen: noise before a layer, a skipped block, a second use of a
+module for an auxiliary loss. If it calls an op with other inputs than the trace saw, the call is
+matched to the most similar site. When the model's call ends, each site keeps its closest match.
+The others are rejected as training-only calls, and from then on they run in float.
 """
 
 from collections.abc import Callable, Sequence

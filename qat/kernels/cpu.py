@@ -22,11 +22,11 @@ from qat.kernels.memory import elementwise_buffers, laid_out_as, prefer_huge_pag
 
 
 def fake_quantize(
-    x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+    x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, result, passes, run = elementwise_buffers(x, axis)
     prefer_huge_pages(result)
-    arrays = as_array(x), as_array(result), as_array(passes), grids.numpy(force=True)
+    arrays = as_array(x), as_array(result), as_array(passes), qparams.numpy(force=True)
     return result, passes, torch.from_numpy(_quantize(x.numel(), *arrays, run, low, high))
 
 
@@ -37,19 +37,19 @@ def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     return result
 
 
-def step_gradient(
-    gradient: Tensor, x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+def scale_gradient(
+    gradient: Tensor, x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
     x, result, _, run = elementwise_buffers(x, axis)
-    arrays = as_array(laid_out_as(x, gradient)), as_array(x), as_array(result), grids.numpy()
-    return result, grids.new_tensor(_step(x.numel(), *arrays, run, low, high))
+    arrays = as_array(laid_out_as(x, gradient)), as_array(x), as_array(result), qparams.numpy()
+    return result, qparams.new_tensor(_scale_gradient(x.numel(), *arrays, run, low, high))
 
 
 @inner
 def rounded(
     clamped: float32, scale: float32, lowest: float32, highest: float32
 ) -> tuple[float32, bool]:
-    """The value on the grid, and whether it stayed within the grid's ends."""
+    """The fake-quantized value, and whether it stayed within the range."""
     level = nearest(clamped / scale)
     kept = clamp(level, lowest, highest)
     rounds = abs(clamped) < (float32(np.inf) if scale != 0 else float32(0))
@@ -58,9 +58,9 @@ def rounded(
 
 @inner
 def _quantize_run(
-    x: ndarray, result: ndarray, passes: ndarray, grid: ndarray, low: float32, high: float32
+    x: ndarray, result: ndarray, passes: ndarray, qparams: ndarray, low: float32, high: float32
 ) -> tuple[int32, int32]:
-    scale, lowest, highest = grid[0], grid[1], grid[2]
+    scale, lowest, highest = qparams[0], qparams[1], qparams[2]
     least, greatest = int32(2**31 - 1), int32(-(2**31))
     for i in range(len(x)):
         value = widen(x[i])
@@ -85,17 +85,17 @@ def _quantize(
     x: ndarray,
     result: ndarray,
     passes: ndarray,
-    grids: ndarray,
+    qparams: ndarray,
     run: int,
     low: float,
     high: float,
 ) -> ndarray:
-    ranks = no_ranks(threads, len(grids))
+    ranks = no_ranks(threads, len(qparams))
     for thread in numba.prange(threads):
         start, stop = share(len(x), threads, thread)
         while start < stop:
-            channel, end = start // run % len(grids), min(stop, (start // run + 1) * run)
-            arrays = x[start:end], result[start:end], passes[start:end], grids[channel]
+            channel, end = start // run % len(qparams), min(stop, (start // run + 1) * run)
+            arrays = x[start:end], result[start:end], passes[start:end], qparams[channel]
             least, greatest = _quantize_run(*arrays, float32(low), float32(high))
             ranks[thread, channel, 0] = min(ranks[thread, channel, 0], least)
             ranks[thread, channel, 1] = max(ranks[thread, channel, 1], greatest)
@@ -128,9 +128,9 @@ def _dot(first: ndarray, second: ndarray) -> float32:
 
 @serial
 def _step_run(
-    gradient: ndarray, x: ndarray, result: ndarray, grid: ndarray, low: float32, high: float32
+    gradient: ndarray, x: ndarray, result: ndarray, qparams: ndarray, low: float32, high: float32
 ) -> float32:
-    scale, lowest, highest = grid[0], grid[1], grid[2]
+    scale, lowest, highest = qparams[0], qparams[1], qparams[2]
     zero, slopes = narrow(float32(0), result), np.empty(len(x), float32)
     for i in range(len(x)):
         value, upstream = widen(x[i]), gradient[i]
@@ -143,12 +143,12 @@ def _step_run(
 
 
 @threaded
-def _step(
+def _scale_gradient(
     threads: int,
     gradient: ndarray,
     x: ndarray,
     result: ndarray,
-    grids: ndarray,
+    qparams: ndarray,
     run: int,
     low: float,
     high: float,
@@ -160,7 +160,7 @@ def _step(
             end = min(stop, (start // run + 1) * run, start + 2048)  # summed while in the cache
             arrays = gradient[start:end], x[start:end], result[start:end]
             total += _step_run(
-                *arrays, grids[start // run % len(grids)], float32(low), float32(high)
+                *arrays, qparams[start // run % len(qparams)], float32(low), float32(high)
             )
             start = end
     return total

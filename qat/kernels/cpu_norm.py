@@ -93,9 +93,15 @@ def terms_from(
 
 @inner
 def _round_rows(
-    x: ndarray, result: ndarray, terms: ndarray, grid: ndarray, low: float32, high: float32
+    x: ndarray, result: ndarray, terms: ndarray, qparams: ndarray, low: float32, high: float32
 ) -> tuple[int32, int32]:
-    gain, shift, scale, lowest, highest = terms[GAIN], terms[SHIFT], grid[0], grid[1], grid[2]
+    gain, shift, scale, lowest, highest = (
+        terms[GAIN],
+        terms[SHIFT],
+        qparams[0],
+        qparams[1],
+        qparams[2],
+    )
     least, greatest = int32(2**31 - 1), int32(-(2**31))
     for start in range(0, len(x), len(gain)):
         row, out = x[start : start + len(gain)], result[start : start + len(gain)]
@@ -113,14 +119,14 @@ def forward(
     x: ndarray,
     result: ndarray,
     terms: ndarray,
-    grid: ndarray,
+    qparams: ndarray,
     low: float,
     high: float,
 ) -> ndarray:
     wide, ranks = repeated(terms), no_ranks(threads, 1)
     for thread in numba.prange(threads):
         start, stop = share(len(x), threads, thread, wide.shape[1])
-        arrays = x[start:stop], result[start:stop], wide, grid
+        arrays = x[start:stop], result[start:stop], wide, qparams
         ranks[thread, 0, 0], ranks[thread, 0, 1] = _round_rows(*arrays, float32(low), float32(high))
     return finite_range(ranks)
 

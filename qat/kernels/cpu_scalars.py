@@ -126,16 +126,16 @@ def no_ranks(threads: int, channels: int) -> ndarray:
 @serial
 def finite_range(ranks: ndarray) -> ndarray:
     """Each channel's range, or NaN if any of its values was not finite."""
-    seen = np.empty((ranks.shape[1], 2), float32)
-    for channel in range(len(seen)):
+    min_max = np.empty((ranks.shape[1], 2), float32)
+    for channel in range(len(min_max)):
         least, greatest = ranks[0, channel, 0], ranks[0, channel, 1]
         for thread in range(1, len(ranks)):
             least = min(least, ranks[thread, channel, 0])
             greatest = max(greatest, ranks[thread, channel, 1])
         low, high, finite = from_rank(least), from_rank(greatest), is_finite(least, greatest)
-        seen[channel, 0] = low if finite else np.nan
-        seen[channel, 1] = high if finite else np.nan
-    return seen
+        min_max[channel, 0] = low if finite else np.nan
+        min_max[channel, 1] = high if finite else np.nan
+    return min_max
 
 
 @serial

@@ -1,4 +1,4 @@
-"""A layer's weights in Numba: each row's step is found, and the row rounded, while it is cached."""
+"""A layer's weights in Numba: each row is measured and rounded while it is in the cache."""
 
 import numba
 import numpy as np
@@ -10,21 +10,21 @@ from qat.numerics.scales import ACCUMULATOR_BUDGET, INT8_STEPS, WEIGHT_SCALE_FLO
 
 
 @summing
-def _peak_and_mass(row: ndarray) -> tuple[float32, float32]:
-    peak, mass = np.int32(0), float32(0)
+def _max_abs_and_l1_norm(row: ndarray) -> tuple[float32, float32]:
+    max_abs, l1_norm = np.int32(0), float32(0)
     for j in range(len(row)):
         magnitude = abs(row[j])
-        peak, mass = max(peak, float32(magnitude).view(np.int32)), mass + magnitude
-    return np.int32(peak).view(float32), mass
+        max_abs, l1_norm = max(max_abs, float32(magnitude).view(np.int32)), l1_norm + magnitude
+    return np.int32(max_abs).view(float32), l1_norm
 
 
 @inner
-def _step(row: ndarray, gain: float32, reach: float32, limit: float32, folds: bool) -> float32:
-    """As `weight_grids`. `reach` is the bias in steps of the input."""
-    peak, mass = _peak_and_mass(row)
-    worst = (reach + float32(INT8_STEPS) * (mass * gain)) / float32(ACCUMULATOR_BUDGET)
-    step = max(peak * gain / limit, worst, float32(WEIGHT_SCALE_FLOOR)) / gain
-    return step if not folds or step <= float32(2) * peak else peak / limit
+def _scale(row: ndarray, gain: float32, bias: float32, limit: float32, folds: bool) -> float32:
+    """As `WeightQuantizer.scales`. `bias` is divided by the input's scale."""
+    max_abs, l1_norm = _max_abs_and_l1_norm(row)
+    worst = (bias + float32(INT8_STEPS) * (l1_norm * gain)) / float32(ACCUMULATOR_BUDGET)
+    scale = max(max_abs * gain / limit, worst, float32(WEIGHT_SCALE_FLOOR)) / gain
+    return scale if not folds or scale <= float32(2) * max_abs else max_abs / limit
 
 
 @serial
@@ -47,10 +47,10 @@ def _transpose(source: ndarray, out: ndarray, columns: int) -> None:
 
 
 @serial
-def _round_row(row: ndarray, out: ndarray, step: float32, limit: float32, taps: int) -> None:
+def _round_row(row: ndarray, out: ndarray, scale: float32, limit: float32, taps: int) -> None:
     plain = out if taps == 1 else np.empty_like(row)
     for j in range(len(row)):
-        plain[j] = rounded(row[j], step, -limit, limit)[0]
+        plain[j] = rounded(row[j], scale, -limit, limit)[0]
     if taps > 1:
         _transpose(plain, out, taps)
 
@@ -60,22 +60,22 @@ def round_rows(
     threads: int,
     rows: ndarray,
     result: ndarray,
-    steps: ndarray,
+    scales: ndarray,
     gains: ndarray,
     shifts: ndarray,
-    input_step: float,
+    input_scale: float,
     limit: float,
     taps: int,
 ) -> None:
-    """Finds the `steps` that are NaN. With `taps`, each row goes from [n, taps] to [taps, n]."""
+    """Finds the `scales` that are NaN. With `taps`, each row goes from [n, taps] to [taps, n]."""
     for thread in numba.prange(threads):
         start, stop = share(len(rows), threads, thread)
         for c in range(start, stop):
-            if np.isnan(steps[c]):
-                reach, folds = abs(shifts[c]) / float32(input_step), len(gains) > 0
+            if np.isnan(scales[c]):
+                bias, folds = abs(shifts[c]) / float32(input_scale), len(gains) > 0
                 gain = abs(gains[c]) if folds else float32(1)
-                steps[c] = _step(rows[c], gain, reach, float32(limit), folds)
-            _round_row(rows[c], result[c], steps[c], float32(limit), taps)
+                scales[c] = _scale(rows[c], gain, bias, float32(limit), folds)
+            _round_row(rows[c], result[c], scales[c], float32(limit), taps)
 
 
 @threaded

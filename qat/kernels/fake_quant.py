@@ -18,29 +18,30 @@ _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 def fake_quantize(
     x: Tensor,
-    grids: Tensor,
+    qparams: Tensor,
     axis: int | None = None,
     bounds: tuple[float, float] = UNBOUNDED,
     log_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Clamp `x` to `bounds` and round it to a grid, or to one grid per index of `axis`.
+    """Clamp `x` to `bounds` and fake-quantize it, as a whole or for each index of `axis`.
 
+    `qparams` has a row of (scale, lowest, highest) for each channel.
     Returns the result, in the type and memory layout of `x`, and a [channels, 2] float32 tensor
     with the least and greatest clamped values: both NaN for a channel that is not all finite.
     Values that are not finite, and all values where the scale is zero, are clamped only.
-    The gradient passes where neither `bounds` nor the ends of the grid were hit. `log_scale` is a
-    scalar whose value is not read: it takes the gradient for the logarithm of the grids' scales.
+    The gradient passes where neither `bounds` nor the ends of the range were hit. `log_scale` is a
+    scalar whose value is not read: it takes the gradient for the logarithm of the scales.
     """
-    grids = grids if grids.dim() == 2 else grids[None]
+    qparams = qparams if qparams.dim() == 2 else qparams[None]
     if log_scale is not None and log_scale.requires_grad and x.numel():
-        result, seen = _Learning.apply(x, log_scale, grids, axis, bounds)
+        result, min_max = _Learning.apply(x, log_scale, qparams, axis, bounds)
     elif not is_eager(x):
-        result, _, seen = torch.ops.qat.fake_quantize(x, grids, axis, *bounds)
+        result, _, min_max = torch.ops.qat.fake_quantize(x, qparams, axis, *bounds)
     else:
-        result, passes, seen = _forward(x.detach(), grids, axis, *bounds)
+        result, passes, min_max = _forward(x.detach(), qparams, axis, *bounds)
         if x.requires_grad and torch.is_grad_enabled():
             result = _Eager.apply(x, (result, passes))
-    return result, seen
+    return result, min_max
 
 
 def is_eager(x: Tensor) -> bool:
@@ -66,17 +67,22 @@ class _Eager(torch.autograd.Function):
 class _Learning(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, _: Tensor, grids: Tensor, axis: int | None, bounds: tuple[float, float]
+        ctx: Any,
+        x: Tensor,
+        _: Tensor,
+        qparams: Tensor,
+        axis: int | None,
+        bounds: tuple[float, float],
     ) -> tuple[Tensor, Tensor]:
-        result, _, seen = torch.ops.qat.fake_quantize(x, grids, axis, *bounds)
-        ctx.save_for_backward(x, grids)
-        ctx.mark_non_differentiable(seen)
+        result, _, min_max = torch.ops.qat.fake_quantize(x, qparams, axis, *bounds)
+        ctx.save_for_backward(x, qparams)
+        ctx.mark_non_differentiable(min_max)
         ctx.options = axis, *bounds
-        return result, seen
+        return result, min_max
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = torch.ops.qat.step_gradient(gradient, *ctx.saved_tensors, *ctx.options)
+        gradients = torch.ops.qat.scale_gradient(gradient, *ctx.saved_tensors, *ctx.options)
         return *gradients, None, None, None
 
 
@@ -110,23 +116,23 @@ def _fused_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
 
 
 def _allocate(
-    x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+    x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    seen = grids.new_full((grids.shape[0], 2), torch.nan)
-    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool), seen
+    min_max = qparams.new_full((qparams.shape[0], 2), torch.nan)
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool), min_max
 
 
 def _forward(
-    x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+    x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     # The kernels index raw memory, so a wrong table must not reach them.
     expected, device = (1 if axis is None else x.shape[axis], 3), x.device
-    if grids.shape != expected or grids.dtype != torch.float32 or grids.device != device:
-        raise ValueError(f"grids must be float32, shaped {expected} and on {x.device}")
+    if qparams.shape != expected or qparams.dtype != torch.float32 or qparams.device != device:
+        raise ValueError(f"qparams must be float32, shaped {expected} and on {x.device}")
     if x.numel() == 0:
-        return _allocate(x, grids, axis, low, high)
+        return _allocate(x, qparams, axis, low, high)
     axis = None if axis is None else axis % x.dim()
-    return _backend(device, x.dtype).fake_quantize(x, grids.contiguous(), axis, low, high)
+    return _backend(device, x.dtype).fake_quantize(x, qparams.contiguous(), axis, low, high)
 
 
 def _mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
@@ -135,11 +141,11 @@ def _mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     return _backend(gradient.device, gradient.dtype).mask_gradient(gradient, passes)
 
 
-def _step_gradient(
-    gradient: Tensor, x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+def _scale_gradient(
+    gradient: Tensor, x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
     backend, axis = _backend(x.device, x.dtype), None if axis is None else axis % x.dim()
-    return backend.step_gradient(gradient, x, grids.contiguous(), axis, low, high)
+    return backend.scale_gradient(gradient, x, qparams.contiguous(), axis, low, high)
 
 
 def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -157,7 +163,7 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | Non
 # `Library` rather than `custom_op`, whose checks cost more than the kernel on small tensors.
 _library = torch.library.Library("qat", "FRAGMENT")
 _library.define(
-    "fake_quantize(Tensor x, Tensor grids, int? axis, float low, float high)"
+    "fake_quantize(Tensor x, Tensor qparams, int? axis, float low, float high)"
     " -> (Tensor, Tensor, Tensor)"
 )
 _library.impl("fake_quantize", _forward, "CompositeExplicitAutograd")
@@ -176,10 +182,10 @@ torch.library.register_autograd(
 )
 
 _library.define(
-    "step_gradient(Tensor gradient, Tensor x, Tensor grids, int? axis, float low, float high)"
+    "scale_gradient(Tensor gradient, Tensor x, Tensor qparams, int? axis, float low, float high)"
     " -> (Tensor, Tensor)"
 )
-_library.impl("step_gradient", _step_gradient, "CompositeExplicitAutograd")
+_library.impl("scale_gradient", _scale_gradient, "CompositeExplicitAutograd")
 torch.library.register_fake(
-    "qat::step_gradient", lambda _, x, grids, *__: (torch.empty_like(x), grids.new_empty(()))
+    "qat::scale_gradient", lambda _, x, qparams, *__: (torch.empty_like(x), qparams.new_empty(()))
 )

@@ -6,16 +6,16 @@ from torch import Tensor
 from qat.kernels.memory import elementwise_buffers, flat, laid_out_as
 from qat_triton_kernels.fake_quant import launch_fake_quantize
 from qat_triton_kernels.mask_gradient import launch_mask_gradient
-from qat_triton_kernels.step_gradient import launch_step_gradient
+from qat_triton_kernels.scale_gradient import launch_scale_gradient
 
 
 def fake_quantize(
-    x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+    x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, result, passes, run = elementwise_buffers(x, axis)
     with torch.cuda.device_of(x):
-        seen = launch_fake_quantize(flat(x), flat(result), flat(passes), grids, run, low, high)
-    return result, passes, seen
+        min_max = launch_fake_quantize(flat(x), flat(result), flat(passes), qparams, run, low, high)
+    return result, passes, min_max
 
 
 def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
@@ -25,10 +25,10 @@ def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     return result
 
 
-def step_gradient(
-    gradient: Tensor, x: Tensor, grids: Tensor, axis: int | None, low: float, high: float
+def scale_gradient(
+    gradient: Tensor, x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
     x, result, _, run = elementwise_buffers(x, axis)
     buffers = flat(laid_out_as(x, gradient)), flat(x), flat(result)
     with torch.cuda.device_of(x):
-        return result, launch_step_gradient(*buffers, grids, run, low, high)
+        return result, launch_scale_gradient(*buffers, qparams, run, low, high)

@@ -13,7 +13,7 @@ from torch import Tensor
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, is_eager
 from qat.kernels.memory import flat_array, laid_out_as, placeholder, prefer_huge_pages
 
-_NO_GRID = torch.zeros(3, dtype=torch.float32, device="cpu")
+_NOT_QUANTIZED = torch.zeros(3, dtype=torch.float32, device="cpu")
 
 
 class Normalized(NamedTuple):
@@ -27,20 +27,20 @@ class Normalized(NamedTuple):
     eps: float
 
     def rounded(
-        self, grid: Tensor = _NO_GRID, bounds: tuple[float, float] = UNBOUNDED
+        self, qparams: Tensor = _NOT_QUANTIZED, bounds: tuple[float, float] = UNBOUNDED
     ) -> tuple[Tensor, Tensor]:
         """What `fake_quantize` returns for the norm's result."""
-        return _Fused.apply(*self, grid, bounds)
+        return _Fused.apply(*self, qparams, bounds)
 
     def placeholder(self) -> Tensor:
         """The norm's result as autograd knows it, without the values."""
         return _Fused.apply(*self, None, UNBOUNDED)[0]
 
-    def reference(self, grid: Tensor, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
+    def reference(self, qparams: Tensor, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
         mean, inverse = torch.from_numpy(self.terms[2:])
         mean, variance = (None, None) if self.training else (mean, inverse**-2 - self.eps)
         y = F.batch_norm(self.x, mean, variance, self.weight, self.bias, self.training, 0, self.eps)
-        return fake_quantize(y, grid, None, bounds)
+        return fake_quantize(y, qparams, None, bounds)
 
 
 def normalize(
@@ -82,21 +82,21 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
         from qat.kernels import cpu_norm
 
-        x, weight, bias, terms, *_, grid, bounds = arguments
+        x, weight, bias, terms, *_, qparams, bounds = arguments
         ctx.save_for_backward(x, weight, bias)
         ctx.set_materialize_grads(False)
-        ctx.rest = *arguments[3:6], _NO_GRID if grid is None else grid, bounds
-        if grid is None:
+        ctx.rest = *arguments[3:6], _NOT_QUANTIZED if qparams is None else qparams, bounds
+        if qparams is None:
             return placeholder(x), None
         x = _channels_last(x)
         result = torch.empty_like(x)
         prefer_huge_pages(result)
-        seen = cpu_norm.forward(
-            x.numel(), flat_array(x), flat_array(result), terms, grid.numpy(), *bounds
+        min_max = cpu_norm.forward(
+            x.numel(), flat_array(x), flat_array(result), terms, qparams.numpy(), *bounds
         )
-        seen = torch.from_numpy(seen)
-        ctx.mark_non_differentiable(seen)
-        return result, seen
+        min_max = torch.from_numpy(min_max)
+        ctx.mark_non_differentiable(min_max)
+        return result, min_max
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
@@ -104,15 +104,15 @@ class _Fused(torch.autograd.Function):
 
         if gradient is None:
             return (None,) * 8
-        saved, (terms, training, _eps, grid, (low, high)) = ctx.saved_tensors, ctx.rest
+        saved, (terms, training, _eps, qparams, (low, high)) = ctx.saved_tensors, ctx.rest
         x = _channels_last(saved[0])
         if torch.is_grad_enabled() or not is_eager(gradient):  # as for a second derivative
             with torch.enable_grad():
-                y = Normalized._make((*saved, *ctx.rest[:3])).reference(grid, (low, high))[0]
+                y = Normalized._make((*saved, *ctx.rest[:3])).reference(qparams, (low, high))[0]
             wanted = [each for each in saved if each.requires_grad]
             found = iter(torch.autograd.grad(y, wanted, gradient, create_graph=True))
             return *(next(found) if each.requires_grad else None for each in saved), *[None] * 5
-        scale, lowest, highest = grid.tolist()
+        scale, lowest, highest = qparams.tolist()
         if scale:
             low, high = max(low, (lowest - 0.5) * scale), min(high, (highest + 0.5) * scale)
         result = torch.empty_like(x)

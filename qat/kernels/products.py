@@ -58,7 +58,7 @@ class Products:
             is_grouped = bool(self.geometry) and self.geometry[3] > 1
             for count in (1,) if is_grouped else (1, 2, 3, 4, 6, 8, 16, 32):
                 pieces = weights.chunk(count, 1)
-                if all(_reach(piece, below, above) < _EXACT_UP_TO for piece in pieces):
+                if all(_largest_sum(piece, below, above) < _EXACT_UP_TO for piece in pieces):
                     layout = torch.channels_last if self.geometry else torch.contiguous_format
                     self._pieces = [piece.clone(memory_format=layout) for piece in pieces]
                     break
@@ -76,11 +76,11 @@ class Products:
         return sum((each.int() for each in others), first.int()) if others else first
 
 
-def _reach(weights: Tensor, below: int, above: int) -> float:
+def _largest_sum(weights: Tensor, below: int, above: int) -> float:
     """The greatest magnitude of any partial sum, for inputs from `-below` to `above`."""
     rows = weights.flatten(1).double()
-    mass, net = rows.abs().sum(1), rows.sum(1).abs()
-    return float((mass * (below + above) + net * abs(above - below)).max()) / 2
+    l1_norm, net = rows.abs().sum(1), rows.sum(1).abs()
+    return float((l1_norm * (below + above) + net * abs(above - below)).max()) / 2
 
 
 def matrix_product(a: Tensor, a_zero: int, b: Tensor, b_zero: int) -> Tensor:

@@ -1,7 +1,7 @@
-"""Finding the steps of a layer's weights and rounding to them, in one pass on the CPU.
+"""Finding the scales of a layer's weights and rounding to them, in one pass on the CPU.
 
-No weight is clipped, so the gradient needs no mask. `weight_grids` with `fake_quantize` is the
-reference, and serves every other case.
+No weight is clipped, so the gradient needs no mask. `WeightQuantizer` is the reference, and serves
+every other case.
 """
 
 import math
@@ -34,23 +34,23 @@ def serves(parameters: Sequence[Tensor | None]) -> bool:
 def round_rows(
     parameters: Sequence[Any],
     eps: float | None,
-    input_step: float,
+    input_scale: float,
     limit: int,
-    steps: Tensor,
+    scales: Tensor,
     channels_last: bool,
 ) -> Tensor:
-    """`parameters` are the weight, the bias and any folded norm's four. Fills the NaN `steps`."""
+    """`parameters` are the weight, the bias and any folded norm's four. Fills the NaN `scales`."""
     from qat.kernels import cpu_weights  # here, because Numba is slow to import
 
     weight, bias, *norm = parameters
     gains = np.empty(0, np.float32)
-    shifts = np.zeros(len(steps), np.float32) if bias is None else bias.numpy(force=True)
+    shifts = np.zeros(len(scales), np.float32) if bias is None else bias.numpy(force=True)
     if norm:
         arrays = tuple(np.ascontiguousarray(p.numpy(force=True)) for p in norm)
         gains, shifts = cpu_weights.fold(shifts, arrays, eps)
     moves = channels_last and weight.dim() == 4 and not weight.is_contiguous(memory_format=_LAST)
     taps = weight.shape[2] * weight.shape[3] if moves else 1
-    options = steps.numpy(), gains, shifts, input_step or math.inf, float(limit), taps
+    options = scales.numpy(), gains, shifts, input_scale or math.inf, float(limit), taps
     return _Round.apply(weight, options)
 
 

@@ -21,7 +21,7 @@ def train(place, run):
     block = nn.Sequential(nn.Linear(6, 6), nn.ReLU(), nn.Dropout(0.3))
     layers = {"a": nn.Linear(6, 6), "b": block, "c": nn.Linear(6, 2)}
     model = qat.prepare(Net(lambda m, x: PLACES[place](m, x, run), **layers))
-    for step in range(3):  # on growing inputs, so that the grids move between the two runs
+    for step in range(3):  # on growing inputs, so that the scales move between the two runs
         x = (torch.randn(8, 6) * (step + 1)).requires_grad_()
         (run(model, x) if place == "around the model" else model(x)).square().sum().backward()
     return model

@@ -164,10 +164,10 @@ def test_inputs_at_ties_round_as_the_target_does(io, target, tmp_path):
 
 
 @pytest.mark.parametrize("function", [torch.sigmoid, torch.tanh, nn.functional.silu])
-@pytest.mark.parametrize("reach", [8, 16, 1e6])
-def test_int16_ranges_that_the_kernels_treat_specially(function, reach, target):
-    x = torch.linspace(-reach, reach, 999)[None]
-    model, steps = Net(lambda _, x: function(x)), 700 if reach > 16 else 16
+@pytest.mark.parametrize("max_abs", [8, 16, 1e6])
+def test_int16_ranges_that_the_kernels_treat_specially(function, max_abs, target):
+    x = torch.linspace(-max_abs, max_abs, 999)[None]
+    model, steps = Net(lambda _, x: function(x)), 700 if max_abs > 16 else 16
     check_model(model, x, config=qat.Config("int16", target=target), steps=steps)
 
 

@@ -22,18 +22,18 @@ def backend(request):
     return importlib.import_module("qat.kernels.gpu"), "cuda" if "cuda" in request.param else "cpu"
 
 
-def assert_agrees(backend, x, grids, axis=None, bounds=UNBOUNDED):
+def assert_agrees(backend, x, qparams, axis=None, bounds=UNBOUNDED):
     module, device = backend
-    actual = module.fake_quantize(x.to(device), grids.to(device), axis, *bounds)
-    expected = reference.fake_quantize(x, grids, axis, *bounds)
+    actual = module.fake_quantize(x.to(device), qparams.to(device), axis, *bounds)
+    expected = reference.fake_quantize(x, qparams, axis, *bounds)
     for ours, theirs in zip(actual, expected, strict=True):
         torch.testing.assert_close(ours.cpu(), theirs, rtol=0, atol=0, equal_nan=True)
     gradient = torch.randn_like(actual[0])
     masked = module.mask_gradient(gradient, actual[1])
     assert masked.cpu().equal(reference.mask_gradient(gradient.cpu(), expected[1]))
     options = axis, *bounds
-    ours = module.step_gradient(gradient, x.to(device), grids.to(device), *options)
-    theirs = reference.step_gradient(gradient.cpu(), x, grids, *options)
+    ours = module.scale_gradient(gradient, x.to(device), qparams.to(device), *options)
+    theirs = reference.scale_gradient(gradient.cpu(), x, qparams, *options)
     assert ours[0].cpu().equal(theirs[0])
     # The order of the sum differs, and each term is a float32.
     terms = gradient.cpu().float().abs() * expected[0].float().abs().nan_to_num(0, 0).add(1)
@@ -41,7 +41,7 @@ def assert_agrees(backend, x, grids, axis=None, bounds=UNBOUNDED):
     return actual
 
 
-def random_grids(count):
+def random_qparams(count):
     return int8_qparams(-2 * torch.rand(count), 2 * torch.rand(count))
 
 
@@ -49,7 +49,7 @@ def random_grids(count):
 @pytest.mark.parametrize("bounds", [UNBOUNDED, (0.0, math.inf), (-0.3, 0.7)])
 @pytest.mark.parametrize("count", [1, 127, 2049, 140_001])
 def test_per_tensor(backend, dtype, bounds, count):
-    assert_agrees(backend, torch.randn(count).to(dtype), random_grids(1), None, bounds)
+    assert_agrees(backend, torch.randn(count).to(dtype), random_qparams(1), None, bounds)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -58,7 +58,7 @@ def test_per_tensor(backend, dtype, bounds, count):
 @pytest.mark.parametrize("shape", [(3, 5, 4, 2), (1, 3, 1, 1), (3, 7, 900, 5)])
 def test_per_channel_keeps_the_layout(backend, dtype, axis, layout, shape):
     x = torch.randn(shape).to(dtype, memory_format=layout)
-    result, passes, _ = assert_agrees(backend, x, random_grids(shape[axis]), axis)
+    result, passes, _ = assert_agrees(backend, x, random_qparams(shape[axis]), axis)
     assert result.stride() == passes.stride() == x.stride()
 
 
@@ -75,7 +75,7 @@ def test_ties_and_their_neighbours(backend, scale):
 def test_extreme_values(backend, dtype, bad, bounds):
     x = torch.randn(2, 300)
     x[1, 17] = bad
-    assert_agrees(backend, x.to(dtype), random_grids(2), 0, bounds)
+    assert_agrees(backend, x.to(dtype), random_qparams(2), 0, bounds)
 
 
 def test_a_zero_scale_only_clamps(backend):
@@ -89,4 +89,4 @@ def test_a_zero_scale_only_clamps(backend):
 )
 def test_views(backend, view):
     x = view(torch.randn(6, 10))
-    assert_agrees(backend, x, random_grids(x.shape[1]), 1)
+    assert_agrees(backend, x, random_qparams(x.shape[1]), 1)

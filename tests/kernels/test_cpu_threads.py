@@ -8,7 +8,7 @@ import torch
 from qat.kernels.cpu_threads import launch
 from qat.kernels.fake_quant import fake_quantize
 
-GRID = torch.tensor([0.5, -2, 3])
+QPARAMS = torch.tensor([0.5, -2, 3])
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -28,8 +28,8 @@ def test_follows_the_thread_count_of_torch(threads):
 def test_calls_from_several_threads():
     x = torch.randn(300_000)
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: fake_quantize(x, GRID)[0], range(16)))
-    assert all(result.equal(fake_quantize(x, GRID)[0]) for result in results)
+        results = list(pool.map(lambda _: fake_quantize(x, QPARAMS)[0], range(16)))
+    assert all(result.equal(fake_quantize(x, QPARAMS)[0]) for result in results)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
@@ -38,11 +38,11 @@ def test_survives_a_fork_after_a_parallel_call():
 import torch
 from qat.kernels.fake_quant import fake_quantize
 torch.set_num_threads(2)
-x, grid = torch.randn(300_000), torch.tensor([0.5, -2, 3])
-expected = fake_quantize(x, grid)[0]
+x, qparams = torch.randn(300_000), torch.tensor([0.5, -2, 3])
+expected = fake_quantize(x, qparams)[0]
 def collate(_):
     torch.set_num_threads(2)
-    return fake_quantize(x, grid)[0].numpy()
+    return fake_quantize(x, qparams)[0].numpy()
 options = {"num_workers": 1, "collate_fn": collate, "multiprocessing_context": "fork"}
 loader = torch.utils.data.DataLoader([0], **options)
 assert (next(iter(loader)) == expected.numpy()).all()

@@ -20,11 +20,11 @@ from qat.numerics.scales import QuantParams
 )
 def test_rescaling_agrees_with_its_reference(rounding, dtype, held, channels, octave, ties):
     multipliers = 2 ** (octave + torch.rand(channels, dtype=torch.float64) * (not ties))
-    limits, reach = (
+    limits, max_abs = (
         torch.iinfo(dtype),
         min(2**23, math.ceil(2.0**-octave * 2 ** (8 * dtype.itemsize))),
     )
-    bias, sums = (torch.randint(-reach, reach, shape) for shape in ([channels], [70, channels]))
+    bias, sums = (torch.randint(-max_abs, max_abs, shape) for shape in ([channels], [70, channels]))
     rescale = Rescaling.make(rounding, multipliers, bias, -3, (limits.min + 9, limits.max), dtype)
     assert rescale(sums.to(held)).equal(rescale.reference(sums))
 

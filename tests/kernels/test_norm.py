@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
 from qat.kernels.norm import normalize
 
-GRID = torch.tensor([0.03, -50, 100])
+QPARAMS = torch.tensor([0.03, -50, 100])
 
 
 def case(shape, offset=0.0):
@@ -36,12 +36,12 @@ def test_it_agrees_with_batch_norm_and_fake_quantize(shape, training, bounds):
     statistics, leaves = [p.clone() for p in parameters[:2]], (x, *parameters[2:])
     plain = F.batch_norm(x, *statistics, *parameters[2:], training, 0.2, 1e-3)
     norm = normalize(x, parameters, 1e-3, training, 0.2)
-    unrounded, (ours, seen) = norm.rounded()[0], norm.rounded(GRID, bounds)
+    unrounded, (ours, min_max) = norm.rounded()[0], norm.rounded(QPARAMS, bounds)
     torch.testing.assert_close((unrounded, *parameters[:2]), (plain, *statistics))
     # From the same values, or one in a million would round the other way.
-    theirs, their_range = fake_quantize(plain + (unrounded - plain).detach(), GRID, None, bounds)
-    assert ours.equal(fake_quantize(unrounded, GRID, None, bounds)[0])
-    torch.testing.assert_close(seen, their_range)
+    theirs, their_range = fake_quantize(plain + (unrounded - plain).detach(), QPARAMS, None, bounds)
+    assert ours.equal(fake_quantize(unrounded, QPARAMS, None, bounds)[0])
+    torch.testing.assert_close(min_max, their_range)
     gradient = torch.randn(shape)
     found, expected = (torch.autograd.grad(y, leaves, gradient) for y in (ours, theirs))
     for a, b in zip(found, expected, strict=True):
@@ -57,9 +57,9 @@ def test_a_large_mean_does_not_hide_the_variance():
 def test_nan_reaches_the_result_and_not_the_statistics():
     x, parameters = case((4, 3))
     x.data[0, 1], before = math.nan, parameters[0].clone()
-    y, seen = normalize(x, parameters, 1e-5, True, 0.1).rounded(GRID, (0.0, 6.0))
+    y, min_max = normalize(x, parameters, 1e-5, True, 0.1).rounded(QPARAMS, (0.0, 6.0))
     assert y.isnan().all(0).tolist() == (parameters[0] == before).tolist() == [False, True, False]
-    assert seen.isnan().all()
+    assert min_max.isnan().all()
 
 
 @pytest.mark.parametrize("training", [True, False])

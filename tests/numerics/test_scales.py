@@ -14,7 +14,7 @@ reals = st.floats(width=32, allow_nan=False, allow_infinity=False)
 
 
 @given(reals, reals)
-def test_a_grid_covers_its_range_and_zero(a, b):
+def test_qparams_cover_their_range_and_zero(a, b):
     low, high = sorted((a, b))
     scale, lowest, highest = int8_qparams(torch.tensor(low), torch.tensor(high)).tolist()
     assert scale >= ACTIVATION_SCALE_FLOOR

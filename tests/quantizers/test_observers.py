@@ -57,11 +57,11 @@ def test_mse_is_about_as_good_as_a_search(calibrates):
 
 def test_clipped_int4_weights_are_about_as_good_as_a_search():
     weights = torch.randn(1, 4000)
-    reach, peak = (
+    max_abs, peak = (
         float(kind(4).max_abs(weights.abs())) for kind in (MseWeightQuantizer, WeightQuantizer)
     )
     errors = [rounding_error(weights, -peak * k / 50, peak * k / 50, 14) for k in range(10, 51)]
-    assert rounding_error(weights, -reach, reach, 14) < 1.03 * min(errors) < 0.8 * errors[-1]
+    assert rounding_error(weights, -max_abs, max_abs, 14) < 1.03 * min(errors) < 0.8 * errors[-1]
 
 
 @pytest.mark.parametrize("estimator", ["percentile", "mse"])

@@ -13,7 +13,7 @@ from qat_triton_kernels.fake_quant import MAX_BLOCK, fake_quantize_kernel
 from qat_triton_kernels.gru import gru_backward_kernel, gru_forward_kernel
 from qat_triton_kernels.lstm import lstm_backward_kernel, lstm_forward_kernel
 from qat_triton_kernels.mask_gradient import BLOCK_SIZE, mask_gradient_kernel
-from qat_triton_kernels.step_gradient import step_gradient_kernel
+from qat_triton_kernels.scale_gradient import scale_gradient_kernel
 from qat_triton_kernels.steps import ROWS
 
 TARGETS = {
@@ -41,8 +41,8 @@ def variants(backend):
             constants = {"ONE_RUN": one_run, "BLOCK": MAX_BLOCK}
             yield f"fake_quantize {real} {one_run}", fake_quantize_kernel, types, constants
         types = [*[f"*{real}"] * 3, "*fp32", "*fp32", "i64", "i32", "i64", "fp32", "fp32"]
-        constants = {"ONE_GRID": True, "BLOCK": BLOCK_SIZE}
-        yield f"step_gradient {real}", step_gradient_kernel, types, constants
+        constants = {"PER_TENSOR": True, "BLOCK": BLOCK_SIZE}
+        yield f"scale_gradient {real}", scale_gradient_kernel, types, constants
     for bits in "i32", "i16":
         types = [f"*{bits}", "*i8", f"*{bits}", "i64"]
         yield f"mask_gradient {bits}", mask_gradient_kernel, types, {"BLOCK": BLOCK_SIZE}

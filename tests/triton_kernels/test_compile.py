@@ -44,6 +44,6 @@ def test_kernels_compile_to_wide_loads_exact_division_tensor_cores_and_no_spills
 def test_more_than_2_to_the_32_elements_on_cuda():
     x = torch.zeros(2**32 + 4096, dtype=torch.float16, device="cuda")
     x[-1] = 1.3
-    y, seen = fake_quantize(x, torch.tensor([0.5, -2, 3], device="cuda"))
+    y, min_max = fake_quantize(x, torch.tensor([0.5, -2, 3], device="cuda"))
     assert (float(y[-1]), float(y[4095])) == (1.5, 0)
-    assert seen.tolist() == [[0, float(x[-1])]]
+    assert min_max.tolist() == [[0, float(x[-1])]]

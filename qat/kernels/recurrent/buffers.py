@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 Buffer = Any  # a tensor, or the NumPy array over its memory
 
-HIDDEN, CELL, UNPROJECTED = range(3)  # rows of `grids`
+HIDDEN, CELL, UNPROJECTED = range(3)  # rows of `qparams`
 RECURRENT_LIMIT, ACTIVATION_LIMIT = 4, 5  # entries of `limits`, after one for each gate's sum
 NORM_EPS = 1e-5
 
@@ -23,7 +23,7 @@ class LstmInputs(NamedTuple):
     norm: Buffer  # [2, 4H], weight and bias
     projection: Buffer  # [P, H], or [0, H]
     active: Buffer  # [T, B] int8; where it is zero, the states are carried over
-    grids: Buffer  # [3, 3]
+    qparams: Buffer  # [3, 3]
     limits: Buffer  # [6]
 
 
@@ -57,7 +57,7 @@ class GruInputs(NamedTuple):
     weights: Buffer  # [3H, H]
     bias: Buffer  # [3H]
     active: Buffer  # [T, B] int8
-    grids: Buffer  # [1, 3]; h stays within what it starts at and 1, so it is only rounded
+    qparams: Buffer  # [1, 3]; h stays within what it starts at and 1, so it is only rounded
     limits: Buffer  # [1], for every sum
 
 

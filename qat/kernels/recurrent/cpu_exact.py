@@ -35,7 +35,7 @@ def _lstm_rows(
     start: int, stop: int, buffers: tuple[ndarray, ...], numbers: tuple[int, ...]
 ) -> None:
     sums, ys, cells, panels, terms, output_terms, tables = buffers
-    zero, reach, clip, cell_bits, rounds_twice = numbers
+    zero, max_abs, clip, cell_bits, rounds_twice = numbers
     size, rows, output_rows = cells.shape[1], in_32_bits(terms), in_32_bits(output_terms)
     h, u = np.empty((stop - start, size), float32), m.room_for(stop - start, panels)
     gates, twice = np.empty(4 * size, int32), rounds_twice != 0
@@ -48,7 +48,7 @@ def _lstm_rows(
         for b in range(start, stop):
             x, c = sums[t, b], cells[b]
             round_twice(
-                u[b - start][: 4 * size], gates, rows, int32(0), int32(-reach), int32(reach - 1)
+                u[b - start][: 4 * size], gates, rows, int32(0), int32(-max_abs), int32(max_abs - 1)
             )
             for j in range(4 * size):
                 gates[j] = _saturated(gates[j] + x[j])

@@ -69,7 +69,7 @@ def _update(given: GruInputs, tape: GruTape, t: int, b: int, u: ndarray, reset_a
         n[j] = m.tanh(m.saturate(m.saturate(x[j], limit) + n[j], limit))
     for j in range(size):
         u[j] = n[j] + z[j] * (before[j] - n[j])
-    m.round_into(after, u, given.grids[HIDDEN])
+    m.round_into(after, u, given.qparams[HIDDEN])
 
 
 @m.inner

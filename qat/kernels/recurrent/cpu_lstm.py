@@ -87,13 +87,13 @@ def _step(given: LstmInputs, tape: LstmTape, t: int, b: int, u: ndarray) -> None
         if gate == 3:
             for j in range(size):
                 raw_c[j] = f[j] * before[j] + i[j] * g[j]
-            m.round_into(after, raw_c, given.grids[CELL])
+            m.round_into(after, raw_c, given.qparams[CELL])
         _gate(given, tape, t, b, gate, u, after if gate == 3 else before)
     out = tape.unprojected[t, b] if len(given.projection) else raw_y
     for j in range(size):
         out[j] = o[j] * m.tanh(after[j])
     if len(given.projection):
-        m.round_into(out, out, given.grids[UNPROJECTED])
+        m.round_into(out, out, given.qparams[UNPROJECTED])
 
 
 @m.allocating
@@ -125,7 +125,7 @@ def _forward_rows(
             if len(given.projection):
                 m.copy(tape.raw_ys[t, b], projected[b - start])
             if given.active[t, b]:
-                m.round_into(tape.ys[t + 1, b], tape.raw_ys[t, b], given.grids[HIDDEN])
+                m.round_into(tape.ys[t + 1, b], tape.raw_ys[t, b], given.qparams[HIDDEN])
             else:
                 m.copy(tape.ys[t + 1, b], tape.ys[t, b])
 
@@ -181,7 +181,7 @@ def _step_backward(
     )
     i, f, g, o = gates[:size], gates[size:], gates[2 * size :], gates[3 * size :]
     di, df, dg, do = out[:size], out[size:], out[2 * size :], out[3 * size :]
-    low, high = given.grids[CELL, 1], given.grids[CELL, 2]
+    low, high = given.qparams[CELL, 1], given.qparams[CELL, 2]
     for j in range(size):
         squashed, through = m.tanh(after[j]), dm[j] * o[j]
         do[j] = through * squashed * (ONE - o[j])
@@ -229,7 +229,7 @@ def _backward_rows(
     dh: ndarray,
     dm: ndarray,
 ) -> None:
-    low, high = given.grids[HIDDEN, 1], given.grids[HIDDEN, 2]
+    low, high = given.qparams[HIDDEN, 1], given.qparams[HIDDEN, 2]
     for t in range(len(dy) - 1, -1, -1):
         for b in range(start, stop):
             carried, raw, incoming = dh[b - start], tape.raw_ys[t, b], dy[t, b]

@@ -170,8 +170,8 @@ def tanh(x: float32) -> float32:
 
 
 @inner
-def round_into(out: ndarray, raw: ndarray, grid: ndarray) -> None:
-    scale, low, high = grid[0], grid[1], grid[2]
+def round_into(out: ndarray, raw: ndarray, qparams: ndarray) -> None:
+    scale, low, high = qparams[0], qparams[1], qparams[2]
     inverse = ONE / scale
     for j in range(len(out)):
         rounded = np.floor(raw[j] * inverse + HALF) * scale

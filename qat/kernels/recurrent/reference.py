@@ -24,8 +24,8 @@ def _saturated(x: Tensor, limit: Tensor) -> Tensor:
     return _passing(x.clamp(-limit, limit), x)
 
 
-def _rounded(x: Tensor, grid: Tensor) -> Tensor:
-    scale, low, high = grid
+def _rounded(x: Tensor, qparams: Tensor) -> Tensor:
+    scale, low, high = qparams
     value = ((x * scale.reciprocal() + 0.5).floor() * scale).where(scale > 0, x).clamp(low, high)
     return _passing(value, x * ((low <= x) & (x <= high)))
 
@@ -52,13 +52,13 @@ def lstm(given: LstmInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
         u = F.linear(h, given.weights)
         (i, f, g), sums = zip(*(gate(index, x, u, c) for index in range(3)), strict=True)
         raw_c = f * c + i * g
-        new_c = _rounded(raw_c, given.grids[CELL])
+        new_c = _rounded(raw_c, given.qparams[CELL])
         o, last_sum = gate(3, x, u, new_c)
         raw_y = raw_m = o * new_c.tanh()
         if len(given.projection):
-            m = _passing(_rounded(raw_m, given.grids[UNPROJECTED]), raw_m)
+            m = _passing(_rounded(raw_m, given.qparams[UNPROJECTED]), raw_m)
             raw_y = F.linear(m, given.projection)
-        h, c = _rounded(raw_y, given.grids[HIDDEN]).where(active, h), new_c.where(active, c)
+        h, c = _rounded(raw_y, given.qparams[HIDDEN]).where(active, h), new_c.where(active, c)
         ys.append(h)
         values = raw_y, raw_c, raw_m, torch.cat([*sums, last_sum], 1)
         raw.append([value.detach().where(active, 0) for value in values])
@@ -77,6 +77,6 @@ def gru(given: GruInputs, reset_after: bool, hard: bool) -> Tensor:
         u = _saturated(F.linear(h if reset_after else r * h, weights[1], biases[1]), limit)
         n = _saturated(x[:, 2 * size :] + (r * u if reset_after else u), limit).tanh()
         raw = n + z * (h - n)
-        h = _passing(_rounded(raw, given.grids[HIDDEN]), raw).where(active, h)
+        h = _passing(_rounded(raw, given.qparams[HIDDEN]), raw).where(active, h)
         ys.append(h)
     return torch.stack(ys)

@@ -305,7 +305,7 @@ def test_a_compiled_cell(device):
     assert exported(trained(compiled, x, steps=1)) == exported(trained(twin, x, steps=1))
 
 
-def test_recording_does_not_advance_a_state_that_the_module_keeps():
+def test_tracing_does_not_advance_a_state_that_the_module_keeps():
     def forward(m, x):
         y, h = m.rnn(x, m.h)
         m.h = h.detach()

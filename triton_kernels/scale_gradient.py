@@ -1,4 +1,4 @@
-"""The backward pass for a learned step: the input's gradient and the step's, in one pass."""
+"""The backward pass for a learned scale: the input's gradient and the scale's, in one pass."""
 
 import torch
 import triton
@@ -9,24 +9,24 @@ BLOCK_SIZE = 1024
 
 
 @triton.jit
-def step_gradient_kernel(
+def scale_gradient_kernel(
     gradient_pointer: tl.tensor,
     x_pointer: tl.tensor,
     result_pointer: tl.tensor,
     sums_pointer: tl.tensor,
-    grids_pointer: tl.tensor,
+    qparams_pointer: tl.tensor,
     count: tl.tensor,
     channels: tl.tensor,
     run: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    ONE_GRID: tl.constexpr,
+    PER_TENSOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     offset = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offset < count
-    grid = grids_pointer if ONE_GRID else grids_pointer + 3 * (offset // run % channels)
-    scale, lowest, highest = tl.load(grid), tl.load(grid + 1), tl.load(grid + 2)
+    qparams = qparams_pointer if PER_TENSOR else qparams_pointer + 3 * (offset // run % channels)
+    scale, lowest, highest = tl.load(qparams), tl.load(qparams + 1), tl.load(qparams + 2)
     gradient = tl.load(gradient_pointer + offset, mask=inside, other=0.0)
     x = tl.load(x_pointer + offset, mask=inside, other=0.0).to(tl.float32)
 
@@ -46,14 +46,14 @@ def step_gradient_kernel(
     tl.store(sums_pointer + tl.program_id(0), tl.sum(wide * slope))
 
 
-def launch_step_gradient(
-    gradient: Tensor, x: Tensor, result: Tensor, grids: Tensor, run: int, low: float, high: float
+def launch_scale_gradient(
+    gradient: Tensor, x: Tensor, result: Tensor, qparams: Tensor, run: int, low: float, high: float
 ) -> Tensor:
     """Fill the flat `result`, and return the gradient of the logarithm of the scales."""
     sums = torch.empty(triton.cdiv(len(x), BLOCK_SIZE), dtype=torch.float32, device=x.device)
-    step_gradient_kernel[(len(sums),)](
-        *(gradient, x, result, sums, grids, len(x), len(grids), run, low, high),
-        ONE_GRID=len(grids) == 1,
+    scale_gradient_kernel[(len(sums),)](
+        *(gradient, x, result, sums, qparams, len(x), len(qparams), run, low, high),
+        PER_TENSOR=len(qparams) == 1,
         BLOCK=BLOCK_SIZE,
     )
     return sums.sum()
