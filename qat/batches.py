@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from qat.errors import QatError
-from qat.graph.axes import sequence_batch
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import tensors_in
 from qat.model.prepared import Prepared
@@ -88,7 +87,7 @@ def last_seen(prepared: Prepared) -> Arguments:
             "the model has not been called, so its shapes are unknown. Pass example_inputs."
         )
     arguments = resized(prepared, prepared.last_arguments, {}, 0)
-    return resized(prepared, arguments, batch_axes(prepared, arguments), 1)
+    return resized(prepared, arguments, prepared.batch_axes(arguments), 1)
 
 
 def resized(
@@ -103,21 +102,6 @@ def resized(
 
     real = prepared.root.map(lambda _, x: torch.zeros_like(x, device=device), arguments)
     return prepared.root.map(zeros, real, unpack=True)
-
-
-def batch_axes(prepared: Prepared, arguments: Arguments) -> dict[str, int]:
-    """The batch axis of each tensor that has one: the first, unless a sequence layer says not."""
-    root = prepared.root
-    given = root.plain_tensors(arguments)
-    size, axes = next((len(x) for x in given.values() if x.dim() > 1), None), dict[str, int]()
-    with prepared.attributing_errors(arguments):
-        plan = prepared.plan_for(arguments).plan
-    if any(node.op and node.op.has_own_batch_axis for node in plan.nodes):
-        own_size, axes = sequence_batch(prepared.trace(arguments))
-        packed = [n for n, x in root.leaves(arguments) if n in given and x.dim() < given[n].dim()]
-        axes.update(dict.fromkeys(packed, 1))
-        size = own_size if axes or own_size == 1 else size
-    return {**{name: 0 for name, x in given.items() if x.shape[:1] == (size,)}, **axes}
 
 
 def float_type(prepared: Prepared, x: Tensor) -> torch.dtype:

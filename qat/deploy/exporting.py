@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import batch_axes, fit_arguments, float_type, last_seen, resized
+from qat.batches import fit_arguments, float_type, last_seen, resized
 from qat.deploy.export_report import ExportReport, make_report
 from qat.deploy.feeding import Stream
 from qat.deploy.streaming import Timeline, find_timeline
@@ -108,7 +108,7 @@ def build_file(
         arguments = resized(prepared, arguments, timeline.arguments, 1)
     options = float_io, channels_last, timeline is not None
     if dynamic_batch:
-        axes, given = batch_axes(prepared, arguments), prepared.root.plain_tensors(arguments)
+        axes, given = prepared.batch_axes(arguments), prepared.root.plain_tensors(arguments)
         lowered, other = (
             lower(prepared, resized(prepared, arguments, axes, n), *options) for n in (2, 3)
         )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qat.batches import batch_axes, resized
+from qat.batches import resized
 from qat.core.op import Call
 from qat.errors import ForwardError, QatError
 from qat.execute.interpreter import Interpreter
@@ -32,7 +32,7 @@ def find_timeline(prepared: Prepared, example: Arguments) -> Timeline:
     A trial covers every op, whichever way it reaches across time.
     """
     with prepared.as_in_a_file():
-        example = resized(prepared, example, batch_axes(prepared, example), 1)
+        example = resized(prepared, example, prepared.batch_axes(example), 1)
         plan = prepared.make_plan(example)
         layers = [(node.name, node.spec) for node in plan.nodes if node.spec and node.is_stateful]
         if not layers:

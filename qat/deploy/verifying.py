@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import batch_axes, each_batch, resized
+from qat.batches import each_batch, resized
 from qat.deploy.divergence import first_differing_layer
 from qat.deploy.exporting import lower, require_data
 from qat.deploy.feeding import Feeder
@@ -230,7 +230,7 @@ def _with_axes(
     root = prepared.root
     for batch in batches:
         arguments = root.map(lambda _, x: x, batch, unpack=True)
-        axes, given = batch_axes(prepared, arguments), root.plain_tensors(arguments)
+        axes, given = prepared.batch_axes(arguments), root.plain_tensors(arguments)
         first = next((t for t in feeder.inputs if 0 < axes.get(t.name, 0) < len(t.shape)), None)
         if first is None or all(len(t.shape) > 2 for t in feeder.outputs):
             yield arguments, axes

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from qat.batches import batch_axes, each_batch, last_seen, resized
+from qat.batches import each_batch, last_seen, resized
 from qat.deploy.exporting import lower, require_data
 from qat.diagnosis.isolation import isolated
 from qat.diagnosis.layers import describe
@@ -53,7 +53,7 @@ def _lower_one(prepared: Prepared, example: Arguments | None) -> Lowered:
         if example is None:
             return lower(prepared, last_seen(prepared))
         example = resized(prepared, example, {}, 0)
-        return lower(prepared, resized(prepared, example, batch_axes(prepared, example), 1))
+        return lower(prepared, resized(prepared, example, prepared.batch_axes(example), 1))
     except ForwardError:  # `forward` needs its batch size
         given = example or prepared.last_arguments
         assert given is not None

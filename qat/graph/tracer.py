@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from qat.core.op import INDEX_TYPES, Call, UnsupportedOp
 from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
 from qat.errors import QatError
+from qat.graph.masking import makes_mask, masking_of
 from qat.graph.trace import (
     COMPUTED,
     Address,
-    Masking,
     Problem,
     Trace,
     TraceNode,
@@ -144,8 +144,8 @@ class _Tracer(Interceptor):
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         name, (call, problem) = name_of(func), _parsed(func, args, kwargs)
-        if call and call.op.is_mask and not self.node_of(call.operands[0]):
-            call = None  # it is making a mask, and not applying one
+        if call and makes_mask(call, self.node_of):
+            call = None
         read = (
             tensors_in((call.operands, call.parameters))
             if call
@@ -173,7 +173,7 @@ class _Tracer(Interceptor):
         if not results and not written:
             return result
 
-        masking = self._masking(call, known) if call else None
+        masking = masking_of(call, known, self.node_of) if call else None
         first = (results or written)[0]
         node = replace(
             self._new_node(name, [*known.values()], problem),
@@ -188,14 +188,6 @@ class _Tracer(Interceptor):
         for tensor in *results, *written:
             self._tag(tensor, node)
         return result
-
-    def _masking(self, call: Call, known: dict[Tensor, TraceNode]) -> Masking | None:
-        origins = [known[x].from_integers if x in known else None for x in call.operands]
-        position = call.op.mask_position(call, origins)
-        op, _, settings, *_ = call if position is None else call.op.with_mask(call, position)
-        if not op.is_mask:
-            return None
-        return Masking(op, op.static_settings(settings), position, self.node_of(settings.mask))
 
     def _with_call(self, node: TraceNode, call: Call, known: dict[Tensor, TraceNode]) -> TraceNode:
         op, data = call.op, list(call.operands)

@@ -7,12 +7,13 @@ values are what tells an average from a snapshot, which must stay as it is.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from qat.intercept.forward import Arguments
+from qat.model.recent import RecentCalls
 from qat.quantizers.observer import Observer
 from qat.torch_compat.dynamo import graph_break
 
@@ -25,6 +26,7 @@ class Observed:
 
     observer: Observer
     arguments: Arguments | None = None  # the latest, with meta tensors
+    recent: RecentCalls = field(default_factory=RecentCalls)
 
 
 class Follower:
@@ -49,6 +51,7 @@ class Follower:
             return
         known = {name: row for name, row in source.as_dict().items() if row[2] > 0}
         own.observer.load({**own.observer.as_dict(), **known})
+        own.recent = self.source.recent
         own.arguments = own.arguments or self.source.arguments
         self.mark(model)
 

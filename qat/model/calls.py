@@ -39,6 +39,8 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
     history = _plan_for_part(state, forward) if forward.path else state.plan_for(arguments)
     if history is None:
         return state.run_in_float(forward, arguments)
+    if not (forward.path or compiling) and (is_training or state.calibration is not None):
+        state.keep_rows(arguments, is_training)
     inputs = [x for x in tensors_in(arguments) if x.is_floating_point()]
     state.observer.move_to(inputs[0].device if inputs else state.device())
     if is_training:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from qat.config import Config, Rule, config_fields
 from qat.intercept.forward import Arguments, PatchedForward
 from qat.model import calls, checkpoint
-from qat.model.averaging import Follower, Observed
+from qat.model.averaging import Follower
 from qat.model.loaded_ranges import LoadedRanges
 from qat.model.state import PLAIN_TYPES, ModelState, patched_forward
 from qat.pickling import pickled_as
@@ -99,7 +100,7 @@ class Prepared(ModelState):
         self.catch_up()
         twin = memo[id(self)] = object.__new__(Prepared)
         with torch.inference_mode(False), torch.no_grad():
-            observed = Observed(copy.deepcopy(self.observer, memo), self.last_arguments)
+            observed = replace(self.observed, observer=copy.deepcopy(self.observer, memo))
             memo[id(self.observed)] = observed
             own = {**vars(self), "follower": None, "undo_refused_load": None}
             vars(twin).update(copy.deepcopy(own, memo))

@@ -17,6 +17,7 @@ from qat.config import Config
 from qat.errors import ForwardError, QatError
 from qat.execute.mode import PlanHistory
 from qat.fastpaths.program_cache import ProgramCache
+from qat.graph.axes import sequence_batch
 from qat.graph.plan import Plan
 from qat.graph.planner import make_plan
 from qat.graph.trace import Trace
@@ -54,6 +55,7 @@ class ModelState:
         self.modules: dict[str, nn.Module] = {}
         self.forwards: dict[str, PatchedForward] = {}
         self._by_shapes: dict[Any, PlanHistory] = {}
+        self._batch_axes: dict[Any, dict[str, int]] = {}
         self.latest: dict[Any, PlanHistory] = {}  # by the flags among the arguments
 
     def call(self, forward: PatchedForward, arguments: Arguments) -> Any:
@@ -178,6 +180,35 @@ class ModelState:
 
     def plans(self) -> list[Plan]:
         return [history.plan for history in self.histories()]
+
+    def batch_axes(self, arguments: Arguments) -> dict[str, int]:
+        """The batch axis of each tensor that has one: the first, unless an op says otherwise."""
+        root = self.root
+        given = root.plain_tensors(arguments)
+        size, axes = next((len(x) for x in given.values() if x.dim() > 1), None), dict[str, int]()
+        with self.attributing_errors(arguments):
+            plan = self.plan_for(arguments).plan
+        if any(node.op and node.op.has_own_batch_axis for node in plan.nodes):
+            own_size, axes = sequence_batch(self.trace(arguments))
+            named = root.leaves(arguments)
+            packed = [n for n, x in named if n in given and x.dim() < given[n].dim()]
+            axes.update(dict.fromkeys(packed, 1))
+            size = own_size if axes or own_size == 1 else size
+        return {**{name: 0 for name, x in given.items() if x.shape[:1] == (size,)}, **axes}
+
+    def keep_rows(self, arguments: Arguments, is_training: bool) -> None:
+        root = self.forwards[""]
+        given = root.without(self.training_inputs, arguments)
+        self.observed.recent = self.observed.recent.after_call(
+            root, given, lambda: self._remembered_batch_axes(given), is_training
+        )
+
+    def _remembered_batch_axes(self, arguments: Arguments) -> dict[str, int]:
+        named = self.forwards[""].leaves(arguments)
+        key = tuple((name, _flag(x)) for name, x in named)
+        if key not in self._batch_axes:
+            self._batch_axes[key] = self.batch_axes(arguments)
+        return self._batch_axes[key]
 
     # Other ways to call the model
 
