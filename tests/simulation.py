@@ -1,6 +1,6 @@
 """How far rounding may move a model's outputs, found without the library.
 
-The float model runs several times, with its weights and each op's result rounded to grids of a
+The float model runs several times, with its weights and each op's result rounded at scales of a
 random coarseness. Activations get 8 bits whatever their type, as int16 tables are little better.
 """
 
@@ -90,7 +90,8 @@ class Rounding(TorchFunctionMode):
             self.results.append(y)  # so that no other tensor takes its id
             return y
         low, high = min(self.groups[index]), max(self.groups[index])
-        step = max((high - low) / 255, FIXED_STEPS.get(name, 2**-24)) * self.rng.uniform(1, 2)
+        high = max(high, low + 255 * 2**-24)  # scales have a floor
+        step = max((high - low) / 255, FIXED_STEPS.get(name, 0)) * self.rng.uniform(1, 2)
         if name == "log_softmax":
             y = y.clamp(min=-255 / 16)
         if name in MOVES:

@@ -26,7 +26,7 @@ def test_an_older_release_is_refused():
 
 def test_on_a_newer_release_only_the_features_whose_interfaces_changed_fail():
     script = """
-import pytest, torch
+import pytest, torch, torch._dynamo
 from torch.utils.checkpoint import checkpoint
 torch.__version__ = "3.0.0"
 del torch._C._dynamo.eval_frame._FrameAction, torch._pack_padded_sequence
