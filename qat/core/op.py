@@ -208,6 +208,10 @@ class Op:
         """The call as that of a masking op."""
         raise NotImplementedError
 
+    def chained(self, call: Call, planned: Any, earlier: Any) -> tuple[Call, Any]:
+        """For a masking op: its call after `earlier`, and what it leaves to the next in turn."""
+        return call, None
+
     def at_full_length(self, call: Call) -> Call:
         """The call as a file makes it, where sequences have no lengths."""
         return call
