@@ -4,34 +4,68 @@ import io
 import math
 import os
 import secrets
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from qat.errors import QatError
 
+if sys.platform != "win32":
+    import fcntl
+
 MOST_YAML_BYTES, MOST_YAML_DEPTH = 2**16, 20
+_SCRATCH = ".qat-{}.tmp"
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """Either `path` holds all of `content`, or it is as it was."""
     destination = Path(os.path.realpath(path))
-    scratch = destination.parent / f".qat-{secrets.token_hex(8)}.tmp"
     try:
         if destination.exists() and not destination.is_file():  # a rename would replace a device
             kind = "Is a directory" if destination.is_dir() else "Not a regular file"
             raise QatError(f"cannot write {path}: {kind}")
         destination.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with scratch.open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            scratch.replace(destination)
-        finally:
-            scratch.unlink(missing_ok=True)
+        _remove_abandoned(destination.parent)
+        with _scratch_file(destination.parent) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":  # which renames no open file
+                file.close()
+            Path(file.name).replace(destination)
     except OSError as error:
         raise QatError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def _scratch_file(folder: Path) -> Iterator[IO[bytes]]:
+    """A new file, locked for as long as this process is alive to finish it."""
+    while True:
+        path = folder / _SCRATCH.format(secrets.token_hex(8))
+        try:
+            with path.open("xb") as file:
+                if sys.platform != "win32":
+                    with suppress(OSError):  # some file systems have no locks
+                        fcntl.flock(file, fcntl.LOCK_EX)
+                if path.exists():  # or another writer removed it before it was locked
+                    yield file
+                    return
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove the scratch files of writers that were killed, and none that is still in use."""
+    for path in folder.glob(_SCRATCH.format("[0-9a-f]" * 16)):
+        with suppress(OSError):
+            if sys.platform == "win32":  # which removes no open file
+                path.unlink()
+            elif path.is_file():
+                with path.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    path.unlink()
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:

@@ -45,7 +45,21 @@ def test_a_kill_or_a_full_disk_leaves_the_earlier_file(tmp_path, monkeypatch):
     (path := tmp_path / "checkpoint.pt").write_bytes(b"earlier")
     killed = subprocess.run([sys.executable, "-c", KILLED, files.__file__, path])
     assert killed.returncode == -signal.SIGKILL
+    assert len(list(tmp_path.iterdir())) == 2
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(QatError, match="No space left"):
         files.write_atomically(path, b"later")
     assert path.read_bytes() == b"earlier"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("moment", ["os.fsync", "fcntl.flock"])
+def test_a_write_survives_another_in_the_same_folder(moment, tmp_path, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        files.write_atomically(tmp_path / "second", b"2")
+
+    (tmp_path / ".qat-notes.tmp").write_bytes(b"0")
+    monkeypatch.setattr(moment, interrupt)
+    files.write_atomically(tmp_path / "first", b"1")
+    assert [path.read_bytes() for path in sorted(tmp_path.iterdir())] == [b"0", b"1", b"2"]
