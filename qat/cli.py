@@ -76,7 +76,10 @@ def _run(options: argparse.Namespace) -> None:
     print(f"{report}\nPlots of each layer are in {out / 'report.html'}\n")
     print(tabulate(rows, colalign=("left", "right"), disable_numparse=True))
     if results["mismatches"]:
-        print("qat: warning: the file does not equal eval(). See qat.verify.", file=sys.stderr)
+        raise QatError(
+            f"{report.path} differs from eval() in {results['mismatches']:,} elements of the test "
+            "split. qat.verify names the first layer that differs."
+        )
 
 
 def _recipes(_: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ Takes 0 to 4 are its published test split. We hold out takes 5 to 9 for validati
 """
 
 import re
+import struct
 from collections import defaultdict
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from qat_recipes.audio_features import SAMPLE_RATE, mfcc
 
 _FILE_NAME = re.compile(r"(\d)_.+_(\d+)")
 _SOURCE = "https://github.com/Jakobovski/free-spoken-digit-dataset"
+_UNKNOWN_SIZE = 0x7FFF0000  # a program that writes to a pipe gives a size of at least this
 
 
 class Clips(Dataset[tuple[Tensor, int]]):
@@ -68,12 +70,26 @@ def _recordings(folder: Path | None) -> list[Path]:
     return paths
 
 
+def _missing_bytes(wav: bytes) -> int:
+    """How far the samples fall short of the header's count. libsndfile reads what is there."""
+    header, start = struct.Struct(">4sI" if wav.startswith(b"RIFX") else "<4sI"), 12
+    while start + header.size <= len(wav):
+        name, size = header.unpack_from(wav, start)
+        start += header.size
+        if name == b"data":
+            return max(start + size - len(wav), 0) if size < _UNKNOWN_SIZE else 0
+        start += size + size % 2
+    return 0
+
+
 def _one_second(path: Path) -> Tensor:
     """The recording in mono at full scale, centred in one second."""
     try:
         samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
     except soundfile.SoundFileError as error:
         raise QatError(f"cannot read {path}: {error}") from error
+    if missing := _missing_bytes(path.read_bytes()):
+        raise QatError(f"{path} is truncated: {missing:,} bytes of its samples are missing")
     if rate != SAMPLE_RATE:
         raise QatError(f"{path} is sampled at {rate} Hz. Resample it to {SAMPLE_RATE} Hz.")
     if not len(samples):

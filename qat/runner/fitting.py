@@ -46,6 +46,11 @@ class Trainer:
                 wrapped.train()
                 for batch in self.batches(epoch):
                     loss, state = self._loss(wrapped, teacher, phase, batch, state)
+                    if schedule.last_epoch == 0 and not self.ranks.mean(loss.detach()).isfinite():
+                        raise QatError(
+                            f"the loss is not finite before the first step of the {name} phase. "
+                            "Look in the model for an op that overflows or gives NaN on this data."
+                        )
                     optimizer.zero_grad()
                     loss.backward()
                     if phase.clip_norm:

@@ -13,7 +13,8 @@ Version 1 is a dict:
 import hashlib
 import io
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -109,13 +110,13 @@ def identify(recipe: Recipe, model: nn.Module, splits: Mapping[str, Any], ranks:
     """A digest that is the same for two runs of which one can go on from the other."""
     state = _initial_state(model)
     digest = hashlib.sha256(repr((recipe, ranks.count, list(state))).encode())
-    tensors, before = tensors_in(state), _random_state(ranks.device)
-    for name in "train", "test":
-        split = splits[name]
-        digest.update(repr(len(split)).encode())
-        for index in range(0, len(split), -(-len(split) // _SAMPLES)):
-            tensors += tensors_in(default_collate([split[index]]))
-    _set_random_state(before, ranks.device)  # augmentation may have drawn from them
+    tensors = tensors_in(state)
+    with keeping_random_state(ranks.device):
+        for name in "train", "test":
+            split = splits[name]
+            digest.update(repr(len(split)).encode())
+            for index in range(0, len(split), -(-len(split) // _SAMPLES)):
+                tensors += tensors_in(default_collate([split[index]]))
     for tensor in tensors:
         digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
@@ -134,6 +135,16 @@ def seed_all(seed: int) -> None:
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """For reading data on the side, since augmentation draws from the generators."""
+    before = _random_state(device)
+    try:
+        yield
+    finally:
+        _set_random_state(before, device)
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:

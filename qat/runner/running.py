@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import islice
@@ -26,10 +27,11 @@ from qat.errors import QatError
 from qat.files import write_atomically
 from qat.model.install import prepared_state
 from qat.runner.fitting import Trainer
-from qat.runner.progress import Progress, identify, seed_all
+from qat.runner.items import check_split, collate
+from qat.runner.progress import Progress, identify, keeping_random_state, seed_all
 from qat.runner.ranks import joined
 from qat.runner.recipe import Recipe, import_callable
-from qat.runner.tasks import TASKS, make_loaders, predictions
+from qat.runner.tasks import TASKS, Loaders, make_loaders, predictions
 from qat.targets import TARGETS
 from qat.tflite.reader import read
 from qat.tflite.runtime import open_on
@@ -57,8 +59,11 @@ def run_recipe(
         seed_all(recipe.seed)
         model = make_model(recipe, recipe_folder).to(ranks.device)
         splits = load_data(recipe, recipe_folder, data_folder)
-        loaders = make_loaders(splits, recipe, ranks)
-        example = torch.as_tensor(splits["test"][0][0], device=ranks.device)[None]
+        dtype = next(model.parameters()).dtype
+        loaders = make_loaders(splits, recipe, ranks, dtype)
+        example = _example(splits, dtype).to(ranks.device)
+        with keeping_random_state(ranks.device):
+            _check_data(recipe, model, example, splits, loaders)
         # A refusal should come before the training, not after it.
         trial = prepare(copy.deepcopy(model), example, recipe.quantization)
         if recipe.streaming:
@@ -91,6 +96,35 @@ def make_model(recipe: Recipe, recipe_folder: Path) -> nn.Module:
 
 def load_data(recipe: Recipe, recipe_folder: Path, data_folder: Path | None) -> Any:
     return _call(recipe.data, recipe_folder, "data_args", data_folder, **recipe.data_args)
+
+
+def _example(splits: Any, dtype: torch.dtype) -> Tensor:
+    item = splits["test"][0]
+    try:
+        return collate([item], dtype)[0]
+    except QatError as error:
+        raise QatError(f"item 0 of the test split: {error}") from error
+
+
+def _check_data(
+    recipe: Recipe, model: nn.Module, example: Tensor, splits: Any, loaders: Loaders
+) -> None:
+    task, dtype = TASKS[recipe.task], next(model.parameters()).dtype
+    try:
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            logits, _ = task.forward(copy.deepcopy(model).eval(), example)
+    except QatError:
+        raise
+    except Exception as error:  # the user's own code, in float
+        raise QatError(
+            f"the model from {recipe.model} fails on a batch of {example.dtype} with shape "
+            f"{list(example.shape)} from {recipe.data}: {type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(logits, Tensor) or logits.dim() < 2:
+        raise QatError(f"the model from {recipe.model} must return logits, one for each class")
+    for name, loader in loaders._asdict().items():
+        if loader:
+            check_split(splits[name], name, dtype, logits, task.class_axis)
 
 
 def _train(

@@ -1,5 +1,6 @@
 """What a recipe's model is trained for: how data is batched, and how predictions are scored."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from qat.errors import QatError
 from qat.intercept.pytrees import map_tensors
+from qat.runner.items import as_targets, collate
 from qat.runner.ranks import ALONE, Ranks
 from qat.runner.recipe import Recipe
 
@@ -25,6 +27,8 @@ class Loaders(NamedTuple):
 
 class Classification:
     """The model returns logits with the classes on the second axis."""
+
+    class_axis = 1
 
     def batches(
         self, dataset: Any, size: int, training: bool, ranks: Ranks = ALONE, seed: int = 0
@@ -45,7 +49,7 @@ class Classification:
         return model(x), None
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits, labels)
+        return F.cross_entropy(logits, as_targets(labels, logits))
 
     def distance(self, logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
         """The loss of distillation, scaled so that its gradient is alike at any temperature."""
@@ -55,7 +59,9 @@ class Classification:
         )
 
     def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
-        return {"accuracy": float((logits.argmax(1) == labels).double().mean())}
+        targets = as_targets(labels, logits)
+        classes = targets.argmax(1) if targets.is_floating_point() else targets
+        return {"accuracy": float((logits.argmax(1) == classes).double().mean())}
 
 
 class LanguageModel(Classification):
@@ -63,6 +69,8 @@ class LanguageModel(Classification):
 
     Each row of a batch goes on where it stopped in the batch before, and gradients stop there.
     """
+
+    class_axis = -1
 
     def batches(
         self, dataset: Any, size: int, training: bool, ranks: Ranks = ALONE, seed: int = 0
@@ -72,7 +80,7 @@ class LanguageModel(Classification):
         if training:
             return DataLoader(dataset, batch_sampler=places.T.tolist())
         joined = [
-            tuple(map(torch.cat, zip(*(dataset[i] for i in row), strict=True)))
+            tuple(part.flatten(0, 1) for part in collate([dataset[i] for i in row], torch.float64))
             for row in places.tolist()
         ]
         return DataLoader(joined, len(places))  # type: ignore[arg-type]
@@ -82,20 +90,25 @@ class LanguageModel(Classification):
         return logits, map_tensors(lambda _, part: part.detach(), state)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return super().loss(logits.flatten(0, 1), labels.flatten())
+        return super().loss(logits.flatten(0, 1), labels.flatten(0, 1))
 
     def distance(self, logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
         return super().distance(logits.flatten(0, 1), taught.flatten(0, 1), temperature)
 
     def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
         bits = float(self.loss(logits, labels)) / math.log(2)
-        return {**super().scores(logits.flatten(0, 1), labels.flatten()), "bits_per_token": bits}
+        return {
+            **super().scores(logits.flatten(0, 1), labels.flatten(0, 1)),
+            "bits_per_token": bits,
+        }
 
 
 TASKS = {"classification": Classification(), "language_model": LanguageModel()}
 
 
-def make_loaders(splits: Any, recipe: Recipe, ranks: Ranks = ALONE) -> Loaders:
+def make_loaders(
+    splits: Any, recipe: Recipe, ranks: Ranks = ALONE, dtype: torch.dtype = torch.float32
+) -> Loaders:
     if not (
         isinstance(splits, Mapping) and all(_has_items(splits.get(s)) for s in ("train", "test"))
     ):
@@ -109,11 +122,14 @@ def make_loaders(splits: Any, recipe: Recipe, ranks: Ranks = ALONE) -> Loaders:
     if len(splits["train"]) < ranks.count:
         raise QatError(f"{recipe.data} has fewer training items than the {ranks.count} processes")
     task, size, validation = TASKS[recipe.task], recipe.batch_size, splits.get("validation")
-    return Loaders(
+    loaders = Loaders(
         task.batches(splits["train"], math.ceil(size / ranks.count), True, ranks, recipe.seed),
         task.batches(validation, size, False) if _has_items(validation) else None,
         task.batches(splits["test"], size, False),
     )
+    for loader in filter(None, loaders):
+        loader.collate_fn = functools.partial(collate, dtype=dtype)
+    return loaders
 
 
 def _has_items(dataset: Any) -> bool:

@@ -74,6 +74,22 @@ def test_a_bad_recording_is_named(folder, write, name, message):
     assert name in str(caught.value)
 
 
+@pytest.mark.parametrize("options", [("PCM_16",), ("FLOAT",), ("PCM_16", "BIG")])
+@pytest.mark.parametrize("missing", [1, 3000])
+def test_a_truncated_recording_is_named(folder, options, missing):
+    soundfile.write(path := folder / "0_bob_0.wav", chirp(0), 8000, *options)
+    path.write_bytes(path.read_bytes()[:-missing])
+    with pytest.raises(QatError, match=f"0_bob_0.wav is truncated: {missing:,} bytes"):
+        load(folder)
+
+
+def test_a_recording_that_was_written_to_a_pipe_is_whole(folder):
+    soundfile.write(path := folder / "0_ann_0.wav", chirp(0), 8000, "PCM_16")
+    before, wav = load(folder)["test"].features, path.read_bytes()
+    path.write_bytes(wav[:40] + b"\xff" * 4 + wav[44:])
+    assert load(folder)["test"].features.equal(before)
+
+
 @pytest.mark.parametrize(("removed", "message"), [("*", "no WAV files"), ("*_??.wav", "train")])
 def test_missing_recordings_are_named(folder, removed, message):
     for path in list(folder.glob(removed)):
