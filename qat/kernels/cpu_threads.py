@@ -20,13 +20,25 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
 
 
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`numba.njit`, with a cache on disk if Numba finds a folder that it may write to."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        try:
+            return numba.njit(**options, cache=True)(function)
+        except (RuntimeError, OSError):
+            return numba.njit(**options)(function)
+
+    return decorate
+
+
 # Python's error model would test every divisor for zero, which stops vectorization.
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy"}
-serial = numba.njit(**_OPTIONS)
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+serial = jit(**_OPTIONS)
 # With no reference counting, a view is free. With no entry from Python, they compile much sooner.
 _INNER = {**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inner = numba.njit(**_INNER)
-summing = numba.njit(**_INNER, fastmath={"reassoc"})
+inner = jit(**_INNER)
+summing = jit(**_INNER, fastmath={"reassoc"})
 
 
 def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +49,7 @@ def threaded(function: Callable[..., Any]) -> Callable[..., Any]:
     twin = FunctionType(function.__code__, function.__globals__)
     twin.__qualname__ = f"{function.__qualname__}_in_parallel"  # which names its cache
     alone = functools.partial(serial(function), 1)
-    return functools.partial(launch, alone, numba.njit(**_OPTIONS, parallel=True)(twin))
+    return functools.partial(launch, alone, jit(**_OPTIONS, parallel=True)(twin))
 
 
 @inner
