@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
@@ -17,16 +16,16 @@ from numba.extending import intrinsic
 from numpy import float32, ndarray
 from torch import Tensor
 
-from qat.kernels.cpu_threads import GRAIN, launch
+from qat.kernels.cpu_threads import GRAIN, jit, launch
 
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-allocating = numba.njit(**_OPTIONS)
-parallel = numba.njit(**_OPTIONS, parallel=True)
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+allocating = jit(**_OPTIONS)
+parallel = jit(**_OPTIONS, parallel=True)
 # With no reference counting, a view of a row is free. Threads would contend for the counts.
 # With no entry from Python, they compile much sooner.
 _INNER = {**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inner = numba.njit(**_INNER)
-_summing = numba.njit(**{**_INNER, "fastmath": {"contract", "reassoc"}})
+inner = jit(**_INNER)
+_summing = jit(**{**_INNER, "fastmath": {"contract", "reassoc"}})
 
 # A tile of sums fills the vector registers: 16 of AVX-512's 32, or 12 of AVX2's 16.
 _ROWS = 4
