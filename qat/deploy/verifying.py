@@ -181,8 +181,8 @@ def _compare(
         lowered = lowered or _lower_like(feeder, prepared, arguments, axes, moved_ranks)
         names = [name for name in lowered.graph.inputs if name not in lowered.states]
         inputs = [_in_file_order(given[name], moved_ranks) for name in names]
-        ends = zip(inputs, feeder.inputs, strict=True)
-        if not all(x.isfinite().all() for x, tensor in ends if tensor.dtype != "bool"):
+        data = lowered.plan.modules[""].arguments  # and not masks, which may hold minus infinity
+        if not all(given[name].isfinite().all() for name in names if name in data):
             raise QatError("a batch holds NaN or infinity, which an integer file cannot take")
         if feeder.stream and any(
             s.state == "given" and s.name in given and given[s.name].any()
