@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qat.core.op import Call
+from qat.execute.mask_chains import MaskChains
 from qat.execute.mode import Mode, Model
 from qat.execute.modes.fake_quant import FakeQuantMode
 from qat.execute.opaque import dynamic_tensors, run_program
@@ -29,6 +30,7 @@ class IntegerMode(Mode):
         self.qparams = self.fake_quant.qparams
         self._rounds_to_even = model.target.rounds_int8_input_to_even
         self._exact: dict[int, list[Tensor]] = {}
+        self._masks = MaskChains()
 
     def run_input(self, node: PlanNode, x: Tensor) -> Tensor:
         approximate = self.fake_quant.run_input(node, x)
@@ -45,6 +47,8 @@ class IntegerMode(Mode):
         if not node.program_key:
             return result
         approximate = list(result) if isinstance(result, tuple) else [result]
+        if call.op.is_mask:
+            call = self._masks.continued(node, call)
         if site.first:
             self._exact[node.index] = self._run_integers(node, call, approximate)
         if not site.last or node.index not in self._exact:
