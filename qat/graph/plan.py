@@ -11,6 +11,7 @@ from qat.core.op import FusedOpSpec, Movement, Op
 from qat.graph.naming import split_part_name
 from qat.graph.trace import Address, Problem, Trace, TraceNode
 from qat.numerics.scales import QScheme, QuantParams
+from qat.quantizers.ties import Tie
 from qat.tflite.layout import Shape
 
 # Module path, op, settings, and for each operand the site that made it or a word for a constant.
@@ -27,6 +28,7 @@ class PlanNode:
     traced: tuple[TraceNode, ...] = field(default=(), compare=False, repr=False)
     # Of its output in the traced call. Plans that differ only in shapes are equal.
     shape: Shape = field(default=(), compare=False)
+    weight_shape: Shape | None = field(default=None, compare=False)  # of its first op
     range_names: tuple[str, ...] = ()  # of each traced call's result
     problem: Problem | None = field(default=None, compare=False)
 
@@ -41,6 +43,7 @@ class PlanNode:
     qscheme: QScheme = QScheme.INT8
     ranges: tuple[str, ...] = ()
     shares_with: tuple[int, ...] = ()  # nodes that must have the same qparams
+    tie: Tie | None = None  # for a state that may be fed back, and for its next value
     observes: str | None = None  # the range that the output feeds
     rounds: bool = False  # whether training must fake-quantize the output
     feeds_only_loss: bool = False  # a probability that no other node reads
@@ -121,6 +124,9 @@ class Plan:
     outputs: Mapping[str, int] = field(default_factory=dict)  # nodes, by the name of the result
     ends: tuple[int, ...] = ()  # the outputs or, if there are only losses, what feeds those
     left_out: tuple[str, ...] = ()  # results that are losses or constants
+    # For each result that looks like the next value of a state, that state's argument. The two
+    # may differ in their first axis, and in qparams if their nodes are only tied.
+    feedback: Mapping[str, str] = field(default_factory=dict)
 
     sites: tuple[CallSite, ...] = ()
     modules: Mapping[str, ModuleSites] = field(default_factory=dict)
@@ -157,8 +163,14 @@ class Plan:
 
     @property
     def required_ranges(self) -> list[str]:
-        """Those that qparams come from. The others are kept for the sake of another lowering."""
-        return [node.observes for node in self.nodes if node.observes and node.ranges]
+        """Those that qparams come from. The others are kept for the sake of another lowering.
+
+        A state that is fed back can do with its result's range, so training need not pass it.
+        """
+        needed = [
+            node for node in self.nodes if node.spec or not (node.traced and node.shares_with)
+        ]
+        return [node.observes for node in needed if node.observes and node.ranges]
 
     @property
     def learned_names(self) -> list[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from qat.errors import QatError
 from qat.numerics.scales import QScheme, QuantParams
 from qat.quantizers.learned_scales import LearnedScales, learned_factor
+from qat.quantizers.ties import Tie, suits, union_if_alike
 from qat.quantizers.weights import WeightQuantizer
 from qat.registries import register_once
 
@@ -32,6 +33,8 @@ class Activation(Protocol):
     def qscheme(self) -> QScheme: ...
     @property
     def ranges(self) -> tuple[str, ...]: ...
+    @property
+    def tie(self) -> Tie | None: ...
 
 
 class Observer:
@@ -101,16 +104,22 @@ class Observer:
         if self.learned is not None:  # a group has the learned scale of its first member
             values, zero = self.learned.as_dict(), table.new_zeros(())
             learned = torch.stack([values.get(names[0], zero).to(zero) for names in position])
+        for groups in {a.tie.groups: None for a in activations if a.tie and not a.tie.fixed}:
+            _join_if_alike(table, learned, [position[group] for group in groups])
         by_qscheme = {
             qscheme: torch.ops.qat.calculate_qparams(table, qscheme, learned).unbind()
             for qscheme in {activation.qscheme.name: None for activation in activations}
         }
         found: list[Tensor | None] = []
         for activation in activations:
-            if activation.fixed is not None:  # filled on the device, since a copy would wait for it
-                found.append(torch.stack([table.new_full((), x) for x in activation.fixed.row]))
+            if activation.fixed is not None:
+                found.append(_row_of(activation.fixed, table))
             elif activation.ranges:
-                found.append(by_qscheme[activation.qscheme.name][position[activation.ranges]])
+                row = position[activation.ranges]
+                own = by_qscheme[activation.qscheme.name][row]
+                if activation.tie and (fixed := activation.tie.fixed):
+                    own = _row_of(fixed, table).where(suits(table[row], fixed), own)
+                found.append(own)
             else:
                 found.append(None)
         return found
@@ -178,6 +187,21 @@ def register_observer(name: str) -> Callable[[ObserverClass], ObserverClass]:
 def union(first: Tensor, second: Tensor) -> Tensor:
     """The rows of (min, max) that cover both."""
     return torch.cat([first[:, :1].minimum(second[:, :1]), first[:, 1:].maximum(second[:, 1:])], 1)
+
+
+def _row_of(fixed: QuantParams, like: Tensor) -> Tensor:
+    """Filled on the device, since a copy would wait for it."""
+    return torch.stack([like.new_full((), x) for x in fixed.row])
+
+
+def _join_if_alike(table: Tensor, learned: Tensor | None, rows: list[int]) -> None:
+    joined, is_alike = union_if_alike(torch.stack([table[row] for row in rows]))
+    for row in rows:
+        table[row] = joined.where(is_alike, table[row])
+    if learned is not None:
+        mean = torch.stack([learned[row] for row in rows]).mean()
+        for row in rows:
+            learned[row] = mean.where(is_alike, learned[row])
 
 
 def _calculate_qparams(table: Tensor, qscheme: str, learned: Tensor | None) -> Tensor:
