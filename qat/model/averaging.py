@@ -10,14 +10,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qat.intercept.forward import Arguments
+from qat.model.checksums import checksums, differ
+from qat.model.eval_training import EvalTraining
 from qat.model.recent import RecentCalls
 from qat.quantizers.observer import Observer
 from qat.torch_compat.dynamo import graph_break
-
-_TYPES = torch.float32, torch.float16, torch.bfloat16
 
 
 @dataclass(eq=False)
@@ -27,6 +27,7 @@ class Observed:
     observer: Observer
     arguments: Arguments | None = None  # the latest, with meta tensors
     recent: RecentCalls = field(default_factory=RecentCalls)
+    eval_training: EvalTraining = field(default_factory=EvalTraining, init=False)  # no copy has it
 
 
 class Follower:
@@ -36,7 +37,7 @@ class Follower:
 
     def mark(self, model: nn.Module) -> None:
         """Take the weights, and the source's ranges, as they are now for unchanged."""
-        self.sums = _checksums(model, _TYPES)
+        self.sums = checksums(model)
         self.table = self.source.observer.table.clone()
 
     def catch_up(self, model: nn.Module, own: Observed) -> None:
@@ -47,7 +48,7 @@ class Follower:
             return
         if source.table.is_meta or self.table.is_meta:
             return
-        if source.table.equal(self.table.to(source.table.device)) or not self._written(model):
+        if source.table.equal(self.table.to(source.table.device)) or not differ(model, self.sums):
             return
         known = {name: row for name, row in source.as_dict().items() if row[2] > 0}
         own.observer.load({**own.observer.as_dict(), **known})
@@ -63,29 +64,7 @@ class Follower:
         if not (is_alike and observer.has_data):
             graph_break("call the copy of the prepared model once before compiling it")
         table, before = source.table.to(device), self.table.to(device)
-        due = self._written(model).to(device) & (table != before).any()
+        due = differ(model, self.sums).to(device) & (table != before).any()
         observer.table.copy_(table.where(due & (table[:, 2:] > 0), observer.table))
-        self.table, sums = table.where(due, before), _checksums(model, _TYPES).to(device)
+        self.table, sums = table.where(due, before), checksums(model).to(device)
         self.sums = sums.where(due, self.sums.to(device)) if len(sums) == len(self.sums) else sums
-
-    def _written(self, model: nn.Module) -> Tensor:
-        """Whether any weight differs by more than a cast to another type."""
-        sums = _checksums(model, _TYPES[:1])
-        if len(sums) != len(self.sums):
-            return sums.new_ones((), dtype=torch.bool)
-        return (sums != self.sums.to(sums.device)).all(dim=1).any()
-
-
-def _checksums(model: nn.Module, types: tuple[torch.dtype, ...]) -> Tensor:
-    """[parameter, type]: sums of bit patterns, the same in any order and on any device."""
-    sums = [
-        weight.detach().to(dtype).float().view(torch.int32).sum()
-        for weight in model.parameters()
-        if not isinstance(weight, nn.UninitializedParameter)
-        and weight.is_floating_point()
-        and not weight.is_meta
-        for dtype in types
-    ]
-    if not sums:
-        return torch.zeros(0, len(types), dtype=torch.int64, device="cpu")
-    return torch.stack([x.to(sums[0].device) for x in sums]).view(-1, len(types))

@@ -1,0 +1,62 @@
+"""Which of the model's tensors a constant is made from, and how.
+
+It tells the turns of a loop over layers, each with weights of its own, from those of a loop over
+time. Values cannot, since training changes them.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qat.core.op import Call
+from qat.graph.trace import Address
+from qat.intercept.pytrees import leaves, tensors_in
+from qat.intercept.tags import TensorTags, name_of, values_read
+
+
+class _Origin(NamedTuple):
+    addresses: frozenset[Address]
+    recipe: int  # equal for tensors that the same ops make from the same addresses
+
+
+class ConstantOrigins:
+    def __init__(self, addresses: Mapping[Tensor, Sequence[Address]]) -> None:
+        self._addresses = addresses
+        self._tags: TensorTags[_Origin] = TensorTags()
+        self._recipes: dict[Any, int] = {}
+
+    def follow(self, function: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> Any:
+        """Note an op on constants alone, and return its result."""
+        results = tensors_in(result)
+        read = values_read(function, args, kwargs) if results else []
+        if origins := [origin for origin in map(self._origin, read) if origin]:
+            addresses = frozenset().union(*(origin.addresses for origin in origins))
+            indices = [repr(x) for _, x in leaves((args, kwargs)) if _is_index(x)]
+            recipe = name_of(function), *origins, *indices
+            for position, tensor in enumerate(results):
+                self._tags.set(tensor, _Origin(addresses, self._number((*recipe, position))))
+        return result
+
+    def of(self, call: Call) -> tuple[Any, ...]:
+        """Equal for calls with the same weights and constant operands.
+
+        Parts of one operand count as the same, as the rows of a table of positions must.
+        """
+        weights = [None if x is None else self._origin(x) for x in call.parameters]
+        operands = [origin and origin.addresses for origin in map(self._origin, call.operands)]
+        return *weights, *operands
+
+    def _origin(self, tensor: Tensor) -> _Origin | None:
+        if tensor in self._addresses:
+            address = self._addresses[tensor][0]
+            return _Origin(frozenset([address]), self._number(address))
+        return self._tags.get(tensor)
+
+    def _number(self, recipe: Any) -> int:
+        return self._recipes.setdefault(recipe, len(self._recipes))
+
+
+def _is_index(value: Any) -> bool:
+    parts = (value.start, value.stop, value.step) if isinstance(value, slice) else (value,)
+    return all(isinstance(part, int | str | None) for part in parts)
