@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from qat.errors import QatError
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import tensors_in
+from qat.model.loss_calls import for_prediction
 from qat.model.prepared import Prepared
 
 
@@ -37,17 +38,17 @@ def fit_arguments(prepared: Prepared, batch: Any, wanted: Collection[str] = ()) 
 
     An optional argument that is `wanted` is never taken for the labels.
     """
-    root, (args, kwargs) = prepared.root, as_arguments(batch)
-    if kwargs and not root.takes_any_keyword and not set(kwargs) & set(root.names):
-        args, kwargs = (kwargs,), {}  # `forward` takes the dict itself
+    root = prepared.root
+    args, kwargs = root.bound(as_arguments(batch))
     while len(args) > 1 and not _is_argument(prepared, len(args) - 1, args[-1], wanted):
         args = args[:-1]
     labels = set(prepared.config.training_inputs) - set(root.names)
     arguments = Arguments(args, {key: kwargs[key] for key in kwargs if key not in labels})
     if not tensors_in(arguments):
         raise QatError(f"expected a tensor, or a tuple or dict of them, not {type(batch).__name__}")
-    has_weights = next(prepared.model.parameters(), None) is not None
-    return root.map(lambda _, x: x.to(prepared.device()), arguments) if has_weights else arguments
+    if next(prepared.model.parameters(), None) is not None:
+        arguments = root.map(lambda _, x: x.to(prepared.device()), arguments)
+    return for_prediction(prepared, arguments)
 
 
 def _is_argument(prepared: Prepared, index: int, value: Any, wanted: Collection[str]) -> bool:

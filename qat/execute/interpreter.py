@@ -60,6 +60,8 @@ class Interpreter(Interceptor):
                 region.interpreters.append(self)
                 region.rerun = region.rerun or functools.partial(_repeat_calls, region.interpreters)
         self.mode.observations.match = () if self._cursor is None else None
+        for label in self.forward.labels or ():
+            self.matcher.mark(label, None)
         try:
             return self.intercept(self._call, self.forward.map(self._admit, arguments))
         finally:
@@ -69,6 +71,8 @@ class Interpreter(Interceptor):
 
     def followed_plan(self, result: Any) -> bool:
         """Whether the call met all its sites and, if it is the model's, returned nothing else."""
+        if self.forward.labels is not None:  # a loss may need only a part of the prediction
+            return True
         sites = self.plan.modules[self.forward.path].sites
         return self.matcher.kept_to(sites, None if self.forward.path else result)
 

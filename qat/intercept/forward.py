@@ -27,6 +27,8 @@ class Arguments(NamedTuple):
 
 class Owner(Protocol):
     by_hand: bool
+    # For the modules that an earlier prepared model has patched, this one's own stand-ins.
+    borrowed: dict[nn.Module, PatchedForward]
 
     def call(self, forward: PatchedForward, arguments: Arguments) -> Any: ...
 
@@ -41,6 +43,8 @@ _thread = _Thread()
 @pickled_as("Scope")
 class PatchedForward:
     """Stands in for one module's `forward`. Its state is a stored format."""
+
+    labels: list[Tensor] | None = None  # those that `call_original` adds, to compute a loss
 
     def __init__(self, owner: Owner, module: nn.Module, path: str, inner: Any = None) -> None:
         self.owner = owner
@@ -73,6 +77,9 @@ class PatchedForward:
         interceptor = _thread.interceptor
         if interceptor is not None and interceptor.handles(self):
             return interceptor.enter(self, Arguments(args, kwargs))
+        caller = None if interceptor is None else interceptor.owner
+        if interceptor is not None and caller is not None and self.module in caller.borrowed:
+            return interceptor.enter(caller.borrowed[self.module], Arguments(args, kwargs))
         return self.owner.call(self, Arguments(args, kwargs))
 
     def call_original(self, arguments: Arguments) -> Any:
@@ -104,6 +111,15 @@ class PatchedForward:
             for index, value in enumerate(arguments.args)
         ]
         return Arguments(tuple(args), map_tensors(function, arguments.kwargs, "", unpack))
+
+    def bound(self, arguments: Arguments) -> Arguments:
+        """An example's dict is keywords, unless `forward` takes the dict itself."""
+        args, kwargs = arguments
+        needs_one = bool(self.positional) and self.positional[0] not in self.defaults
+        is_unknown = bool(kwargs) and not args and not set(kwargs) & set(self.names)
+        if is_unknown and (needs_one or not self.takes_any_keyword):
+            return Arguments((kwargs,), {})
+        return arguments
 
     def without(self, names: tuple[str, ...], arguments: Arguments) -> Arguments:
         """The arguments with those of `names` that are optional left at their defaults."""

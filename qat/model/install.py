@@ -10,14 +10,15 @@ from qat.config import Config, assign_rules
 from qat.errors import QatError
 from qat.intercept.forward import Arguments
 from qat.model import hooks, version_1
+from qat.model.loss_calls import for_prediction
 from qat.model.prepared import Prepared, own_state
 from qat.model.pretrained import saved_state
-from qat.model.state import patched_forward
+from qat.model.sharing import PATCHED
+from qat.model.state import patched_forward, refuse_torchscript
 from qat.pickling import pickled_as
 from qat.quantizers.learned_scales import PARAMETER, LearnedScales
-from qat.torch_compat.modules import compiled_module, on_replication, parameter_table
+from qat.torch_compat.modules import child_table, compiled_module, on_replication, parameter_table
 
-_PATCHED = ("forward", "_qat")
 _WRAPPERS = nn.parallel.DistributedDataParallel, nn.DataParallel, AveragedModel
 
 
@@ -25,6 +26,7 @@ def install(
     model: nn.Module, config: Config, example: Arguments | None = None, by_hand: bool = False
 ) -> None:
     """Prepare `model`, or raise and leave it exactly as it was."""
+    refuse_torchscript(model)
     assign_rules(config, dict(model.named_modules()))
     prepared = Prepared(model, config, by_hand)
     if prepared.observer.learns_scales and example is None:
@@ -33,15 +35,18 @@ def install(
             "parameter exists before the optimizer is made"
         )
     has_hooks = patched_forward(model) is not None
-    before = [(m, {k: vars(m)[k] for k in _PATCHED if k in vars(m)}) for m in model.modules()]
+    before = [(m, {k: vars(m)[k] for k in PATCHED if k in vars(m)}) for m in model.modules()]
+    children = [(child_table(m), child_table(m).copy()) for m in model.modules()]
     prepared.attach()
     try:
         _start(prepared, example)
     except BaseException:
         for module, attributes in before:
-            for key in _PATCHED:
-                del vars(module)[key]
+            for key in PATCHED:
+                vars(module).pop(key, None)
             vars(module).update(attributes)
+        for table, earlier in children:
+            table.update(earlier)
         parameter_table(model).pop(PARAMETER, None)
         raise
     if not has_hooks:
@@ -54,7 +59,7 @@ def install(
 def _start(prepared: Prepared, example: Arguments | None) -> None:
     model, observer = prepared.model, prepared.observer
     if example is not None:
-        plan = prepared.plan_for(example).plan
+        plan = prepared.plan_for(for_prediction(prepared, prepared.root.bound(example))).plan
     if observer.learns_scales:
         names = version_1.in_old_order(plan, version_1.old_names(plan, prepared.modules))
         observer.learned = LearnedScales(names, parameter_table(model))
@@ -79,6 +84,8 @@ def refuse_replicas() -> NoReturn:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside `torch.compile`, DDP and the like."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return model
     inner = model.module if isinstance(model, _WRAPPERS) else compiled_module(model)
     return model if inner is None else unwrapped(inner)
 

@@ -16,6 +16,8 @@ from qat.intercept.forward import Arguments, PatchedForward
 from qat.model import calls, checkpoint
 from qat.model.averaging import Follower
 from qat.model.loaded_ranges import LoadedRanges
+from qat.model.loss_calls import LossForward, find_loss_call
+from qat.model.sharing import is_called_by_another_model
 from qat.model.state import PLAIN_TYPES, ModelState, patched_forward
 from qat.pickling import pickled_as
 from qat.quantizers.learned_scales import LearnedScales
@@ -34,7 +36,19 @@ class Prepared(ModelState):
         run_eagerly_after_graph_break(Prepared.call)
 
     def call(self, forward: PatchedForward, arguments: Arguments) -> Any:
-        return calls.dispatch(self, forward, arguments)
+        if self.forwards.get(forward.path) is not forward:
+            self.attach()
+        if forward.path:
+            is_eager = not torch.compiler.is_compiling()
+            if is_eager and is_called_by_another_model(self.model, self.modules.values()):
+                return forward.call_original(arguments)
+            return calls.dispatch(self, forward, arguments)
+        if (loss_call := find_loss_call(self, arguments)) is None:
+            return calls.dispatch(self, forward, arguments)
+        if loss_call.input_name is None:
+            return forward.call_original(arguments)
+        with_loss = LossForward(forward, arguments, loss_call.input_name)
+        return calls.dispatch(self, with_loss, with_loss.prediction)
 
     def stored(self) -> checkpoint.Stored:
         self.catch_up()

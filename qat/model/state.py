@@ -25,6 +25,7 @@ from qat.graph.tracer import trace
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
 from qat.model.averaging import Follower, Observed
 from qat.model.loaded_ranges import LoadedRanges
+from qat.model.sharing import own_stateless_modules
 from qat.model.snapshot import snapshot
 from qat.quantizers.calibration import Calibration
 from qat.quantizers.observer import OBSERVERS, Observer
@@ -54,6 +55,8 @@ class ModelState:
         self.ignores_lengths = False  # whether sequences are packed at full length, as in a file
         self.modules: dict[str, nn.Module] = {}
         self.forwards: dict[str, PatchedForward] = {}
+        self.borrowed: dict[nn.Module, PatchedForward] = {}
+        self.loss_calls: dict[Any, Any] = {}  # by the kind of batch; see `loss_calls.py`
         self._by_shapes: dict[Any, PlanHistory] = {}
         self._batch_axes: dict[Any, dict[str, int]] = {}
         self.latest: dict[Any, PlanHistory] = {}  # by the flags among the arguments
@@ -96,15 +99,15 @@ class ModelState:
         modules = dict(self.model.named_modules())
         if modules == self.modules:
             return
+        refuse_torchscript(self.model)
         for path, module in modules.items():
-            if isinstance(module, torch.jit.ScriptModule):
-                raise QatError(f"{describe(path)} is TorchScript, whose ops cannot be seen")
-            forward = patched_forward(module)
-            if forward and forward.owner is not self and not forward.owner.by_hand:
+            if self._is_taken(module) and not (path and vars(module)["_qat"].path):
                 what = f"module {path!r}" if path else "the model"
                 raise QatError(
                     f"{what} is already prepared. Call qat.prepare once, on the whole model."
                 )
+        own_stateless_modules(self.model, self._is_taken)
+        modules, self.borrowed = dict(self.model.named_modules()), {}
         self.modules, self.forwards, self._by_shapes, self.latest = modules, {}, {}, {}
         for path, module in modules.items():
             forward = patched_forward(module)
@@ -112,8 +115,16 @@ class ModelState:
                 inner = vars(module).get("forward")
                 inner = inner.inner if isinstance(inner, PatchedForward) else inner
                 forward = PatchedForward(self, module, path, inner)
-                vars(module).update(forward=forward, _qat=forward)
+                if self._is_taken(module):
+                    self.borrowed[module] = forward
+                else:
+                    vars(module).update(forward=forward, _qat=forward)
             forward.path, self.forwards[path] = path, forward
+
+    def _is_taken(self, module: nn.Module) -> bool:
+        """Whether another prepared model has patched it."""
+        forward = patched_forward(module)
+        return forward is not None and forward.owner is not self and not forward.owner.by_hand
 
     def reconfigure(self, config: Config) -> None:
         """Start again with other settings, and with no ranges."""
@@ -257,6 +268,15 @@ class ModelState:
         finally:
             undo()
         return None
+
+
+def refuse_torchscript(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise QatError(
+                f"{describe(path) if path else 'the model'} is TorchScript, whose ops cannot be "
+                "seen. Use the nn.Module that it was made from, and load this one's state_dict."
+            )
 
 
 def patched_forward(module: nn.Module) -> PatchedForward | None:

@@ -41,6 +41,11 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+@private(_TABLES)
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 @private(_KINDS)
 def compiled_module(module: nn.Module) -> nn.Module | None:
     """The module inside a wrapper made by `torch.compile`."""
