@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qat.core.op import Call, UnsupportedOp
 from qat.core.registry import SPELLINGS, decomposes, parse
+from qat.execute.autocast import is_autocast_on, without_autocast
 from qat.execute.lazy import LazyTensors
 from qat.execute.matching import Match, Matcher
 from qat.execute.mode import FastPath, Mode, PlanHistory
@@ -49,6 +50,8 @@ class Interpreter(Interceptor):
         self.matcher = Matcher(mode.plan, mode.is_strict)
         self.watch: Callable[[PlanNode, Tensor], None] | None = None  # gets each node's output
         self._lazy = LazyTensors(self.history.materialized)
+        weight = next(forward.module.parameters(), mode.model.observer.table)
+        self._device_type = weight.device.type
         # The site of every covered op so far, and where among them a repeated run has got to.
         self._log: list[CallSite | None] = []
         self._cursor: int | None = None
@@ -105,6 +108,10 @@ class Interpreter(Interceptor):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self.mode.is_strict and is_autocast_on(self._device_type):  # by `forward` itself
+            return without_autocast(
+                self._device_type, self.__torch_function__, func, types, args, kwargs
+            )
         if is_mask_shortcut(func):
             return False
         if decomposes(func, args, kwargs):

@@ -44,6 +44,8 @@ class TraceNode:
     # A constant operand is the word "parameter" or "constant".
     operands: tuple[TraceNode | str, ...] = field(default=(), repr=False)
     parameters: tuple[Address | None, ...] = ()
+    constants: tuple[Any, ...] = field(default=(), repr=False)  # see `ConstantOrigins.of`
+    weight_shape: Shape | None = None
     shape: Shape = ()
     operand_shapes: tuple[Shape, ...] = ()
     is_integer: bool = False
@@ -80,6 +82,7 @@ class Trace:
     # Reads of values that come from integer inputs alone: those inputs, and the refusal.
     escapes: list[tuple[set[TraceNode], QatError]]
     retains_activations: bool  # whether the model keeps a feature map from inside its call
+    output_shapes: dict[str, Shape] = field(default_factory=dict)  # after any reshape
 
 
 def constant_kind(constant: Tensor) -> str:

@@ -10,6 +10,7 @@ from qat.core.op import INDEX_TYPES, Call, UnsupportedOp
 from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
 from qat.errors import QatError
 from qat.graph.masking import makes_mask, masking_of
+from qat.graph.origins import ConstantOrigins
 from qat.graph.trace import (
     COMPUTED,
     Address,
@@ -62,7 +63,8 @@ def trace(root: PatchedForward, arguments: Arguments, training_inputs: tuple[str
                     f"forward returns a {type(leaf).__name__}. Return tensors, or tuples, lists, "
                     "dicts or dataclasses of them."
                 )
-    return Trace(tracer.nodes, outputs, tracer.visits, tracer.escapes, retains_activations)
+    shapes = {name: tuple(x.shape) for name, x in leaves(result) if isinstance(x, Tensor)}
+    return Trace(tracer.nodes, outputs, tracer.visits, tracer.escapes, retains_activations, shapes)
 
 
 class _Tracer(Interceptor):
@@ -77,6 +79,7 @@ class _Tracer(Interceptor):
         # By memory address. Holding the tensor keeps the address from being used again.
         self._writes: dict[int, tuple[TraceNode, Tensor]] = {}
         self._addresses: dict[Tensor, list[Address]] = {}
+        self._origins = ConstantOrigins(self._addresses)
         self._paused = False
         for path, module in root.module.named_modules():
             own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
@@ -153,7 +156,7 @@ class _Tracer(Interceptor):
         )
         known = {tensor: node for tensor in read if (node := self.node_of(tensor))}
         if not known and func not in RANDOM:
-            return func(*args, **kwargs)
+            return self._origins.follow(func, args, kwargs, func(*args, **kwargs))
         if name in _ESCAPES:
             self._check_escape(name, known)
 
@@ -192,8 +195,8 @@ class _Tracer(Interceptor):
     def _with_call(self, node: TraceNode, call: Call, known: dict[Tensor, TraceNode]) -> TraceNode:
         op, data = call.op, list(call.operands)
         if node.masking and node.masking.position is not None:  # to the plan, a mask is a constant
-            mask = data.pop(node.masking.position)
-            known = {x: source for x, source in known.items() if x is not mask}
+            known = {x: source for x, source in known.items() if source is not node.masking.source}
+            data = []
         node = replace(node, from_integers=node.from_integers and not op.has_weights)
         if any(parameter in known for parameter in call.parameters):
             text = f"{node.name} with weights that depend on the input is not covered yet"
@@ -208,6 +211,8 @@ class _Tracer(Interceptor):
                 settings=op.static_settings(call.settings),
                 operands=tuple(known.get(x) or constant_kind(x) for x in call.operands),
                 parameters=tuple(None if p is None else self._address(p) for p in call.parameters),
+                constants=self._origins.of(call),
+                weight_shape=next((tuple(p.shape) for p in call.parameters if p is not None), None),
                 problem=None,
             )
         return replace(node, problem=Problem(text))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qat.core.registry import DECOMPOSITIONS, torch_keywords
+from qat.intercept.own_eval import after_own_eval
 from qat.intercept.pytrees import leaves, map_tensors
 from qat.pickling import pickled_as
 
@@ -178,9 +179,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode for a while. Each module then gets back the mode that it had."""
     modes = {module: module.training for module in model.modules()}
     try:
-        for module in modes:
-            module.training = False
-        yield
+        with after_own_eval(model):
+            for module in modes:
+                module.training = False
+            yield
     finally:
         for module, training in modes.items():
             module.training = training

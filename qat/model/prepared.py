@@ -18,7 +18,7 @@ from qat.model.averaging import Follower
 from qat.model.loaded_ranges import LoadedRanges
 from qat.model.loss_calls import LossForward, find_loss_call
 from qat.model.sharing import is_called_by_another_model
-from qat.model.state import PLAIN_TYPES, ModelState, patched_forward
+from qat.model.state import LIVE_STATES, PLAIN_TYPES, ModelState, patched_forward
 from qat.pickling import pickled_as
 from qat.quantizers.learned_scales import LearnedScales
 from qat.torch_compat.dynamo import run_eagerly_after_graph_break
@@ -113,6 +113,7 @@ class Prepared(ModelState):
     def __deepcopy__(self, memo: dict[int, Any]) -> Prepared:
         self.catch_up()
         twin = memo[id(self)] = object.__new__(Prepared)
+        LIVE_STATES[id(twin)] = twin
         with torch.inference_mode(False), torch.no_grad():
             observed = replace(self.observed, observer=copy.deepcopy(self.observer, memo))
             memo[id(self.observed)] = observed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,9 +39,13 @@ PLAIN_TYPES = (type(None), bool, int, str)
 _MOST_REMEMBERED_SHAPES = 4096
 _COMPUTES_WEIGHTS = BasePruningMethod, SpectralNorm, WeightNorm
 
+# By `id`, which is all that compiled code can hand to an op.
+LIVE_STATES: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
+
 
 class ModelState:
     def __init__(self, model: nn.Module, config: Config, by_hand: bool = False) -> None:
+        LIVE_STATES[id(self)] = self
         self.model = model
         self.config = config
         # A `qat.nn` module prepares itself. It cannot know what reads its output.
@@ -90,7 +95,9 @@ class ModelState:
         return self.observer.table.device if first is None else first.device
 
     def catch_up(self) -> None:
-        """Bring the ranges of an averaged copy up to date. Call it before reading them."""
+        """Bring the ranges up to date, after averaging or a step in eval mode, to be read."""
+        if self.observed.eval_training.catch_up(self.model, self.observer):
+            self.follower = None
         if self.follower is not None:
             self.follower.catch_up(self.model, self.observed)
 
