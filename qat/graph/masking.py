@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from qat.core.op import Call
-from qat.graph.trace import Masking, TraceNode
+from qat.graph.trace import Masking, Trace, TraceNode
 
 NodeOf = Callable[[Tensor], TraceNode | None]
 
@@ -22,3 +22,8 @@ def masking_of(call: Call, known: dict[Tensor, TraceNode], node_of: NodeOf) -> M
     if not op.is_mask:
         return None
     return Masking(op, op.static_settings(settings), position, node_of(settings.mask))
+
+
+def settle_masks(trace: Trace) -> Trace:
+    """The trace with each call that applies a mask marked as one."""
+    return trace

@@ -40,3 +40,11 @@ def _unfollowable(mask: TraceNode | None, live: set[TraceNode]) -> str | None:
     if len(inputs) > 1 or any(node in live and not node.is_integer for node in inputs):
         return "a mask must come from one argument, which holds no float data"
     return None
+
+
+def keep_masks_unrounded(plan: Plan, _: Context) -> Plan:
+    return plan
+
+
+def match_any_mask(plan: Plan, _: Context) -> Plan:
+    return plan
