@@ -22,13 +22,14 @@ class Names(NamedTuple):
 
 
 def name_nodes(
-    nodes: Sequence[TraceNode], modules: Mapping[str, nn.Module], uses_suffixes: bool = True
+    nodes: Sequence[TraceNode], modules: Mapping[str, nn.Module], version: int = 2
 ) -> dict[TraceNode, Names]:
     """A range is named `<op> after <the latest layer with weights, or input, before it>`.
 
     An op with a `range_suffix` is named after its operand instead, as `<operand's name> | <op>`.
     Nodes that this does not tell apart are numbered, unless they are turns of one loop: the same
-    call stack and settings, and the same code upstream. So a loop has as many ranges at any length.
+    call stack, settings and weights, and the same code upstream. So a loop over time has as many
+    ranges at any length. Version 1 had no suffixes, and took no notice of the weights.
     """
     names: dict[TraceNode, Names] = {}
     code_bits: dict[Any, int] = {}
@@ -39,7 +40,8 @@ def name_nodes(
     for position, node in enumerate(nodes):
         name, op = _layer_name(node, modules), node.op
         settings = None if isinstance(op, Movement) else node.settings  # not the t of x[t]
-        own = code_bits.setdefault((name, node.path, node.stack, settings), 1 << len(code_bits))
+        code = name, node.path, node.stack, settings, node.constants if version > 1 else ()
+        own = code_bits.setdefault(code, 1 << len(code_bits))
         # A layer has the same names whether or not it is given its states.
         sources = node.sources[:1] if op and op.is_stateful else node.sources
         before = 0
@@ -49,7 +51,7 @@ def name_nodes(
 
         previous = max((latest[source] for source in sources), default=(position, name))
         latest[node] = (position, name) if op and op.has_weights else previous
-        if op and uses_suffixes and (suffix := op.range_suffix(node.settings)) is not None:
+        if op and version > 1 and (suffix := op.range_suffix(node.settings)) is not None:
             stem = f"{names[sources[0]].range} | {name}{suffix}"
         else:
             stem = f"input {name}" if node.is_input else f"{name} after {previous[1]}"

@@ -33,7 +33,7 @@ def old_names(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[str, list[st
 
     The first is the one that it had if version 1 fused what this release fuses.
     """
-    heads = name_nodes(plan.traced, modules, uses_suffixes=False)
+    heads = name_nodes(plan.traced, modules, version=1)
     names: dict[str, list[str]] = {}
     owners: dict[str, list[str]] = {}
     for node in [node for node in plan.nodes if node.traced]:
