@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from torch import nn
 
 from qat.config import Config, assign_rules
+from qat.graph.passes.feedback import find_feedback, tie_feedback
 from qat.graph.passes.fuse import fuse
 from qat.graph.passes.masks import check_masks
 from qat.graph.passes.precision import assign_precision, keep_moves_in_float
@@ -25,10 +26,12 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     refuse_problems,
     keep_moves_in_float,
     type_given_states,
+    find_feedback,
     assign_qparams,
     observe_after_packing,
     mark_states,
     share_qparams,
+    tie_feedback,
     key_programs,
     index_sites,
 )

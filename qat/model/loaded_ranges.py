@@ -31,6 +31,8 @@ class LoadedRanges:
                 ranges.pop(old, None)
             for new, old in version_1.renamed_scales(plan, names, stored.learned).items():
                 learned[new] = stored.learned[old]
+            # A state and its next value may have had a scale each, where they now share one.
+            for old in (old for candidates in names.values() for old in candidates):
                 learned.pop(old, None)
         if plans:
             self._check([name for name, row in ranges.items() if row[2] > 0], plans)

@@ -32,7 +32,7 @@ class _Pair(NamedTuple):
 
 def find_feedback(plan: Plan, context: Context) -> Plan:
     """Pair results with arguments, and give each certain state the type of its result."""
-    pairs, nodes = list(_pairs(plan, {})), list(plan.nodes)
+    pairs, nodes = list(_pairs(plan, context.trace.output_shapes)), list(plan.nodes)
     certain = [pair for pair in pairs if pair.is_certain and not nodes[pair.argument].state]
     typed = assign_qparams(plan, context).nodes if certain else ()
     for pair in certain:
@@ -40,7 +40,7 @@ def find_feedback(plan: Plan, context: Context) -> Plan:
         if result.has_kind or result.is_quantized:
             nodes[argument.index] = replace(
                 with_kind(nodes[argument.index], result.kind),
-                observes=None if result.fixed else argument.range_names[-1],
+                observes=argument.range_names[-1],
                 shares_with=() if result.fixed else (result.index,),
             )
     feedback = {pair.output: nodes[pair.argument].name for pair in pairs}
@@ -83,11 +83,11 @@ def _pairs(plan: Plan, shapes: Mapping[str, Shape]) -> Iterator[_Pair]:
     free = dict(list(plan.outputs.items())[::step])
     states = [node for node in arguments[::step] if node is not data and not node.is_integer]
     for argument in sorted(states, key=lambda node: node not in named):
-        readers = {index for index in plan.ends if argument.index in upstream[index]}
+        readers = {index for index in plan.ends if upstream[index] > {argument.index}}
         found = []
         for output, index in free.items():
             shape = shapes.get(output, nodes[index].shape)
-            # A state carries something from the data to a result other than itself.
+            # A state is made from the data, and meets the data in a result other than itself.
             is_used = bool(readers - {index}) and bool(upstream[index] - {argument.index})
             is_named = argument in named or _is_named_as_state(output)
             if (is_used or is_named) and _fits(argument, nodes[index], shape, plan):
