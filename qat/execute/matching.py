@@ -22,6 +22,7 @@ from qat.intercept.tags import RANDOM, TensorTags, values_read
 
 # How far a match's operands are from those in the plan.
 _EXACT, _DETOUR, _OTHER_SETTINGS, _SOME_OPERANDS, _NO_OPERANDS = range(5)
+_OTHER_WEIGHTS = 5  # added to any of those
 
 
 class Tag(NamedTuple):
@@ -104,6 +105,10 @@ class Matcher:
             match = self._exact(key, _furthest(tags))
         else:
             match = None if self.strict else self._nearest(key, found, bool(call.parameters))
+        if match is not None and not self.strict and _has_other_weights(call, match.site):
+            divergences = match.tag.divergences + 1
+            tag = match.tag._replace(route=(*key[:2], divergences), divergences=divergences)
+            match = match._replace(tag=tag, distance=match.distance + _OTHER_WEIGHTS)
         if match is not None:
             self.matches.setdefault(match.site.index, []).append(match)
         if key not in self.plan.by_key:
@@ -114,6 +119,18 @@ class Matcher:
         """The sites that the call has not met, and the places of its ops that the plan lacks."""
         missed = [site for site in self.plan.modules[""].sites if site not in self.matches]
         return {*missed, *self._unplanned}
+
+    def unplanned_paths(self) -> list[str]:
+        """The modules that ran an op which the plan lacks."""
+        return sorted({path for path, _ in self._unplanned})
+
+    def with_adapters(self) -> list[str]:
+        """The modules that used the planned weights, and others beside them."""
+        return [
+            matches[0].site.key[0]
+            for matches in self.matches.values()
+            if len(matches) > 1 and len({m.distance >= _OTHER_WEIGHTS for m in matches}) > 1
+        ]
 
     def _exact(self, key: SiteKey, path_taken: Tag) -> Match | None:
         sites = self.plan.by_key[key]
@@ -175,6 +192,12 @@ class Matcher:
             if tag is not None and not tag.is_loss and tag.site is None:
                 return False
         return all(site in self.matches for site in sites)
+
+
+def _has_other_weights(call: Call, site: CallSite) -> bool:
+    """Whether they differ in shape from the site's, as those of an adapter do."""
+    weight = call.parameters[0] if call.parameters and site.first else None
+    return weight is not None and tuple(weight.shape) != site.node.traced[0].weight_shape
 
 
 def _furthest(tags: list[Tag]) -> Tag:

@@ -11,7 +11,7 @@ from qat.core.op import Call
 from qat.execute.lazy import LazyTensors
 from qat.execute.observations import Observations
 from qat.graph.plan import CallSite, Plan, PlanNode
-from qat.intercept.forward import Owner
+from qat.intercept.forward import Arguments, Owner
 from qat.quantizers.observer import Observer
 from qat.tflite.target import Target
 
@@ -33,6 +33,17 @@ class Model(Owner, Protocol):
 
 
 @dataclass(eq=False)
+class EvalOnly:
+    """What training leaves unseen of a plan; see `model/eval_only.py`."""
+
+    calls: int = 0  # in training
+    due: int = 1  # the number of calls after which `ranges` is made again
+    last_seen: dict[str, int] = field(default_factory=dict)  # the latest call to see each range
+    modules: set[str] = field(default_factory=set)  # those that compute otherwise in training
+    ranges: dict[str, Tensor] = field(default_factory=dict)  # as evaluation mode has reached them
+
+
+@dataclass(eq=False)
 class PlanHistory:
     """A plan, with what the calls that followed it have shown."""
 
@@ -42,6 +53,8 @@ class PlanHistory:
     training_only: set[tuple[Any, ...]] = field(default_factory=set)  # rejected matches
     divergences: set[Any] = field(default_factory=set)  # those that training alone makes
     materialized: set[int] = field(default_factory=set)  # nodes whose inner values were read
+    eval_only: EvalOnly = field(default_factory=EvalOnly)
+    called_with: Arguments | None = None  # the latest arguments, with meta tensors
 
 
 class Mode:

@@ -28,7 +28,6 @@ class PlanNode:
     traced: tuple[TraceNode, ...] = field(default=(), compare=False, repr=False)
     # Of its output in the traced call. Plans that differ only in shapes are equal.
     shape: Shape = field(default=(), compare=False)
-    weight_shape: Shape | None = field(default=None, compare=False)  # of its first op
     range_names: tuple[str, ...] = ()  # of each traced call's result
     problem: Problem | None = field(default=None, compare=False)
 

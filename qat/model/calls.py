@@ -1,11 +1,13 @@
 """What a call of a prepared model does: which mode runs, and what follows from it."""
 
+import functools
 import warnings
 from typing import Any
 
 import torch
 
 from qat.errors import QatError, QatWarning
+from qat.execute.autocast import is_autocast_on
 from qat.execute.interpreter import Interpreter
 from qat.execute.mode import Mode, PlanHistory
 from qat.execute.modes.fake_quant import FakeQuantMode
@@ -14,6 +16,7 @@ from qat.execute.modes.observe import ObserveMode
 from qat.fastpaths import fast_paths_for
 from qat.intercept.forward import Arguments, PatchedForward, describe
 from qat.intercept.pytrees import tensors_in
+from qat.model import eval_only
 from qat.model.distributed import share_after_this_call
 from qat.model.snapshot import snapshot
 from qat.model.state import ModelState
@@ -33,6 +36,8 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
         state.catch_up()
     if state.observer.learned is not None and not compiling:
         state.observer.learned.check_optimizer(state.model)
+    if not compiling and (is_training or state.calibration is not None):
+        state.observed.eval_training.forget()
     if is_training:
         state.follower = None
         share_after_this_call()
@@ -41,12 +46,14 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
         return state.run_in_float(forward, arguments)
     if not (forward.path or compiling) and (is_training or state.calibration is not None):
         state.keep_rows(arguments, is_training)
+    if not (forward.path or compiling):
+        history.called_with = state.last_arguments
     inputs = [x for x in tensors_in(arguments) if x.is_floating_point()]
     state.observer.move_to(inputs[0].device if inputs else state.device())
     if is_training:
         return _train(state, history, forward, arguments)
     device_type = state.observer.table.device.type
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+    if not is_autocast_on(device_type):
         return _evaluate(state, history, forward, arguments)
     dtype = next(state.model.parameters(), state.observer.table).dtype
     with torch.autocast(device_type, enabled=False):
@@ -100,6 +107,8 @@ def _train(
     state: ModelState, history: PlanHistory, forward: PatchedForward, arguments: Arguments
 ) -> Any:
     undo = None
+    if not forward.path:
+        eval_only.before_call(state, history, arguments)
     if not torch.compiler.is_compiling():
         state.programs.clear()
         undo = None if history.is_trained else snapshot(state.model, state.observer.table.device)
@@ -117,7 +126,9 @@ def _train(
             run = _interpreter(state, _training_mode(state, history), history, forward, arguments)
             result = run.run(arguments)
             rejected = run.matcher.rejected()
-    state.observer.update(run.mode.observations.by_range(rejected))
+    seen = run.mode.observations.by_range(rejected)
+    cover = None if forward.path else eval_only.after_call(state, run, arguments, seen)
+    state.observer.update(seen, cover)
     unreached = run.mode.new if isinstance(run.mode, FakeQuantMode) else set()
     if not forward.path and not (history.is_trained and history.unreached == unreached):
         history.is_trained, history.unreached = True, unreached
@@ -157,6 +168,7 @@ def _evaluate(
     retry: bool = True,
 ) -> Any:
     compiling, plan, observer = torch.compiler.is_compiling(), history.plan, state.observer
+    may_train = torch.is_grad_enabled() and not compiling and state.calibration is None
     mode: Mode
     if state.calibration is not None:
         mode = ObserveMode(state, plan)
@@ -165,11 +177,17 @@ def _evaluate(
             "eval() runs in float, because the model has seen no data on this path. "
             "Train it, or call qat.calibrate."
         )
-        return state.run_in_float(forward, arguments)
+        if not may_train:
+            return state.run_in_float(forward, arguments)
+        mode = ObserveMode(state, plan)
     elif any_behaves_as_in_training(forward.module.modules()):
         mode = FakeQuantMode(state, plan)
     else:
         mode = IntegerMode(state, plan)
+    training = state.observed.eval_training
+    if may_train:
+        mode.observations.summaries = None
+        mode.observations.reads_values = observer.reads_values and training.has_stepped
 
     run = _interpreter(state, mode, history, forward, arguments)
     result = run.run(arguments)
@@ -177,6 +195,9 @@ def _evaluate(
         if state.calibration is not None:
             seen = mode.observations
             state.calibration.add(plan.observed_ranges, seen.by_range(), seen.summaries or ())
+        elif may_train:
+            keep_rows = functools.partial(_keep_rows, state, forward, arguments)
+            training.watch(state.model, mode.observations, result, keep_rows)
         return result
     if forward.path:
         _warn(f"a direct call of {describe(forward.path)} took a new path, and ran partly in float")
@@ -189,6 +210,11 @@ def _evaluate(
     return _evaluate(
         state, state.plan_for(arguments, refresh=True), forward, arguments, retry=False
     )
+
+
+def _keep_rows(state: ModelState, forward: PatchedForward, arguments: Arguments) -> None:
+    if not forward.path:
+        state.keep_rows(arguments, is_training=True)
 
 
 def _warn(message: str) -> None:

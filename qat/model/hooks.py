@@ -39,6 +39,8 @@ def load_state(
     """It runs before any weight is copied, so an error or a warning here has changed nothing."""
     if not (prepared := own_state(module)):
         return
+    prepared.catch_up()
+    prepared.observed.eval_training.forget()
     start, prepared.undo_refused_load = prefix + checkpoint.PREFIX, None
     keys = [key for key in state_dict if key.startswith(start)]
     names = [prefix + name for name, _ in module.named_parameters() if name != PARAMETER]

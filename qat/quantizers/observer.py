@@ -71,14 +71,20 @@ class Observer:
         """The [1, 2] range for one batch in training, or for all batches in calibration."""
         raise NotImplementedError
 
-    def update(self, batch_ranges: Mapping[str, Tensor]) -> None:
-        """Take in one batch. A frozen range takes only its first, and none takes NaN."""
+    def as_rows(self, ranges: Mapping[str, Tensor]) -> Tensor:
+        """A row of (min, max) for each of the table's, with NaN for those that are absent."""
         absent = self.table.new_full((1, 2), torch.nan)
-        rows = [
-            batch_ranges[name].to(absent.device) if name in batch_ranges else absent
-            for name in self.rows
-        ]
-        batch, old, count = torch.cat([absent[:0], *rows]), self.table[:, :2], self.table[:, 2:]
+        rows = [ranges[name].to(absent.device) if name in ranges else absent for name in self.rows]
+        return torch.cat([absent[:0], *rows])
+
+    def update(self, batch_ranges: Mapping[str, Tensor], cover: Tensor | None = None) -> None:
+        """Take in one batch, widened to the rows of `cover`.
+
+        A frozen range takes only its first batch, and none takes NaN.
+        """
+        batch, old, count = self.as_rows(batch_ranges), self.table[:, :2], self.table[:, 2:]
+        if cover is not None:
+            batch = torch.stack([batch[:, 0].fmin(cover[:, 0]), batch[:, 1].fmax(cover[:, 1])], 1)
         usable = batch.isfinite().all(dim=1, keepdim=True)
         if self.is_frozen:
             usable = usable & (count == 0)

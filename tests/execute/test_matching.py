@@ -63,7 +63,7 @@ def test_a_block_that_training_sometimes_skips():
     model, x = two_layers(skipping), torch.randn(64, 6)
     for model.skip in True, False, True:
         assert len(model(x).unique()) <= 256
-    assert ranges(model)["a after input_0"][2] == 1
+    assert ranges(model)["a after input_0"][2] == 2  # the first is from evaluation mode
     assert_exact(model, x)
 
 
@@ -80,7 +80,7 @@ def test_layers_that_a_loop_drops_in_training(skipped):
     for model.skipped in skipped, (), skipped:
         assert len(model(x).unique()) <= 256
     counts = [int(row[2]) for name, row in ranges(model).items() if name.startswith("add")]
-    assert counts == [1 if index in skipped else 3 for index in range(3)]
+    assert counts == [2 if index in skipped else 3 for index in range(3)]
 
 
 def test_training_follows_an_attribute_that_changes_the_path():

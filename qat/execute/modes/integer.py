@@ -25,7 +25,7 @@ class IntegerMode(Mode):
     def __init__(self, model: Model, plan: Plan) -> None:
         super().__init__(model, plan)
         self.fake_quant = FakeQuantMode(model, plan)
-        self.fake_quant.observations.match = None
+        self.observations = self.fake_quant.observations  # in case the call is a training step
         # Lowering may widen an output's scale, and later nodes must read it at that scale.
         self.qparams = self.fake_quant.qparams
         self._rounds_to_even = model.target.rounds_int8_input_to_even
@@ -73,6 +73,4 @@ class IntegerMode(Mode):
 
 def _in_place_of(approximate: Tensor, exact: Tensor) -> Tensor:
     exact = exact.view(approximate.shape).masked_fill(approximate.isnan(), torch.nan)
-    if not torch.is_autocast_enabled(approximate.device.type):
-        exact = exact.to(approximate.dtype)
-    return straight_through(exact, approximate)
+    return straight_through(exact.to(approximate.dtype), approximate)
