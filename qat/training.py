@@ -1,5 +1,6 @@
 """`prepare`, `calibrate` and `freeze`."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -7,8 +8,9 @@ import torch
 from torch import nn
 
 from qat.batches import as_arguments, each_batch
+from qat.checks.signal import check_signal
 from qat.config import Config
-from qat.errors import QatError
+from qat.errors import QatError, QatWarning
 from qat.intercept.forward import evaluating
 from qat.model.install import install, prepared_state, unwrapped
 from qat.quantizers.calibration import Calibration
@@ -34,13 +36,15 @@ def prepare(model: Model, example_inputs: Any = None, config: Config | None = No
     return model
 
 
-def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
+def calibrate(model: nn.Module, batches: Iterable[Any], *, check: bool = True) -> None:
     """Set each range from what the float model reaches on all of `batches`.
 
     Weights, batch-norm statistics and the model's mode do not change. A batch is a tensor, a tuple
-    or a dict; labels that `forward` does not take are left out.
+    or a dict; labels that `forward` does not take are left out. A layer that loses the signal on
+    the last batches gets a `QatWarning`, unless `check` is False.
     """
     prepared = prepared_state(model)
+    before = prepared.observed.recent.total
     calibration = prepared.calibration = Calibration(prepared.observer)
     try:
         with torch.no_grad(), evaluating(prepared.model):
@@ -49,6 +53,10 @@ def calibrate(model: nn.Module, batches: Iterable[Any]) -> None:
     finally:
         prepared.calibration = None
     calibration.apply()
+    if check:
+        recent = prepared.observed.recent
+        for message in check_signal(prepared, recent.calls[: recent.total - before], None).warnings:
+            warnings.warn(message, QatWarning, stacklevel=2)
 
 
 def freeze(model: nn.Module, ranges: bool = True, batch_norm: bool = True) -> None:

@@ -70,8 +70,9 @@ def randomize_norms(model):
 
 
 def calibrated(model, *inputs, config=None):
+    """Unchecked, as `exported` is, since the tests make their own comparisons."""
     qat.prepare(model, inputs, config)
-    qat.calibrate(model, [inputs])
+    qat.calibrate(model, [inputs], check=False)
     return model.eval()
 
 
@@ -94,10 +95,10 @@ def ranges(model):
     return stored_entries(model.state_dict(), "ranges")
 
 
-def exported(model, *args, **options):
+def exported(model, *args, check=False, **options):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tflite")
-        qat.export(model, path, *args, **options)
+        qat.export(model, path, *args, check=check, **options)
         return path.read_bytes()
 
 
@@ -154,8 +155,15 @@ def output_scales(model, *inputs, **named):
     """The step of each output in the model's file, or None if it is not quantized."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", qat.QatWarning)
-        report = qat.export(copy.deepcopy(model), Path(folder, "model.tflite"), named or inputs)
+        path = Path(folder, "model.tflite")
+        report = qat.export(copy.deepcopy(model), path, named or inputs, check=False)
     return [output.scale for output in report.outputs]
+
+
+def snr_db(actual, expected):
+    return float(
+        10 * (expected.square().sum() / (actual - expected).square().sum()).log10().detach()
+    )
 
 
 def steps_apart(actual, expected, scale):

@@ -1,10 +1,33 @@
 """Finding the layer at which a file stops computing what the model does."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor
 
+from qat.deploy.feeding import Feeder
 from qat.tflite import graph
+from qat.tflite.isolated import isolated
+from qat.tflite.runtime import Runtime
+from qat.tflite.target import Target
+
+
+def first_difference(
+    target: Target,
+    content: bytes,
+    ours: graph.Graph,
+    file: graph.Graph,
+    feeder: Feeder,
+    pieces: list[list[Tensor]],
+) -> str | None:
+    """Runs the file again with all its tensors kept, to name the layer."""
+
+    def traces(runtime: Runtime) -> Iterator[dict[str, Tensor]]:
+        for piece in pieces:
+            feeder.call(runtime, piece)
+            yield runtime.tensors()
+
+    with isolated(target, content, keep_all=True) as child:
+        return first_differing_layer(ours, file, traces(Runtime(child.ask)))
 
 
 def first_differing_layer(

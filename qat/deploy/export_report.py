@@ -1,6 +1,5 @@
 """What `export` tells its caller."""
 
-import math
 import warnings
 from collections import Counter
 from dataclasses import dataclass
@@ -8,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qat.checks.distance import describe_distance
+from qat.deploy.feedback import doubtful_pairs, mismatched_states
 from qat.errors import QatWarning
 from qat.execute.modes.export import Lowered
-from qat.graph.plan import PlanNode
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
 from qat.targets import TARGETS
@@ -20,7 +20,6 @@ from qat.tflite.c_array import is_source, prefix
 from qat.tflite.ops.activations import SOFTMAX_SUM_LIMIT, Softmax
 from qat.tflite.target import Target
 
-_FEWEST_LEVELS = 16
 _SOURCE_OPENER = (
     "{0}_resolver resolver;",
     "{0}_add_ops(resolver);",
@@ -54,6 +53,10 @@ class ExportReport:
 
     `arena_bytes` is TensorFlow Lite Micro's tensor arena, if that is the target and is installed.
     It is measured with this host's 64-bit pointers, so a 32-bit device needs somewhat less.
+
+    `mismatches` and `snr_db` come from the check on a few real rows: the elements in which the file
+    differs from `eval()`, and the worst output's signal-to-noise ratio against the float model.
+    Each is None if it was not measured, and a note then says why.
     """
 
     path: str
@@ -65,6 +68,8 @@ class ExportReport:
     notes: tuple[str, ...]
     states: dict[str, str]
     arena_bytes: int | None
+    mismatches: int | None = None
+    snr_db: float | None = None
 
     def __str__(self) -> str:
         example = TARGETS[self.target].interpreter.example
@@ -72,6 +77,8 @@ class ExportReport:
         if is_source(self.path):
             opener = [line.format(prefix(self.path)) for line in _SOURCE_OPENER]
         arena = f"  arena  {self.arena_bytes or 0:,} bytes with 64-bit pointers; less with 32-bit"
+        found = [] if self.mismatches is None else [f"{self.mismatches:,} mismatches with eval()"]
+        found += [] if self.snr_db is None else [describe_distance(self.snr_db)]
         return "\n".join(
             [
                 f"{self.path}: {self.bytes:,} bytes",
@@ -83,6 +90,7 @@ class ExportReport:
                 ),
                 "  ops    " + ", ".join(f"{count} {name}" for name, count in self.ops.items()),
                 *([arena] if self.arena_bytes else []),
+                *([f"  check  {', '.join(found)}"] if found else []),
                 *(f"  note   {note}" for note in self.notes),
                 f"Made for target {self.target!r}. Open it with:",
                 *(f"  {line}" for line in opener),
@@ -158,7 +166,8 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
         and lowered.graph.inputs[name].dtype == "bool"
         and value.dtype != torch.bool
     ]
-    for note in *_crowded(prepared, lowered), *_mismatched_states(lowered):
+    notes += doubtful_pairs(lowered)
+    for note in mismatched_states(lowered):
         notes.append(note)
         warnings.warn(note, QatWarning, stacklevel=4)
     for emitted in lowered.graph.nodes:
@@ -168,65 +177,4 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
                 "entries of a softmax are about equal. Consider exporting the logits."
             )
             warnings.warn(notes[-1], QatWarning, stacklevel=4)
-    return notes
-
-
-def _crowded(prepared: Prepared, lowered: Lowered) -> list[str]:
-    """Inputs of a concatenation that its one scale leaves few levels."""
-    nodes, rows, notes = lowered.plan.nodes, prepared.observer.as_dict(), []
-
-    def span(node: PlanNode) -> float:
-        if node.fixed:
-            return node.fixed.scale * (2**node.fixed.bits - 1)
-        if node.observes:
-            return float(rows[node.observes][1].clamp(min=0) - rows[node.observes][0].clamp(max=0))
-        return max((span(nodes[index]) for index in node.inputs if index is not None), default=0)
-
-    for node in nodes:
-        if not (node.op and node.op.only_copies and len(node.inputs) > 1):
-            continue
-        q = lowered.values[node.index].quantization
-        for source in (nodes[index] for index in node.inputs if index is not None):
-            if q and 0 < (levels := span(source) / q.scale) < _FEWEST_LEVELS:
-                notes.append(
-                    f"{node.name} has one scale for all its inputs, which leaves {source.name} "
-                    f"only {math.ceil(levels)} levels. Return them as separate outputs, or bring "
-                    "them to similar ranges before joining them."
-                )
-    return list(dict.fromkeys(notes))
-
-
-def _mismatched_states(lowered: Lowered) -> list[str]:
-    """Arguments that are only states, and come back in their shape but not as the same integers."""
-    nodes = lowered.plan.nodes
-    layers = [node for node in nodes if node.is_stateful]
-
-    def arguments_behind(indices: set[int | None]) -> set[str]:
-        names, pending = set(), [index for index in indices if index is not None]
-        while pending:
-            node = nodes[pending.pop()]
-            names.update([node.name] if node.spec is None else [])
-            new = {*node.inputs} - indices if not node.is_stateful else set()
-            indices |= new
-            pending += [index for index in new if index is not None]
-        return names
-
-    states = arguments_behind({i for node in layers for i in node.inputs[1:]})
-    states -= arguments_behind({node.inputs[0] for node in layers})
-    notes = []
-    for name in sorted(states & lowered.graph.inputs.keys()):
-        tensor, outputs = lowered.graph.inputs[name], lowered.graph.outputs.values()
-        alike = [other.quantization for other in outputs if other.shape == tensor.shape]
-        if (
-            alike
-            and tensor.quantization
-            and (
-                tensor.quantization not in alike
-                or not any(s.name == name and s.state for s in nodes)
-            )
-        ):
-            notes.append(
-                f"the state {name!r} does not come back at the scale that it goes in, so its "
-                "integers cannot be fed back. Pass each state unchanged, in a tensor of its own."
-            )
     return notes

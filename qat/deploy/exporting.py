@@ -1,6 +1,8 @@
 """`export`: a prepared model to a `.tflite` file."""
 
 import os
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +11,9 @@ from torch import Tensor, nn
 from qat.batches import fit_arguments, float_type, last_seen, resized
 from qat.deploy.export_report import ExportReport, make_report
 from qat.deploy.feeding import Stream
+from qat.deploy.self_check import NOT_CHECKED, check_file
 from qat.deploy.streaming import Timeline, find_timeline
-from qat.errors import ForwardError, QatError
+from qat.errors import ForwardError, QatError, QatWarning
 from qat.execute.interpreter import Interpreter
 from qat.execute.modes.export import ExportMode, Lowered, file_order
 from qat.files import write_atomically
@@ -34,6 +37,7 @@ def export(
     channels_last: bool = False,
     streaming: bool = False,
     dynamic_batch: bool = False,
+    check: bool = True,
 ) -> ExportReport:
     """Write the file that computes what `model.eval()` does, and return a report.
 
@@ -43,6 +47,10 @@ def export(
     takes one frame, and the recurrent layers' states are its last inputs and outputs.
     `dynamic_batch` lets LiteRT resize the batch. A path that ends in `.h` or `.cc` gets the file
     as a C array, with its op resolver for TensorFlow Lite Micro.
+
+    The float model, `eval()` and the target's runtime are compared on a few rows of the latest
+    training or calibration calls, unless `check` is False. A file that differs from `eval()` is
+    refused, and a layer that loses the signal gets a `QatWarning`.
     """
     prepared = prepared_state(model)
     if io not in ("int", "float"):
@@ -86,11 +94,15 @@ def export(
         )
     _check_hooks(prepared, example)
     report = make_report(os.fspath(path), content, prepared, lowered, example)
+    checked = check_file(prepared, content, lowered, example) if check else NOT_CHECKED
+    for message in checked.warnings:
+        warnings.warn(message, QatWarning, stacklevel=2)
     if is_source(path):
         ends = [*(f"input {t}" for t in report.inputs), *(f"output {t}" for t in report.outputs)]
         content = to_source(path, content, report.ops, report.arena_bytes, [*ends, *report.notes])
     write_atomically(path, content)
-    return report
+    notes = *report.notes, *checked.warnings, *checked.notes
+    return replace(report, notes=notes, mismatches=checked.mismatches, snr_db=checked.snr_db)
 
 
 def build_file(

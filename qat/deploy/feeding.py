@@ -31,6 +31,18 @@ class Feeder:
         self.inputs, self.states = inputs[: len(inputs) - count], inputs[len(inputs) - count :]
         self.outputs = outputs[: len(outputs) - count]
 
+    def with_folded_axes(self, inputs: list[Tensor], batch_axes: Axes) -> Axes:
+        """Also the axes that hold a multiple of the batch, such as [batch * bands, ...]."""
+        ends = list(zip(self.inputs, inputs, batch_axes, strict=True))
+        known = ((x.shape[a], t.shape[a]) for t, x, a in ends if a is not None and a < len(t.shape))
+        total, batch = next(known, (1, 1))
+
+        def folded(tensor: graph.Tensor, x: Tensor) -> int | None:
+            sizes = enumerate(zip(x.shape, tensor.shape, strict=False))
+            return next((a for a, (n, own) in sizes if n != own and n * batch == own * total), None)
+
+        return [folded(tensor, x) if axis is None else axis for tensor, x, axis in ends]
+
     def split(self, inputs: list[Tensor], batch_axes: Axes) -> list[list[Tensor]]:
         """The inputs in pieces of the file's batch size, the last filled up with zeros."""
         columns, times = [], self.stream.inputs if self.stream else [None] * len(inputs)

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import each_batch, resized
-from qat.deploy.divergence import first_differing_layer
+from qat.checks.distance import OutputNoise, describe_distance, float_results
+from qat.deploy.comparing import Difference, evaluated, file_inputs, file_outputs, output_scales
+from qat.deploy.divergence import first_difference
 from qat.deploy.exporting import lower, require_data
+from qat.deploy.feedback import fed_back_pairs
 from qat.deploy.feeding import Feeder
 from qat.errors import QatError, QatWarning
 from qat.execute.modes.export import Lowered, file_order
 from qat.intercept.forward import Arguments
-from qat.intercept.pytrees import plain_tensors
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
 from qat.targets import TARGETS
@@ -52,7 +54,8 @@ class VerifyReport:
     """Output elements compared, how many differ, and by how many steps at most.
 
     `mismatches` and `max_lsb` compare `eval()` with the target. `others` compares each other
-    installed runtime with the target.
+    installed runtime with the target. `snr_db` is the signal-to-noise ratio of the file's worst
+    output against the float model.
     """
 
     elements: int
@@ -61,6 +64,7 @@ class VerifyReport:
     first_differing_layer: str | None
     target: str
     others: dict[str, Distance]
+    snr_db: float | None = None
 
     def __str__(self) -> str:
         text = f"{self.mismatches:,} of {self.elements:,} elements differ on target {self.target!r}"
@@ -68,6 +72,8 @@ class VerifyReport:
             text += _extent(self.max_lsb)
         if self.first_differing_layer:
             text += f", first at {self.first_differing_layer}"
+        if self.snr_db is not None:
+            text += f". The file is {describe_distance(self.snr_db)}"
         return "\n".join([f"{text}.", *(f"  {n:9}  {each}" for n, each in self.others.items())])
 
 
@@ -75,28 +81,12 @@ def _extent(max_lsb: int | None) -> str:
     return f", by up to {max_lsb} LSB" if max_lsb else ", all in float outputs"
 
 
-@dataclass
-class _Difference:
-    elements: int = 0
-    mismatches: int = 0
-    max_lsb: int = 0
-
-    def add(self, firsts: list[Tensor], seconds: list[Tensor], scales: list[float | None]) -> None:
-        for first, second, scale in zip(firsts, seconds, scales, strict=False):
-            differs = first != second
-            self.elements += differs.numel()
-            if differs.any():
-                self.mismatches += int(differs.sum())
-                lsb = ((first - second).abs().nan_to_num(0, 0) / scale).max() if scale else 0
-                self.max_lsb = max(self.max_lsb, round(float(lsb)), 1 if scale else 0)
-
-
 class _Other(contextlib.ExitStack):
     """A runtime that is not the target. Its failure is a finding, and no error."""
 
     def __init__(self, target: Target, content: bytes) -> None:
         super().__init__()
-        self._difference, self._failure = _Difference(), ""
+        self._difference, self._failure = Difference(), ""
         try:
             self._runtime = Runtime(self.enter_context(isolated(target, content, foreign=True)).ask)
         except RuntimeFailure as error:
@@ -126,6 +116,7 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
 
     Batches may have any size: they are fed to the file in pieces of its own batch size.
     A streaming file takes each sequence frame by frame. Packed sequences count as full length.
+    Where `forward` takes and returns a state, each batch runs again with the state fed back.
     Each runtime has a process of its own, so one that aborts does not end the caller's.
     """
     from qat.tflite.reader import read  # here, because training needs no LiteRT
@@ -148,7 +139,7 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
                 for name, other in TARGETS.items()
                 if other is not target and other.is_installed
             }
-            return _compare(prepared, stored, file, batches, Runtime(child.ask), others)
+            return _Comparison(prepared, stored, file, Runtime(child.ask), others).run(batches)
     except RuntimeFailure as error:
         raise QatError(f"{error}{_likely_cause(file, stored.metadata, target)}") from None
 
@@ -165,58 +156,93 @@ def _likely_cause(file: graph.Graph, metadata: dict[str, Any], target: Target) -
     return ""
 
 
-def _compare(
-    prepared: Prepared,
-    stored: "StoredModel",
-    file: graph.Graph,
-    batches: Iterable[Any],
-    target: Runtime,
-    others: dict[str, _Other],
-) -> VerifyReport:
-    root, feeder = prepared.root, Feeder(file, stored.metadata, prepared.target)
-    moved_ranks = stored.metadata["channels_last_ranks"]
-    ours, first_layer, lowered, scales = _Difference(), None, None, _output_scales(file)
-    for arguments, axes in _with_axes(prepared, each_batch(prepared, batches, file.inputs), feeder):
-        given = root.plain_tensors(arguments)
-        lowered = lowered or _lower_like(feeder, prepared, arguments, axes, moved_ranks)
-        names = [name for name in lowered.graph.inputs if name not in lowered.states]
-        inputs = [_in_file_order(given[name], moved_ranks) for name in names]
-        data = lowered.plan.modules[""].arguments  # and not masks, which may hold minus infinity
-        if not all(given[name].isfinite().all() for name in names if name in data):
-            raise QatError("a batch holds NaN or infinity, which an integer file cannot take")
-        if feeder.stream and any(
-            s.state == "given" and s.name in given and given[s.name].any()
-            for s in lowered.plan.nodes
-        ):
-            raise QatError(
-                "a streaming file is verified from zero states. Leave them out of the batch."
+class _Comparison:
+    """Adds up, call by call, how the file differs from `eval()`, from float and on the others."""
+
+    def __init__(
+        self,
+        prepared: Prepared,
+        stored: "StoredModel",
+        file: graph.Graph,
+        target: Runtime,
+        others: dict[str, _Other],
+    ) -> None:
+        self.prepared, self.stored, self.file = prepared, stored, file
+        self.target, self.others = target, others
+        self.feeder = Feeder(file, stored.metadata, prepared.target)
+        self.moved_ranks = stored.metadata["channels_last_ranks"]
+        self.difference, self.to_float = Difference(), OutputNoise()
+        self.first_layer: str | None = None
+
+    def run(self, batches: Iterable[Any]) -> VerifyReport:
+        prepared, lowered = self.prepared, None
+        calls = each_batch(prepared, batches, self.file.inputs)
+        for arguments, axes in _with_axes(prepared, calls, self.feeder):
+            lowered = lowered or _lower_like(
+                self.feeder, prepared, arguments, axes, self.moved_ranks
             )
-        with prepared.as_in_a_file(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", QatWarning)
-            results = _named_results(prepared, arguments)
-        expected = [_in_file_order(results[name], moved_ranks) for name in lowered.results.values()]
-
-        orders = {name: file_order(given[name].dim(), moved_ranks) for name in names}
-        pieces = feeder.split(
-            inputs, [orders[n].index(axes[n]) if n in axes else None for n in names]
+            _require_usable(prepared, lowered, arguments)
+            with warnings.catch_warnings(action="ignore", category=QatWarning):
+                self._add_batch(lowered, arguments, axes)
+        return VerifyReport(
+            elements=self.difference.elements,
+            mismatches=self.difference.mismatches,
+            max_lsb=self.difference.max_lsb,
+            first_differing_layer=self.first_layer,
+            target=prepared.config.target,
+            others={name: other.distance() for name, other in self.others.items()},
+            snr_db=self.to_float.snr_db,
         )
-        actual, before = feeder.run(target, pieces, expected), ours.mismatches
-        ours.add(expected, actual, scales)
-        for other in others.values():
-            other.compare(feeder, pieces, actual, scales)
-        if ours.mismatches > before and first_layer is None:
-            with isolated(prepared.target, stored.content, keep_all=True) as child:
-                traces = _traces(Runtime(child.ask), feeder, pieces)
-                first_layer = first_differing_layer(lowered.graph, file, traces)
 
-    return VerifyReport(
-        elements=ours.elements,
-        mismatches=ours.mismatches,
-        max_lsb=ours.max_lsb,
-        first_differing_layer=first_layer,
-        target=prepared.config.target,
-        others={name: other.distance() for name, other in others.items()},
-    )
+    def _add_batch(self, lowered: Lowered, arguments: Arguments, axes: dict[str, int]) -> None:
+        prepared = self.prepared
+        inputs = file_inputs(prepared, lowered, arguments)
+        results, real = evaluated(prepared, arguments), float_results(prepared, arguments)
+        outputs = self._add_call(lowered, inputs, axes, results)
+        self.to_float.add(file_outputs(lowered, real), outputs)
+        if pairs := fed_back_pairs(lowered, self.file):
+            states = {pair.argument: results[pair.result] for pair in pairs}
+            arguments = prepared.root.map(states.get, arguments, unpack=True)
+            inputs.update({pair.argument: pair.as_input(outputs[pair.result]) for pair in pairs})
+            self._add_call(lowered, inputs, axes, evaluated(prepared, arguments))
+
+    def _add_call(
+        self,
+        lowered: Lowered,
+        inputs: dict[str, Tensor],
+        axes: dict[str, int],
+        results: dict[str, Tensor],
+    ) -> dict[str, Tensor]:
+        """Returns the file's outputs."""
+        feeder, values, scales = self.feeder, list(inputs.values()), output_scales(self.file)
+        stated = [
+            file_order(x.dim(), self.moved_ranks).index(axes[name]) if name in axes else None
+            for name, x in inputs.items()
+        ]
+        pieces = feeder.split(values, feeder.with_folded_axes(values, stated))
+        expected = file_outputs(lowered, results)
+        actual = feeder.run(self.target, pieces, list(expected.values()))
+        before = self.difference.mismatches
+        self.difference.add(list(expected.values()), actual, scales)
+        for other in self.others.values():
+            other.compare(feeder, pieces, actual, scales)
+        if self.difference.mismatches > before and self.first_layer is None:
+            self.first_layer = first_difference(
+                self.prepared.target, self.stored.content, lowered.graph, self.file, feeder, pieces
+            )
+        return dict(zip(expected, actual, strict=True))
+
+
+def _require_usable(prepared: Prepared, lowered: Lowered, arguments: Arguments) -> None:
+    given = prepared.root.plain_tensors(arguments)
+    data = lowered.plan.modules[""].arguments  # and not masks, which may hold minus infinity
+    if not all(given[name].isfinite().all() for name in data if name in lowered.graph.inputs):
+        raise QatError("a batch holds NaN or infinity, which an integer file cannot take")
+    states = (node.name for node in lowered.plan.nodes if node.state == "given")
+    if lowered.states and any(given[name].any() for name in states if name in given):
+        raise QatError(
+            "a streaming file is verified from zero states. Leave them out of the batch."
+        )
 
 
 def _with_axes(
@@ -241,24 +267,6 @@ def _with_axes(
             yield root.map(parts.get, arguments, unpack=True), axes
 
 
-def _traces(
-    runtime: Runtime, feeder: Feeder, pieces: list[list[Tensor]]
-) -> Iterator[dict[str, Tensor]]:
-    for piece in pieces:
-        feeder.call(runtime, piece)
-        yield runtime.tensors()
-
-
-def _named_results(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
-    args, kwargs = prepared.root.without(prepared.training_inputs, arguments)
-    return plain_tensors(prepared.model(*args, **kwargs))
-
-
-def _in_file_order(x: Tensor, moved_ranks: Sequence[int]) -> Tensor:
-    x = x.float() if x.is_floating_point() else x
-    return x.cpu().permute(file_order(x.dim(), moved_ranks))
-
-
 def _lower_like(
     feeder: Feeder,
     prepared: Prepared,
@@ -267,17 +275,28 @@ def _lower_like(
     moved_ranks: Sequence[int],
 ) -> Lowered:
     """The model's graph at the file's batch size and, if it streams, on one frame."""
-    ends = {tensor.name: tensor for tensor in feeder.inputs}
-    sizes = (
-        t.shape[file_order(len(t.shape), moved_ranks).index(axes[n])]
-        for n, t in ends.items()
-        if axes.get(n, len(t.shape)) < len(t.shape)
+    given = prepared.root.plain_tensors(arguments)
+    sizes = {
+        t.name: dict(zip(file_order(len(t.shape), moved_ranks), t.shape, strict=True))
+        for t in feeder.inputs
+        if t.name in given
+    }
+    stated = ((given[n].shape[a], sizes[n][a]) for n, a in axes.items() if a in sizes.get(n, ()))
+    total, batch = next(stated, None) or (
+        min((given[n].shape[a] for n, a in axes.items()), default=1),
+        1,
     )
-    arguments = resized(prepared, arguments, axes, next(sizes, 1))
+    # An axis may hold a multiple of the batch, as in [batch * bands, ...].
+    for name, x in given.items():
+        own = sizes.get(name, {})
+        folded = (a for a, size in own.items() if x.shape[a : a + 1] == (size * total / batch,))
+        if (axis := axes.get(name, next(folded, None))) is not None:
+            size = own.get(axis, max(1, x.shape[axis] * batch // total))
+            arguments = resized(prepared, arguments, {name: axis}, size)
     if feeder.stream:
         times = zip(feeder.inputs, feeder.stream.inputs, strict=True)
-        own = {t.name: file_order(len(t.shape), moved_ranks)[a] for t, a in times if a is not None}
-        arguments = resized(prepared, arguments, own, 1)
+        frame = {t.name: file_order(len(t.shape), moved_ranks)[a] for t, a in times if a is not None}
+        arguments = resized(prepared, arguments, frame, 1)
     float_io = all(tensor.quantization is None for tensor in (*feeder.inputs, *feeder.outputs))
     lowered = lower(prepared, arguments, float_io, bool(moved_ranks), bool(feeder.stream))
     for kind in "inputs", "outputs":
@@ -289,16 +308,3 @@ def _lower_like(
                 f"{found}. Export the model at the shapes to be verified."
             )
     return lowered
-
-
-def _output_scales(file: graph.Graph) -> list[float | None]:
-    """The size of one LSB of each output. An output that was never an integer has none."""
-    sources = {
-        n.output: n.inputs[0] for n in file.nodes if n.operator.code in ("DEQUANTIZE", "RESHAPE")
-    }
-    scales = []
-    for tensor in file.outputs.values():
-        while not tensor.quantization and tensor in sources:
-            tensor = sources[tensor]
-        scales.append(tensor.q.scale if tensor.quantization else None)
-    return scales

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from qat.batches import float_type
+from qat.checks.isolation import isolated
+from qat.checks.layers import LayerNames
 from qat.core.op import BLOCKING, InnerValues
-from qat.diagnosis.isolation import isolated
-from qat.diagnosis.layers import LayerNames
 from qat.diagnosis.statistics import Statistics
 from qat.errors import ForwardError, QatError
 from qat.execute.interpreter import Interpreter

@@ -181,7 +181,7 @@ class _Trials:
     def _calibrate(self, narrow: Collection[str]) -> None:
         self._configure(narrow)
         if not self.prepared.observer.has_data:
-            calibrate(self.prepared.model, self.batches)
+            calibrate(self.prepared.model, self.batches, check=False)
 
     def _outputs(self, in_float: bool) -> dict[str, Tensor]:
         prepared, parts = self.prepared, dict[str, list[Tensor]]()

@@ -4,8 +4,10 @@ They are kept in memory only, and are no part of a checkpoint or a pickle.
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from enum import Enum
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qat.intercept.forward import Arguments, PatchedForward
@@ -14,7 +16,7 @@ MOST_CALLS = 4
 BYTES_PER_CALL = 2**20  # a larger batch is cut down to this, or to one row
 MOST_BYTES = 2**26  # for all calls together
 _TRAINING_INTERVAL = 8  # after the first calls, so that copying costs a step next to nothing
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, torch.device)
 
 
 class RecentCalls(NamedTuple):
@@ -51,7 +53,7 @@ def _copy_of_some_rows(
     root: PatchedForward, arguments: Arguments, batch_axes: Callable[[], Mapping[str, int]]
 ) -> Arguments | None:
     values = [leaf for _, leaf in root.leaves(arguments) if not isinstance(leaf, _PLAIN)]
-    if not all(type(x) is Tensor and not x.is_meta for x in values):
+    if not all(map(_holds_plain_data, values)):
         return None
     if (size := _size(root, arguments)) > BYTES_PER_CALL:
         axes, given = batch_axes(), root.plain_tensors(arguments)
@@ -60,7 +62,13 @@ def _copy_of_some_rows(
         if size * count > MOST_BYTES * rows:
             return None
         arguments = first_rows(root, arguments, axes, count)
-    return root.map(lambda _, x: x.detach().clone(), arguments)
+    return root.map(lambda _, x: x.detach().as_subclass(Tensor).clone(), arguments)
+
+
+def _holds_plain_data(x: Any) -> bool:
+    """True of torchvision's `Image`, but not of a sharded or a fake tensor."""
+    is_tensor = isinstance(x, Tensor) and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_tensor and not (x.is_meta or x.is_nested or x.is_sparse)
 
 
 def _size(root: PatchedForward, arguments: Arguments) -> int:

@@ -172,10 +172,8 @@ def test_allow_float_brackets_a_run_of_float_ops_once(function, tmp_path):
 
 def test_a_concatenation_that_crowds_an_input_is_reported():
     model = calibrated(Net(lambda m, x: torch.cat([300 * x, x.sigmoid()], 1)), torch.rand(8, 4))
-    with pytest.warns(
-        qat.QatWarning, match="leaves sigmoid only 1 levels. Return them as separate"
-    ):
-        exported(model)
+    with pytest.warns(qat.QatWarning, match="sigmoid loses the signal .* leaves it only 2 levels"):
+        exported(model, check=True)
 
 
 def test_a_relu_before_a_permute_and_an_add_keeps_its_own_range():

@@ -1,0 +1,1 @@
+"""Whether a model keeps its signal, judged on real rows. `calibrate` and `export` both ask."""

@@ -1,0 +1,66 @@
+"""The values that go into a file and should come out of it, and how far two results differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from qat.checks.rows import copied
+from qat.execute.modes.export import Lowered, file_order
+from qat.intercept.forward import Arguments
+from qat.intercept.pytrees import plain_tensors
+from qat.model.prepared import Prepared
+from qat.tflite import graph
+
+
+@dataclass
+class Difference:
+    elements: int = 0
+    mismatches: int = 0
+    max_lsb: int = 0
+
+    def add(self, firsts: list[Tensor], seconds: list[Tensor], scales: list[float | None]) -> None:
+        for first, second, scale in zip(firsts, seconds, scales, strict=False):
+            differs = first != second
+            self.elements += differs.numel()
+            if differs.any():
+                self.mismatches += int(differs.sum())
+                lsb = ((first - second).abs().nan_to_num(0, 0) / scale).max() if scale else 0
+                self.max_lsb = max(self.max_lsb, round(float(lsb)), 1 if scale else 0)
+
+
+def file_inputs(prepared: Prepared, lowered: Lowered, arguments: Arguments) -> dict[str, Tensor]:
+    """Real values, with their axes in the file's order. A streaming file's states are left out."""
+    given = prepared.root.plain_tensors(arguments)
+    names = [name for name in lowered.graph.inputs if name not in lowered.states]
+    return {name: in_file_order(given[name], lowered.moved_ranks) for name in names}
+
+
+def file_outputs(lowered: Lowered, results: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Those of `forward`'s results that the file has, in its order and with its axes."""
+    names = lowered.results.values()
+    return {name: in_file_order(results[name], lowered.moved_ranks) for name in names}
+
+
+def evaluated(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
+    args, kwargs = copied(prepared, prepared.root.without(prepared.training_inputs, arguments))
+    with prepared.as_in_a_file():
+        return plain_tensors(prepared.model(*args, **kwargs))
+
+
+def in_file_order(x: Tensor, moved_ranks: Sequence[int]) -> Tensor:
+    x = x.float() if x.is_floating_point() else x
+    return x.cpu().permute(file_order(x.dim(), moved_ranks))
+
+
+def output_scales(file: graph.Graph) -> list[float | None]:
+    """The size of one LSB of each output. An output that was never an integer has none."""
+    sources = {
+        n.output: n.inputs[0] for n in file.nodes if n.operator.code in ("DEQUANTIZE", "RESHAPE")
+    }
+    scales = []
+    for tensor in file.outputs.values():
+        while not tensor.quantization and tensor in sources:
+            tensor = sources[tensor]
+        scales.append(tensor.q.scale if tensor.quantization else None)
+    return scales

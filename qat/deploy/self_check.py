@@ -1,0 +1,135 @@
+"""`export` checks its own work, on the rows that the model has kept."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qat.checks.isolation import isolated as leaving_no_trace
+from qat.checks.rows import copied
+from qat.checks.signal import check_signal
+from qat.deploy.comparing import Difference, evaluated, file_inputs, file_outputs, output_scales
+from qat.deploy.divergence import first_difference
+from qat.deploy.feeding import Feeder
+from qat.errors import QatError, QatWarning
+from qat.execute.modes.export import Lowered
+from qat.intercept.forward import Arguments
+from qat.model.prepared import Prepared
+from qat.tflite.isolated import RuntimeFailure, isolated
+from qat.tflite.ops import Softmax
+from qat.tflite.runtime import Runtime
+
+_MOST_CALLS = 4
+_MOST_ACTIVATIONS = 2**19  # over those calls, since reference kernels are slow
+
+
+class Checked(NamedTuple):
+    mismatches: int | None = None
+    snr_db: float | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+NOT_CHECKED = Checked(notes=("the file is unchecked, as check=False asks",))
+
+
+def check_file(prepared: Prepared, content: bytes, lowered: Lowered, example: Arguments) -> Checked:
+    """Raises if the file differs from `eval()` where it must not."""
+    signal = check_signal(prepared, prepared.observed.recent.calls, lowered.plan)
+    notes, mismatches = [], None
+    if signal.weakest:
+        notes.append(
+            "noise adds up over the layers, though none loses the signal by itself. The weakest "
+            f"is {signal.weakest}"
+        )
+    if not signal.rows:
+        notes.append(
+            "the file is unchecked: no rows of a training or calibration call are at hand. "
+            "Call qat.verify on real batches"
+        )
+    elif obstacle := _obstacle(prepared):
+        notes.append(f"the file is unchecked against eval(): {obstacle}")
+    else:
+        try:
+            mismatches = _count_mismatches(prepared, content, lowered, example, signal.rows)
+        except RuntimeFailure as error:
+            nodes = lowered.graph.walk()
+            if not any(isinstance(n.operator, Softmax) and n.operator.may_abort(n) for n in nodes):
+                raise QatError(f"nothing was written, because {error}") from None
+            notes.append(f"the file is unchecked against eval(): {error}")
+    return Checked(mismatches, signal.snr_db, tuple(notes), tuple(signal.warnings))
+
+
+def _obstacle(prepared: Prepared) -> str | None:
+    if not prepared.target.is_installed:
+        return f"that needs {prepared.target.interpreter.how_to_install}"
+    if any(p.dtype in (torch.float16, torch.bfloat16) for p in prepared.model.parameters()):
+        return "a 16-bit model rounds what eval() returns"
+    return None
+
+
+def _count_mismatches(
+    prepared: Prepared, content: bytes, lowered: Lowered, example: Arguments, rows: list[Arguments]
+) -> int:
+    from qat.tflite.reader import parse  # here, because training needs no LiteRT
+
+    stored, target = parse(content), prepared.target
+    file = stored.graph(target)
+    feeder, difference = Feeder(file, stored.metadata, target), Difference()
+    is_promised = all(node.spec.quantized for node in lowered.plan.nodes if node.spec)
+    with isolated(target, content) as child:
+        for arguments in _in_the_files_shapes(prepared, lowered, example, rows):
+            inputs = list(file_inputs(prepared, lowered, arguments).values())
+            pieces = feeder.split(inputs, [None] * len(inputs))
+            with leaving_no_trace(prepared), warnings.catch_warnings():
+                warnings.simplefilter("ignore", QatWarning)
+                expected = list(file_outputs(lowered, evaluated(prepared, arguments)).values())
+            actual = feeder.run(Runtime(child.ask), pieces, expected)
+            # eval() keeps float's NaN, as for a row that is wholly masked. Integers have none.
+            pairs = zip(expected, actual, strict=True)
+            expected = [torch.where(x != x, y, x) for x, y in pairs]
+            difference.add(expected, actual, output_scales(file))
+            if difference.mismatches and is_promised:
+                layer = first_difference(target, content, lowered.graph, file, feeder, pieces)
+                raise QatError(
+                    f"nothing was written, because the file differs from eval() on target "
+                    f"{target.name!r}: in {difference.mismatches:,} of {difference.elements:,} "
+                    f"elements{f', first at {layer}' if layer else ''}. Pass check=False to write "
+                    "it all the same, and examine it with qat.verify."
+                )
+    return difference.mismatches
+
+
+def _in_the_files_shapes(
+    prepared: Prepared, lowered: Lowered, example: Arguments, rows: list[Arguments]
+) -> Iterator[Arguments]:
+    """The example, filled with one part of the rows after another."""
+    root, like = prepared.root, copied(prepared, example)
+    real = root.plain_tensors(rows[0])
+    # A streaming file is run from zero states.
+    states = {node.name for node in lowered.plan.nodes if node.state == "given" and lowered.states}
+    activations = sum(math.prod(node.shape) for node in lowered.plan.nodes)
+    for turn in range(min(_MOST_CALLS, 1 + _MOST_ACTIVATIONS // max(1, activations))):
+
+        def filled(name: str, x: Tensor, turn: int = turn) -> Tensor:
+            source = real.get(name)
+            if name in states:
+                return torch.zeros_like(x)
+            if source is None or source.dim() != x.dim() or not source.numel():
+                return x.clone()
+            return _part(source, x.shape, turn).to(x)
+
+        yield root.map(filled, like, unpack=True)
+        if all(real[n].shape == x.shape for n, x in root.plain_tensors(like).items() if n in real):
+            return
+
+
+def _part(x: Tensor, shape: torch.Size, turn: int) -> Tensor:
+    """The `turn`th window of that shape, going round where `x` ends."""
+    for axis, size in enumerate(shape):
+        positions = torch.arange(turn * size, (turn + 1) * size, device=x.device)
+        x = x.index_select(axis, positions % x.shape[axis])
+    return x
