@@ -295,7 +295,9 @@ def _lower_like(
             arguments = resized(prepared, arguments, {name: axis}, size)
     if feeder.stream:
         times = zip(feeder.inputs, feeder.stream.inputs, strict=True)
-        frame = {t.name: file_order(len(t.shape), moved_ranks)[a] for t, a in times if a is not None}
+        frame = {
+            t.name: file_order(len(t.shape), moved_ranks)[a] for t, a in times if a is not None
+        }
         arguments = resized(prepared, arguments, frame, 1)
     float_io = all(tensor.quantization is None for tensor in (*feeder.inputs, *feeder.outputs))
     lowered = lower(prepared, arguments, float_io, bool(moved_ranks), bool(feeder.stream))
