@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from torch import nn
 
 from qat.config import Config, assign_rules
+from qat.graph.masking import settle_masks
 from qat.graph.passes.feedback import find_feedback, tie_feedback
 from qat.graph.passes.fuse import fuse
-from qat.graph.passes.masks import check_masks
+from qat.graph.passes.masks import check_masks, keep_masks_unrounded, match_any_mask
 from qat.graph.passes.precision import assign_precision, keep_moves_in_float
 from qat.graph.passes.prune import prune
 from qat.graph.passes.qparams import assign_qparams, observe_after_packing
@@ -33,11 +34,14 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     share_qparams,
     tie_feedback,
     key_programs,
+    keep_masks_unrounded,
     index_sites,
+    match_any_mask,
 )
 
 
 def make_plan(trace: Trace, modules: Mapping[str, nn.Module], config: Config) -> Plan:
+    trace = settle_masks(trace)
     plan, context = Plan(), Context(trace, modules, config, assign_rules(config, modules))
     for run_pass in PASSES:
         plan = run_pass(plan, context)
