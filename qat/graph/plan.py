@@ -105,7 +105,7 @@ class CallSite:
     node: PlanNode
     first: bool
     last: bool
-    mask_position: int | None = None  # see `Op.mask_position`
+    mask_position: int | None = None  # see `Op.mask_operand`
 
 
 @dataclass(frozen=True)
@@ -123,6 +123,7 @@ class Plan:
     outputs: Mapping[str, int] = field(default_factory=dict)  # nodes, by the name of the result
     ends: tuple[int, ...] = ()  # the outputs or, if there are only losses, what feeds those
     left_out: tuple[str, ...] = ()  # results that are losses or constants
+    mask_ranges: tuple[str, ...] = ()  # what masks would have as data, as in older checkpoints
     # For each result that looks like the next value of a state, that state's argument. The two
     # may differ in their first axis, and in qparams if their nodes are only tied.
     feedback: Mapping[str, str] = field(default_factory=dict)
@@ -179,6 +180,7 @@ class Plan:
     def foreign_ranges(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that belong to no tensor here, under any fusion or lowering."""
         own = {name for node in self.nodes for name in node.range_names}
+        own.update(self.mask_ranges)
         owners = own | {node.name for node in self.nodes if node.is_stateful}
         return [n for n in names if n not in own and split_part_name(n)[0] not in owners]
 
