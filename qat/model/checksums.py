@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from qat.torch_compat.fsdp import local_parameters
+
 _TYPES = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -10,7 +12,7 @@ def checksums(model: nn.Module, types: tuple[torch.dtype, ...] = _TYPES) -> Tens
     """[parameter, type]: sums of bit patterns, the same in any order and on any device."""
     sums = [
         weight.detach().to(dtype).float().view(torch.int32).sum()
-        for weight in model.parameters()
+        for weight in local_parameters(model)
         if not isinstance(weight, nn.UninitializedParameter)
         and weight.is_floating_point()
         and not weight.is_meta

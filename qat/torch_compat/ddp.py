@@ -1,11 +1,13 @@
 """Running code at the end of the `DistributedDataParallel` call that is under way."""
 
 import functools
+import gc
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from qat.torch_compat.dynamo import run_eagerly_after_graph_break
@@ -21,6 +23,34 @@ def running_wrapper() -> DistributedDataParallel | None:
 
 
 @private(_FEATURE)
+def wrapper_with_hooks_on(model: nn.Module) -> DistributedDataParallel | None:
+    """With the Python reducer, a wrapper does not say that it runs. Its gradient hooks hold it."""
+    for x in model.parameters():
+        for hook in (x._post_accumulate_grad_hooks or {}).values():
+            if isinstance(hook, functools.partial) and inspect.isfunction(hook.func):
+                for cell in hook.func.__closure__ or ():
+                    if isinstance(cell.cell_contents, DistributedDataParallel):
+                        return cell.cell_contents
+    return None
+
+
+@private(_FEATURE)
+def wrapped_module(wrapper: DistributedDataParallel) -> nn.Module:
+    """The composable `replicate` gives its wrapper only a list of the module's parameters."""
+    if isinstance(wrapper.module, nn.ParameterList):
+        for state in gc.get_objects():
+            if type(state).__name__ == "_ReplicateState" and vars(state).get("_ddp") is wrapper:
+                return state.module
+    return wrapper.module
+
+
+@private(_FEATURE)
+def is_compiled_whole(wrapper: DistributedDataParallel) -> bool:
+    """Whether `torch.compile` would trace the wrapper's own code too."""
+    return wrapper._use_python_reducer
+
+
+@private(_FEATURE)
 def has_callback(wrapper: DistributedDataParallel) -> bool:
     return isinstance(wrapper._post_forward, _PostForward)
 
@@ -29,6 +59,13 @@ def call_after_forward(wrapper: DistributedDataParallel, callback: Callable[[], 
     """A forward hook would miss the call that is under way."""
     run_eagerly_after_graph_break(_PostForward.__call__)
     vars(wrapper)["_post_forward"] = _PostForward(wrapper, callback)
+
+
+def call_after_join(
+    wrapper: DistributedDataParallel, callback: Callable[[Callable[[], None]], None]
+) -> None:
+    """When all ranks have joined, `callback` gets the function that makes their weights equal."""
+    vars(wrapper)["_sync_final_model"] = _SyncFinalModel(wrapper, callback)
 
 
 @private(_FEATURE)
@@ -54,3 +91,16 @@ class _PostForward:
     def __call__(self, output: Any) -> Any:
         self.callback()
         return type(self.wrapper)._post_forward(self.wrapper, output)
+
+
+class _SyncFinalModel:
+    def __init__(
+        self, wrapper: DistributedDataParallel, callback: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self.wrapper, self.callback = wrapper, callback
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (DistributedDataParallel._sync_final_model, self.wrapper)
+
+    def __call__(self, is_last_joiner: bool) -> None:
+        self.callback(lambda: type(self.wrapper)._sync_final_model(self.wrapper, is_last_joiner))

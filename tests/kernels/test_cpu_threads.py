@@ -1,10 +1,14 @@
+import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
+import qat
 from qat.kernels.cpu_threads import launch
 from qat.kernels.fake_quant import fake_quantize
 
@@ -48,3 +52,21 @@ loader = torch.utils.data.DataLoader([0], **options)
 assert (next(iter(loader)) == expected.numpy()).all()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_a_read_only_install_and_home_folder_train(tmp_path):
+    """A file in each folder's place stops even the superuser from writing there."""
+    package = shutil.copytree(
+        Path(qat.__file__).parent, tmp_path / "qat", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for marker in package.rglob("__init__.py"):
+        marker.with_name("__pycache__").touch()
+    (home := tmp_path / "home").touch()
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(home))
+    script = (
+        "import torch, qat, qat.kernels.recurrent.cpu_lstm\n"
+        f"assert qat.__file__.startswith({str(tmp_path)!r})\n"
+        "qat.prepare(torch.nn.Linear(4, 2))(torch.randn(3, 4)).sum().backward()"
+    )
+    command = [sys.executable, "-c", script]
+    subprocess.run(command, cwd=tmp_path, env={**os.environ, **folders}, check=True)
