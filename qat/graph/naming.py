@@ -36,11 +36,13 @@ def name_nodes(
     upstream: dict[TraceNode, int] = {}  # a bit for each piece of code that leads to the node
     latest: dict[TraceNode, tuple[int, str]] = {}
     variants: dict[str, dict[tuple[int, int], int]] = defaultdict(dict)
+    over_time = _made_from_steps(nodes)
 
     for position, node in enumerate(nodes):
         name, op = _layer_name(node, modules), node.op
         settings = None if isinstance(op, Movement) else node.settings  # not the t of x[t]
-        code = name, node.path, node.stack, settings, node.constants if version > 1 else ()
+        constants = node.constants[:1] if node in over_time else node.constants
+        code = name, node.path, node.stack, settings, constants if version > 1 else ()
         own = code_bits.setdefault(code, 1 << len(code_bits))
         # A layer has the same names whether or not it is given its states.
         sources = node.sources[:1] if op and op.is_stateful else node.sources
@@ -58,6 +60,19 @@ def name_nodes(
         number = variants[stem].setdefault((own, before), len(variants[stem]))
         names[node] = Names(name, f"{stem} #{number + 1}" if number else stem)
     return names
+
+
+def _made_from_steps(nodes: Sequence[TraceNode]) -> set[TraceNode]:
+    """What follows from code that takes one slice of the data after another, such as `x[t]`."""
+    slices: dict[Any, set[Any]] = defaultdict(set)
+    for node in nodes:
+        if isinstance(node.op, Movement):
+            slices[node.stack].add(node.settings)
+    found: set[TraceNode] = set()
+    for node in nodes:
+        if len(slices.get(node.stack, ())) > 1 or not found.isdisjoint(node.sources):
+            found.add(node)
+    return found
 
 
 def part_name(owner: str, part: str) -> str:

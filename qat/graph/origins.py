@@ -7,6 +7,7 @@ time. Values cannot, since training changes them.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qat.core.op import Call
@@ -39,13 +40,21 @@ class ConstantOrigins:
         return result
 
     def of(self, call: Call) -> tuple[Any, ...]:
-        """Equal for calls with the same weights and constant operands.
+        """Two keys, both equal for calls with the same weights and constant operands.
 
-        Parts of one operand count as the same, as the rows of a table of positions must.
+        To the first, parts of one operand are the same, as the rows of a table of positions must
+        be. The second tells them apart where they act as gains, and not as offsets.
         """
-        weights = [None if x is None else self._origin(x) for x in call.parameters]
+        weights = [None if x is None else self._identity(x) for x in call.parameters]
         operands = [origin and origin.addresses for origin in map(self._origin, call.operands)]
-        return *weights, *operands
+        gains = call.operands if call.op.saves_operands else ()
+        return (*weights, *operands), tuple(map(self._origin, gains))
+
+    def _identity(self, tensor: Tensor) -> Any:
+        """What comes from no parameter or buffer is not trained, so its values can name it."""
+        if (origin := self._origin(tensor)) or tensor.is_meta:
+            return origin
+        return int(tensor.detach().float().contiguous().view(torch.int32).sum())
 
     def _origin(self, tensor: Tensor) -> _Origin | None:
         if tensor in self._addresses:

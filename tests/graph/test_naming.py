@@ -41,15 +41,28 @@ def scaled(m, x):
     return x
 
 
+def plain_tensors(m, x):
+    for w in m.plain:
+        x = F.linear(x, w).relu()
+    return x
+
+
+def gains(m, x):
+    for w in m.stacked.abs().mean(1):
+        x = x * w
+    return x
+
+
 def layers(function):
     torch.manual_seed(0)
     weights = [torch.randn(8, 8) * gain for gain in GAINS]
-    return Net(
-        function, listed=nn.ParameterList(weights), stacked=nn.Parameter(torch.stack(weights))
-    )
+    stacked = nn.Parameter(torch.stack(weights))
+    return Net(function, listed=nn.ParameterList(weights), stacked=stacked, plain=weights)
 
 
-@pytest.mark.parametrize("function", [listed, transposed, indexed, unbound, scaled])
+@pytest.mark.parametrize(
+    "function", [listed, transposed, indexed, unbound, scaled, plain_tensors, gains]
+)
 def test_turns_of_a_loop_with_other_weights_have_their_own_ranges(function):
     model, x = layers(function), torch.randn(64, 8)
     expected = model(x)
@@ -61,7 +74,7 @@ def test_a_loop_over_time_shares_its_ranges_though_its_constants_are_computed():
     def over_time(m, x):
         h = x[:, 0]
         for t in range(x.shape[1]):
-            h = x[:, t] + m.stacked[0, t] + h
+            h = x[:, t] * m.stacked[1, t] + m.stacked[0, t] + h
             for w in m.stacked[:2]:
                 h = (h @ w.T).tanh()
         return h
