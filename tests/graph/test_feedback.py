@@ -112,3 +112,21 @@ def test_a_recurrent_layers_states_are_paired_in_any_order():
     model, state = Net(swapped, lstm=nn.LSTM(4, 8)), torch.rand(1, 2, 8)
     calibrated(model, torch.randn(1, 2, 4), state, state.clone())
     assert feedback(model) == {"2": "input_1", "0": "input_2"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [(nn.GRUCell, {"": "hx"}), (nn.LSTMCell, {"0": "hx.0", "1": "hx.1"})]
+)
+def test_a_cells_result_is_paired_with_its_state(kind, expected):
+    cell, x = kind(4, 8), torch.randn(2, 4)
+    with torch.no_grad():
+        state = cell(x)
+    assert feedback(calibrated(cell, x, state)) == expected
+
+
+def test_a_state_that_is_the_only_result_is_known_by_its_name(tmp_path):
+    model = make(Named, lambda m, x, total: 0.9 * total + m.a(x))
+    inputs = torch.randn(64, 8), torch.randn(64, 8)
+    report = qat.export(calibrated(model, *inputs), tmp_path / "m.tflite", inputs)
+    given, returned = report.inputs[1], report.outputs[0]
+    assert (given.scale, given.zero_point) == (returned.scale, returned.zero_point)

@@ -19,7 +19,7 @@ from qat.tflite.layout import Shape
 _STATE_WORDS = {
     *("state", "cache", "hidden", "cell", "carry", "mem", "memory", "buf", "buffer", "history"),
     *("past", "prev", "previous", "last", "next", "new", "tail", "overlap", "running", "context"),
-    *("h", "c", "hx", "cx"),
+    *("ema", "acc", "accumulator", "h", "c", "hx", "cx"),
 }
 _NO_STATE = "hidden_state"  # Transformers' word for any activation
 
@@ -92,7 +92,8 @@ def _pairs(plan: Plan, shapes: Mapping[str, Shape]) -> Iterator[_Pair]:
             is_named = argument in named or _is_named_as_state(output)
             if (is_used or is_named) and _fits(argument, nodes[index], shape, plan):
                 has_its_name = _stem(output) == _stem(argument.name)
-                rank = not has_its_name, not is_used, not _is_named_as_state(output)
+                is_final = _is_final_state_for(argument, nodes[index], plan)
+                rank = not is_final, not has_its_name, not is_used, not _is_named_as_state(output)
                 found.append((rank, _Pair(output, argument.index, is_used and is_named)))
         if found:
             pair = min(found, key=lambda each: each[0])[1]
@@ -104,12 +105,22 @@ def _fits(argument: PlanNode, result: PlanNode, shape: Shape, plan: Plan) -> boo
     """The first axis is left out, since one plan serves every batch size."""
     if result.is_integer or (len(shape), shape[1:]) != (len(argument.shape), argument.shape[1:]):
         return False
-    return argument.state != "given" or _is_final_state_for(argument, result, plan)
+    if argument.state != "given" or _is_final_state_for(argument, result, plan):
+        return True
+    # A cell's result is its first state.
+    return shape == argument.shape and any(
+        node.is_stateful and node.shape[0] == 1 and argument in _given_to(node, plan)
+        for node in _copied_from(plan, result.index)
+    )
+
+
+def _given_to(layer: PlanNode, plan: Plan) -> list[PlanNode]:
+    return [origin for index in layer.inputs[1:2] for origin in _copied_from(plan, index)]
 
 
 def _is_final_state_for(argument: PlanNode, result: PlanNode, plan: Plan) -> bool:
     """Whether `result` is copied from the final value of a state that `argument` starts."""
-    return any(
+    return bool(argument.state) and any(
         node.selected_state is not None
         and (layer := node.inputs[0]) is not None
         and argument in _copied_from(plan, plan.nodes[layer].inputs[1 + node.selected_state])
