@@ -124,6 +124,15 @@ class Matcher:
         """The modules that ran an op which the plan lacks."""
         return sorted({path for path, _ in self._unplanned})
 
+    def with_other_settings(self) -> set[str]:
+        """The ranges of ops that ran only with other settings than planned, such as a factor."""
+        nodes = [
+            matches[0].site.node
+            for matches in self.matches.values()
+            if matches[0].distance == _OTHER_SETTINGS and len(matches) == 1
+        ]
+        return {node.observes for node in nodes if node.observes}
+
     def with_adapters(self) -> list[str]:
         """The modules that used the planned weights, and others beside them."""
         return [

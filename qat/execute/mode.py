@@ -55,6 +55,9 @@ class PlanHistory:
     materialized: set[int] = field(default_factory=set)  # nodes whose inner values were read
     eval_only: EvalOnly = field(default_factory=EvalOnly)
     called_with: Arguments | None = None  # the latest arguments, with meta tensors
+    # The modules' bool and str attributes when evaluation took this path, by module path.
+    switches: dict[str, dict[str, bool | str]] | None = None
+    displaced: "PlanHistory | None" = None  # what the same arguments led to before this plan
 
 
 class Mode:

@@ -147,7 +147,7 @@ def _path_changed(state: ModelState, run: Interpreter, arguments: Arguments) -> 
         if any(isinstance(divergence, int) for divergence in new):
             graph_break(_UNSEEN)
         return False
-    if state.plan_for(arguments, refresh=True) is not history:
+    if _planned_again(state, history, arguments) is not history:
         return True
     history.divergences |= new
     reached = {run.plan.sites[index].node.index for index in run.matcher.matches}
@@ -192,6 +192,8 @@ def _evaluate(
     run = _interpreter(state, mode, history, forward, arguments)
     result = run.run(arguments)
     if run.followed_plan(result):
+        if not forward.path:
+            eval_only.note_switches(state, history)
         if state.calibration is not None:
             seen = mode.observations
             state.calibration.add(plan.observed_ranges, seen.by_range(), seen.summaries or ())
@@ -207,9 +209,16 @@ def _evaluate(
     if not retry:
         raise QatError("forward does not take the path that was traced for these arguments")
     # Something other than its arguments, such as an attribute or a hook, changed the path.
-    return _evaluate(
-        state, state.plan_for(arguments, refresh=True), forward, arguments, retry=False
-    )
+    history = _planned_again(state, history, arguments)
+    return _evaluate(state, history, forward, arguments, retry=False)
+
+
+def _planned_again(state: ModelState, old: PlanHistory, arguments: Arguments) -> PlanHistory:
+    new = state.plan_for(arguments, refresh=True)
+    if new is not old:
+        new.displaced = old if eval_only.is_switched_off(state, old) else old.displaced
+        old.displaced = None
+    return new
 
 
 def _keep_rows(state: ModelState, forward: PatchedForward, arguments: Arguments) -> None:

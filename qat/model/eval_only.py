@@ -5,7 +5,8 @@ reaches counts as seen by each training call until the next time. So these range
 others do, and checkpoints, averaged copies and ranks need no special care.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -39,6 +40,8 @@ def after_call(
 ) -> Tensor | None:
     """The rows of (min, max) that the call's ranges must also cover, if there are any."""
     history, matcher = run.history, run.matcher
+    if unlike := matcher.with_other_settings():
+        seen = [name for name in seen if name not in unlike]
     if torch.compiler.is_compiling():
         return _while_compiling(state, run, arguments, seen)
     is_first = not history.eval_only.calls
@@ -46,6 +49,24 @@ def after_call(
     if is_first:
         _refresh_if_due(state, history, arguments)
     return state.observer.as_rows(history.eval_only.ranges) if history.eval_only.ranges else None
+
+
+def note_switches(state: ModelState, history: PlanHistory) -> None:
+    """Remember how to come back to an evaluation call's path, in case an attribute chose it."""
+    if history.switches is None and not torch.compiler.is_compiling():
+        history.switches = _switches(state)
+
+
+def is_switched_off(state: ModelState, history: PlanHistory) -> bool:
+    """Whether evaluation took the path with other attributes than the modules have now."""
+    return history.switches not in (None, _switches(state))
+
+
+def _switches(state: ModelState) -> dict[str, dict[str, bool | str]]:
+    return {
+        path: {k: x for k, x in vars(module).items() if type(x) in (bool, str) and k != "training"}
+        for path, module in state.modules.items()
+    }
 
 
 def _note_call(
@@ -78,9 +99,13 @@ def _refresh_if_due(state: ModelState, history: PlanHistory, arguments: Argument
     seen = {name for name, call in own.last_seen.items() if own.calls - call < _INTERVAL}
     if names := _unlike_training(history.plan, seen, own.modules):
         own.ranges = _observe(state, history.plan, arguments, names)
-    for plan, others in _untrained_paths(state, history, arguments):
-        if names := set(plan.required_ranges) - seen - own.ranges.keys():
-            own.ranges |= _observe(state, plan, others, names)
+    for other in _untrained(state, history):
+        names = set(other.plan.required_ranges) - seen - own.ranges.keys()
+        like, given = other.called_with, _tensors(state, arguments)
+        if names and like and (filled := _filled(state, like, given, same_shapes=True)):
+            switches = other.switches if other is history.displaced else None
+            with suppress(Exception):  # the model may have left that path behind for good
+                own.ranges |= _observe(state, other.plan, filled, names, switches)
 
 
 def _unlike_training(plan: Plan, seen: Collection[str], modules: Collection[str]) -> set[str]:
@@ -104,15 +129,10 @@ def _unlike_training(plan: Plan, seen: Collection[str], modules: Collection[str]
     }
 
 
-def _untrained_paths(
-    state: ModelState, history: PlanHistory, arguments: Arguments
-) -> Iterator[tuple[Plan, Arguments]]:
-    """The plans that only evaluation has taken, by a flag, each with this batch and its flags."""
-    for other in dict.fromkeys(state.latest.values()):
-        if other is not history and not other.is_trained and other.called_with:
-            given = _tensors(state, arguments)
-            if filled := _filled(state, other.called_with, given, same_shapes=True):
-                yield other.plan, filled
+def _untrained(state: ModelState, history: PlanHistory) -> list[PlanHistory]:
+    """The paths that only evaluation has taken, by a flag among the arguments or an attribute."""
+    others = *state.latest.values(), history.displaced
+    return [h for h in others if h and h is not history and h.called_with and not h.is_trained]
 
 
 def _tensors(state: ModelState, arguments: Arguments) -> dict[str, Tensor]:
@@ -134,7 +154,11 @@ def _filled(
 
 
 def _observe(
-    state: ModelState, plan: Plan, arguments: Arguments, names: Collection[str]
+    state: ModelState,
+    plan: Plan,
+    arguments: Arguments,
+    names: Collection[str],
+    switches: Mapping[str, Mapping[str, bool | str]] | None = None,
 ) -> dict[str, Tensor]:
     root, mode = state.root, ObserveMode(state, plan)
     mode.observations.summaries = None
@@ -149,6 +173,8 @@ def _observe(
     try:
         with state.as_in_a_file():
             state.ignores_lengths = False
+            for path, own in (switches or {}).items():
+                vars(state.modules[path]).update(own)
             Interpreter(mode, root).run(given)
     finally:
         undo()
@@ -168,7 +194,7 @@ def _while_compiling(
 ) -> Tensor | None:
     unplanned, histories = run.matcher.unplanned_paths(), list(state.latest.values())
     adapted = run.matcher.with_adapters()
-    plans = [run.plan, *(h.plan for h in histories if h.called_with and not h.is_trained)]
+    plans = [run.plan, *(history.plan for history in _untrained(state, run.history))]
     if not (unplanned or adapted or any(n not in seen for p in plans for n in p.required_ranges)):
         return None
     given = _tensors(state, arguments)

@@ -32,6 +32,10 @@ def rescaling(m, x):
     return m.b(m.a(x) if m.training else m.a(x) * 3)
 
 
+def other_factor(m, x):
+    return m.a(x) * (1.5 if m.training else 6)
+
+
 def merging(m, x):
     if m.training:
         return x @ m.down.T @ m.up.T + F.linear(x, m.a.weight.detach())
@@ -53,7 +57,7 @@ def head(function):
 
 
 @pytest.mark.parametrize("is_calibrated", [False, True])
-@pytest.mark.parametrize("function", [decoding, rescaling, merging, merging_linears])
+@pytest.mark.parametrize("function", [decoding, rescaling, other_factor, merging, merging_linears])
 def test_ranges_that_training_does_not_reach_follow_the_weights(function, is_calibrated):
     model, x, y = head(function)
     twin = copy.deepcopy(model)
@@ -85,6 +89,29 @@ def test_they_follow_on_a_path_that_a_flag_chooses():
     qat.calibrate(model, [(x, True)])
     expected = F.linear(x, fit(model, x, y, 80).weight, model.bias) * 8 + 3
     assert (model.eval()(x, True) - expected).norm() < 0.04 * expected.norm()
+
+
+def switched(m, x):
+    return m.a(x) * m.stride + 3 if m.decodes else m.a(x)
+
+
+def test_they_follow_on_a_path_that_an_attribute_chooses():
+    model, x, y = head(switched)
+    model.decodes, model.stride = True, 8
+    twin = copy.deepcopy(model)
+    qat.calibrate(qat.prepare(model), [x])
+    model.decodes = False
+    assert not fit(model, x, y, 80).decodes
+    model.decodes = True
+    assert_near_float(model, twin, x)
+
+
+def test_a_path_that_the_model_can_no_longer_take_does_not_stop_training():
+    model, x, y = head(switched)
+    model.decodes, model.stride = True, 8
+    qat.calibrate(qat.prepare(model), [x])
+    model.decodes, model.stride = False, None
+    assert F.mse_loss(fit(model, x, y, 60)(x), y) < 0.1 * y.square().mean()
 
 
 def test_frozen_ranges_stay():

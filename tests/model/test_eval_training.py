@@ -86,3 +86,10 @@ def test_validation_between_steps_moves_no_range():
     twin = fit(calibrated(copy.deepcopy(model), x), x, y, 2)
     fit(calibrated(model, x), x, y, 1)(100 * x)
     assert_same(ranges(fit(model, x, y, 1)), ranges(twin))
+
+
+@pytest.mark.filterwarnings("ignore:eval.. runs in float")
+def test_export_has_the_rows_of_such_training_to_check(tmp_path):
+    model, x, y = problem()
+    report = qat.export(fit(qat.prepare(model), x, y / 20, 3), tmp_path / "m.tflite", x)
+    assert "0 mismatches with eval()" in str(report)
