@@ -14,6 +14,7 @@ from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.intercept.forward import Arguments, Owner
 from qat.quantizers.observer import Observer
 from qat.tflite.target import Target
+from qat.torch_compat.fsdp import whole
 
 
 class Model(Owner, Protocol):
@@ -85,7 +86,7 @@ class Mode:
     def parameters(self, node: PlanNode, call: Call) -> list[Tensor | None]:
         """The call's own, and then those of the ops that are fused into it."""
         modules = self.model.modules
-        fused = [at and getattr(modules[at[0]], at[1]) for at in node.fused_parameters]
+        fused = [at and whole(getattr(modules[at[0]], at[1])) for at in node.fused_parameters]
         return [*call.parameters, *fused]
 
     def weight_state(self, node: PlanNode) -> Tensor | None:

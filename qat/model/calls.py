@@ -40,7 +40,7 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
         state.observed.eval_training.forget()
     if is_training:
         state.follower = None
-        share_after_this_call()
+        share_after_this_call(state.model)
     history = _plan_for_part(state, forward) if forward.path else state.plan_for(arguments)
     if history is None:
         return state.run_in_float(forward, arguments)
