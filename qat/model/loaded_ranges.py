@@ -30,7 +30,7 @@ class LoadedRanges:
                 ranges[new], self.migrated[old] = stored.ranges[old], new
                 ranges.pop(old, None)
             for new, old in version_1.renamed_scales(plan, names, stored.learned).items():
-                learned[new] = stored.learned[old]
+                learned.setdefault(new, stored.learned[old])
             # A state and its next value may have had a scale each, where they now share one.
             for old in (old for candidates in names.values() for old in candidates):
                 learned.pop(old, None)
@@ -56,7 +56,9 @@ class LoadedRanges:
         observer.remove(renamed.values())
         if learned := observer.learned:
             scales = version_1.renamed_scales(plan, names, learned.positions)
-            learned.rename({old: new for new, old in scales.items()})
+            # Of two scales that are now one, the second keeps its place and its old name.
+            taken = learned.positions
+            learned.rename({old: new for new, old in scales.items() if new not in taken})
 
     def _check(self, names: Collection[str], plans: Sequence[Plan]) -> None:
         """Ranges that are left over are in order if the saved model also took other paths."""

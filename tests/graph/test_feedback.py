@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from torch import nn
 
 import qat
+from qat.model import version_1
 from qat.model.install import prepared_state
 from tests.helpers import Net, assert_exact, assert_within, calibrated, interpreter, output_scales
 
@@ -130,3 +132,25 @@ def test_a_state_that_is_the_only_result_is_known_by_its_name(tmp_path):
     report = qat.export(calibrated(model, *inputs), tmp_path / "m.tflite", inputs)
     given, returned = report.inputs[1], report.outputs[0]
     assert (given.scale, given.zero_point) == (returned.scale, returned.zero_point)
+
+
+@pytest.mark.filterwarnings("error::qat.QatWarning")
+def test_a_model_of_version_1_with_a_learned_scale_at_each_end_of_a_state():
+    model, inputs = make(Named, overlap_add), (torch.randn(64, 8), torch.randn(64, 8))
+    config = qat.Config(range_estimator="learned")
+    fresh = qat.prepare(copy.deepcopy(model), inputs, config)
+    qat.calibrate(qat.prepare(model, inputs, config), [inputs])
+    # As it comes out of a pickle: with the old names, and one scale more.
+    state = prepared_state(model)
+    plan, learned = state.plans()[0], state.observer.learned
+    names = version_1.old_names(plan, state.modules)
+    old = [names[name][0] for name in (*learned.positions, "input state")]
+    assert len(set(old)) == len(learned.positions) + 1
+    learned.positions = {name: position for position, name in enumerate(old)}
+    model._qat_steps.data = torch.linspace(0, 0.02, len(old))
+    state.observer.add([version_1.marked("input state")])
+    model = pickle.loads(pickle.dumps(model))
+
+    content = assert_exact(model.eval(), *inputs)
+    fresh.load_state_dict(model.state_dict())
+    assert assert_exact(fresh.eval(), *inputs) == content
