@@ -139,6 +139,8 @@ class HardSigmoid(Sigmoid):
         if builder.target.bounds_int8_multipliers and x.dtype == "int8" and x.q.scale > 512:
             # The product's scale would be widened. One step saturates the function either way.
             x = builder.requantize(x, QuantParams((6.0,)))
+        elif x.dtype == "int16" and x.q.scale > 6:  # the product's shift would overflow
+            x = builder.requantize(x, QuantParams((6.0,), bits=16))
         # At the output's scale and a zero point of 0, x / 6 saturates just where it should.
         centred = output and replace(output, zero_point=0)
         sixth = builder.scalar("sixth", 1 / 6, centred and replace(centred, scales=(1 / 6 / 127,)))

@@ -18,6 +18,7 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import register_op
+from qat.kernels.fake_quant import straight_through
 from qat.numerics.scales import INT8_MAX, INT8_MIN, INT8_STEPS, QuantParams, shift_safe_scale
 from qat.ops.activations import HARD_SIGMOID, SIGMOID, within_kernel_range
 from qat.ops.arithmetic import MUL
@@ -112,9 +113,20 @@ def moved_off_zero(call: Call, quantizer: FakeQuantizer, share: float) -> Call:
 class Singular(Pointwise):
     """Its value or slope is infinite at zero, where rounding puts many small inputs."""
 
-    def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
-        # A square root is finite at zero, so its input need hardly move.
-        return moved_off_zero(call, quantizer, 2**-10 if self.function is torch.sqrt else 0.5)
+    def fake_quantize_output(self, call: Call, quantizer: FakeQuantizer) -> Tensor:
+        """At zero, the gradient is that of half a step, and the value is the range's end."""
+        if self.function is torch.sqrt:  # it is finite at zero, so its input need hardly move
+            return super().fake_quantize_output(moved_off_zero(call, quantizer, 2**-10), quantizer)
+        is_zero, is_log = call.operands[0] == 0, self.function is torch.log
+        moved = self.compute_safely(moved_off_zero(call, quantizer, 0.5))
+        result = quantizer.fake_quantize(moved, observe=not is_log)
+        far = torch.full_like(moved, torch.finfo(moved.dtype).max * (-1 if is_log else 1))
+        end = quantizer.fake_quantize(far, observe=False).detach()
+        if is_log:
+            # Zero stands for what calibration saw, such as the 1e-6 of `log(x + 1e-6)`, so the
+            # range keeps its end. A reciprocal's range could not afford to.
+            quantizer.fake_quantize(moved.detach().where(~is_zero, end.minimum(moved.detach())))
+        return straight_through(end.where(is_zero, result.detach()), result)
 
 
 class Root(Singular):

@@ -190,3 +190,37 @@ def test_an_operand_that_rounds_to_zero_leaves_training_finite(function, target)
     y.sum().backward()
     assert torch.cat([y, x.grad]).isfinite().all()
     assert_exact(model, x.detach())
+
+
+@pytest.mark.parametrize("function", [torch.log, torch.rsqrt, torch.reciprocal])
+def test_at_zero_training_gives_what_eval_does(function, target):
+    x = torch.tensor([[0, 0.5, 2, 9]])
+    model = Net(lambda m, x: function(x + 1e-4))
+    qat.freeze(calibrated(model, x, config=qat.Config(target=target)))
+    assert model.train()(x)[0, 0] == model.eval()(x)[0, 0]
+    assert model(x)[0, 0] == pytest.approx(float(function(torch.tensor(1e-4))), rel=0.01)
+
+
+def test_training_keeps_the_logarithm_of_an_offset():
+    x = torch.tensor([[0, 0.5, 2, 9]])
+    model = calibrated(Net(lambda m, x: (x + 1e-6).log()), x).train()
+    for _ in range(100):
+        y = model(x)
+    assert y[0, 0] == pytest.approx(-13.8, abs=0.2)
+
+
+@pytest.mark.parametrize("token", [-1, 20])
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_token_outside_the_table_raises_as_in_float(token, training, gradients):
+    model = calibrated(nn.Embedding(20, 4), torch.arange(20)[:, None]).train(training)
+    with torch.set_grad_enabled(gradients), pytest.raises(IndexError, match="out of range"):
+        model(torch.tensor([[token]]))
+
+
+@pytest.mark.parametrize("size", [1e5, 4e5, 1e7, 1e12])
+def test_int16_hardsigmoid_saturates_for_huge_inputs(size, target):
+    x = torch.tensor([[-1, -0.7, -0.01, 0, 0.01, 0.7, 1]]) * size
+    model = calibrated(nn.Hardsigmoid(), x, config=qat.Config("int16", target=target))
+    torch.testing.assert_close(model(x), F.hardsigmoid(x), rtol=0, atol=2**-14)
+    assert_exact(model, x)

@@ -127,7 +127,8 @@ class Gather(_Copying):
         require_one_quantization(node)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        return values[0][values[1].long()]
+        table, rows = values  # indexing would take a negative number from the end
+        return table.index_select(0, rows.flatten().long()).view(*rows.shape, *table.shape[1:])
 
 
 @dataclass(frozen=True)
