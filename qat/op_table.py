@@ -86,6 +86,7 @@ def op_page() -> str:
         ),
     )
     names = {function.__name__ for function in DECOMPOSITIONS}
+    names.discard("__setitem__")  # which is covered only for masks
     decomposed = ", ".join(f"`{name}`" for name in sorted(names - set(OPS)))
     return f"{_INTRODUCTION}\n{covered}\n\nMade of these: {decomposed}.\n{_NOTES}\n{lacking}\n"
 

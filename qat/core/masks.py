@@ -1,22 +1,35 @@
-"""An attention mask as export hands it to the op that applies it."""
+"""What the ops that apply an attention mask share with the planner and with export."""
 
-from typing import NamedTuple
+from enum import Enum
+from typing import Protocol
 
 from torch import Tensor
 
+from qat.numerics.scales import QuantParams
 from qat.tflite import graph
 
 
-class Choice(NamedTuple):
-    """A mask that the file computes: one of two constants, by a tensor of truth values."""
+class Intent(Enum):
+    """How plainly an operand is meant as a mask or a bias of scores."""
 
-    condition: graph.Tensor
-    if_true: Tensor
-    if_false: Tensor
+    PLAIN = "it can be nothing else"
+    WIDE = "before a softmax, since a range that held it would leave the scores few levels"
+    FOLLOWING = "only between another mask and the softmax"
 
 
-def compact(x: Tensor) -> Tensor:
-    """The least tensor that broadcasts to `x`."""
+class MaskInputs(Protocol):
+    """The tensors that a file computes from the masks among its arguments."""
+
+    def is_constant(self, x: Tensor) -> bool: ...
+
+    def lower(self, x: Tensor, q: QuantParams | None) -> graph.Tensor:
+        """A tensor of the file that broadcasts to `x`, with as many axes."""
+
+
+def compact(x: Tensor, kept: tuple[int, ...] = ()) -> Tensor:
+    """The least tensor that broadcasts to `x`, and has all of the `kept` axes."""
     for axis in range(x.dim()):
-        x = first if (x == (first := x.narrow(axis, 0, 1))).all() else x
+        if axis not in kept and x.shape[axis] > 1:
+            first = x.narrow(axis, 0, 1)
+            x = first if x.stride(axis) == 0 or (x == first).all() else x
     return x

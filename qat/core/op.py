@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qat.config import Config
 from qat.core.constants import fake_quantize_constant, lower_constant
+from qat.core.masks import Intent
 from qat.kernels.fake_quant import UNBOUNDED
 from qat.numerics.scales import QScheme, QuantParams
 from qat.quantizers.weights import WeightQuantizer
@@ -157,6 +158,8 @@ class Op:
     is_alias = False  # whether the result stands for the operand, so that it is no call site
     is_mask = False  # whether it blocks scores by the `mask` field of its settings
     takes_masked_scores = False
+    only_masks = False  # whether it is covered only where it has a `mask_operand`
+    mask_terms: tuple[int, ...] = ()  # the operands that are a mask or bias before a softmax
     takes_lengths = False  # whether it drops the padding of sequences
     updates_statistics = False
     has_own_batch_axis = False  # whether `batch_axes` may have an answer
@@ -196,17 +199,27 @@ class Op:
     def check_call(self, call: Call, is_constant: Sequence[bool]) -> None:
         """Raise `UnsupportedOp`, with a whole sentence, for a traced call that no file can make."""
 
-    def mask_position(self, call: Call, from_integers: Sequence[bool | None]) -> int | None:
-        """The operand that is plainly meant as an attention mask, if there is one.
+    def mask_operand(
+        self, call: Call, from_integers: Sequence[bool | None]
+    ) -> tuple[int, Intent] | None:
+        """The position of an operand that may be meant as an attention mask, if there is one.
 
         `from_integers` says of each operand whether it is made from integer inputs alone, and is
         None for a constant.
         """
         return None
 
+    def is_huge(self, settings: Any) -> bool:
+        """Whether the settings hold a number that only a mask would be made with."""
+        return False
+
     def with_mask(self, call: Call, position: int) -> Call:
         """The call as that of a masking op."""
         raise NotImplementedError
+
+    def before_softmax(self, settings: Any, axis: int) -> Any:
+        """For a masking op: its settings as the last before a softmax along `axis`."""
+        return settings
 
     def chained(self, call: Call, planned: Any, earlier: Any) -> tuple[Call, Any]:
         """For a masking op: its call after `earlier`, and what it leaves to the next in turn."""
@@ -346,6 +359,9 @@ class Requantize(Op):
 
     def compute(self, call: Call[None]) -> Tensor:
         return call.operands[0]
+
+    def fake_quantize_inputs(self, call: Call[None], quantizer: FakeQuantizer) -> Call:
+        return call  # an operand in float is no constant
 
     def fake_quantize_output(self, call: Call[None], quantizer: FakeQuantizer) -> Tensor:
         return quantizer.fake_quantize_operand(call.operands[0])

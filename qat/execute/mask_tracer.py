@@ -1,135 +1,152 @@
-"""How an attention mask comes from an argument, whichever way the model spells it.
+"""Follows an attention mask from the arguments, so that the file computes it as `forward` does.
 
-Training and `eval()` take a mask as they find it. For the file, each tensor on the way from the
-argument is described: every element tests one element of the argument, and is then one of two
-constants. Ops that move values move that description, and the others are run on both constants.
+Training and `eval()` take a mask as they find it. At export, each tensor on the way is described
+by a `Term`, which assumes nothing about the argument's values.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from qat.core.masks import Choice, compact
+from qat.core.op import UnsupportedOp
+from qat.core.registry import torch_keywords
 from qat.errors import QatError
-from qat.graph.mask_functions import CASTS, MOVES, TESTS, can_follow
-from qat.intercept.pytrees import map_tensors
-from qat.intercept.tags import TensorTags, values_read
-from qat.tflite import graph, ops
+from qat.execute.mask_rules import Rules
+from qat.execute.mask_terms import (
+    Operand,
+    Term,
+    TermBuilder,
+    file_type,
+    selecting,
+    share_a_condition,
+    term_of,
+)
+from qat.graph.mask_functions import CASTS, ELEMENTWISE, MOVES, REVERSED, can_follow, plain_name
+from qat.intercept.pytrees import tensors_in
+from qat.intercept.tags import TensorTags, name_of, values_read
+from qat.numerics.scales import QuantParams
+from qat.tflite import graph
 from qat.tflite.builder import Builder
+from qat.tflite.layout import Order, inverse, permuted
+
+_READS_ONLY_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
 
-class _Symbol(NamedTuple):
-    """`if_true` where `test(argument.flatten()[places], bound)` holds, and else `if_false`.
+class MaskTracer(TorchFunctionMode):
+    """As a context, it follows the library's own work on a mask as well."""
 
-    With no test, it is the argument's elements themselves.
-    """
-
-    argument: str
-    test: str
-    places: Tensor
-    bound: Tensor
-    if_true: Tensor
-    if_false: Tensor
-
-
-class MaskTracer:
-    def __init__(self) -> None:
-        self._symbols: TensorTags[_Symbol | str] = TensorTags()  # or the op at which it was lost
-        self._arguments: dict[str, Tensor] = {}
+    def __init__(
+        self, builder: Builder, arguments: Collection[str], order: Callable[[int], Order]
+    ) -> None:
+        """`order` gives the order in which the file takes an input's axes, by their number."""
+        super().__init__()
+        self._builder, self._arguments, self._order = builder, arguments, order
+        self._terms = TermBuilder(builder)
+        # For a tensor that cannot be followed, the reason.
+        self._known: TensorTags[Operand | str] = TensorTags()
 
     def start(self, name: str, x: Tensor) -> None:
-        """A float argument can only be a mask that blocks wherever it is not zero."""
-        self._arguments[name] = x
-        places, zeros = torch.arange(x.numel(), device=x.device).view(x.shape), torch.zeros_like(x)
-        test, nonzero = ("ne", -torch.inf) if x.is_floating_point() else ("", 1)
-        self._symbols.set(
-            x, _Symbol(name, test, places, places * 0, zeros.clone().fill_(nonzero), zeros)
-        )
+        if name not in self._arguments:
+            return
+        builder, order = self._builder, self._order(x.dim())
+        if name not in builder.graph.inputs:
+            builder.input(name, permuted(tuple(x.shape), order), None, file_type(x.dtype))
+        term = term_of(builder.graph.inputs[name])
+        places, *cases = (each.permute(inverse(order)) for each in (term.places, *term.cases))
+        self._known.set(x, Term(term.source, places, tuple(cases)))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return self.run(name_of(func), func, args, kwargs or {})
 
     def run(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        found = [(x, s) for x in values_read(function, args, kwargs) if (s := self._symbols.get(x))]
-        symbol = self._derive(name, function, args, kwargs, found) if found else None
+        read = values_read(function, args, kwargs)
+        read = read[:1] if name in _READS_ONLY_FIRST else read
+        found = [known for x in read if (known := self._known.get(x)) is not None]
+        if not found:
+            return function(*args, **kwargs)
+        given, named = self._described((args, kwargs))  # before a write in place
         result = function(*args, **kwargs)
-        if symbol and isinstance(result, Tensor):
-            self._symbols.set(result, symbol)
+        outputs = [args[0]] if function is Tensor.__setitem__ else tensors_in(result)
+        derived: Operand | str = next((each for each in found if isinstance(each, str)), name)
+        if len(outputs) == 1 and can_follow(name) and not any(isinstance(x, str) for x in found):
+            try:
+                derived = self._derive(name, function, given, named, file_type(outputs[0].dtype))
+            except UnsupportedOp as reason:
+                derived = f"{name} with {reason}"
+        for output in outputs:
+            self._known.set(output, derived)
         return result
 
+    def _described(self, tree: Any) -> Any:
+        """`tree` with a `Term`, or a copy on the CPU, for each tensor."""
+
+        def describe(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return torch.device("cpu") if isinstance(x, torch.device) else x
+            known = self._known.get(x)
+            return x.detach().to("cpu", copy=True) if known is None else known
+
+        return _mapped(describe, tree)
+
     def _derive(
-        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, found: list[Any]
-    ) -> _Symbol | str:
-        (x, symbol), plain = found[0], name.strip("_")
-        same = all(
-            isinstance(s, _Symbol)
-            and s.test == symbol.test
-            and s.argument == symbol.argument
-            and s.places.equal(symbol.places)
-            and s.bound.equal(symbol.bound)
-            for _, s in found
-        )
-        if not (same and can_follow(name)) or (name in MOVES and x is not args[0]):
-            return symbol if isinstance(symbol, str) else name
+        self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, dtype: str
+    ) -> Operand:
+        plain, rules, terms = plain_name(name), Rules(self._terms, dtype), list[Term]()
+        if plain in CASTS:
+            return rules.cast(args[0])
+        _mapped(lambda x: terms.append(x) if isinstance(x, Term) else None, (args, kwargs))
 
-        def on(field: str) -> Tensor:
-            def stand_in(_: str, tensor: Tensor) -> Tensor:
-                return next((getattr(s, field) for y, s in found if y is tensor), tensor).clone()
+        def on(part: Callable[[Term], Tensor]) -> Tensor:
+            def stand_in(x: Any) -> Any:
+                x = part(x) if isinstance(x, Term) else x
+                return x.contiguous().clone() if isinstance(x, Tensor) else x
 
-            new_args, new_kwargs = map_tensors(stand_in, (args, kwargs))
-            return function(*new_args, **new_kwargs)
+            new_args, new_kwargs = _mapped(stand_in, (args, kwargs))
+            result = function(*new_args, **new_kwargs)
+            return new_args[0] if result is None else result
 
-        if name in MOVES:
-            return symbol._replace(**{field: on(field) for field in symbol._fields[2:]})
-        if_true, if_false = on("if_true"), on("if_false")
-        test, bound = symbol.test, symbol.bound
-        if not test and plain in TESTS:
-            other = torch.as_tensor(args[x is args[0]], device=x.device)
-            if other.is_floating_point() and (other != other.round()).any():
-                return name
-            test, bound = plain if x is args[0] else TESTS[plain], other.long()
-            if_true, if_false = torch.ones_like(if_true), torch.zeros_like(if_false)
-        elif plain in TESTS and plain not in ("eq", "ne") and not if_true.any():
-            return name  # its integers are counts, and not the zeros and ones that were assumed
-        elif not test and not (plain in CASTS and if_true.dtype in (torch.int32, torch.int64)):
-            test = "ne"
-        return _Symbol(
-            symbol.argument, test, *torch.broadcast_tensors(symbol.places, bound, if_true, if_false)
-        )
+        if not terms:
+            return on(lambda x: x.places)
+        if plain in MOVES:
+            if not isinstance(args[0], Term) or (len(terms) > 1 and name not in _READS_ONLY_FIRST):
+                raise UnsupportedOp("an index that comes from an argument")
+            cases = [on(_case(i)) for i in range(len(args[0].cases))]
+            return Term(args[0].source, on(lambda x: x.places), tuple(cases))
+        if plain in ELEMENTWISE and share_a_condition(terms):
+            return selecting(terms[0], on(_case(0)), on(_case(1)))
+        if plain in ("not", "and", "or", "xor") and dtype != "bool" and "logical" not in name:
+            return rules.bitwise(plain, *args)
+        if name.strip("_") in REVERSED:
+            args = args[::-1]
+        elif function is Tensor.where:
+            args = (*args[1:2], args[0], *args[2:])
+        try:
+            return rules.rule(plain)(*args, **torch_keywords(kwargs))
+        except TypeError:
+            raise UnsupportedOp("these arguments") from None
 
-    def lower(self, builder: Builder, mask: Tensor) -> Tensor | Choice:
-        """The mask as a constant, or with the ops that compute it."""
-        symbol = self._symbols.get(mask)
-        if symbol is None:
-            return mask
-        if isinstance(symbol, str):
-            raise QatError(f"{builder.scope}: the mask cannot be followed through {symbol}")
-        places, bound = compact(symbol.places.cpu()), compact(symbol.bound.cpu())
-        source = self._input(builder, symbol.argument)
-        if places.flatten().equal(torch.arange(source.size, device="cpu")):
-            source = builder.reshape(source, tuple(places.shape))
-        else:
-            inputs = [
-                builder.reshape(source, (source.size,)),
-                builder.indices("places", places.tolist()),
-            ]
-            source = builder.emit(ops.Gather(), inputs, places.shape, None, helper=True)
+    def is_constant(self, x: Tensor) -> bool:
+        return not isinstance(self._known.get(x), (Term, str))
 
-        test, inputs = symbol.test or "ne", [source, builder.indices("bound", bound.tolist())]
-        shape = tuple(torch.broadcast_shapes(places.shape, bound.shape))
-        condition = builder.tensor(f"{builder.scope}/condition", shape, None, "bool")
-        operator = ops.Equal() if test in ("eq", "ne") else ops.Less()
-        builder.add(operator, inputs[:: -1 if test in ("gt", "le") else 1], [condition])
-        cases = symbol.if_true, symbol.if_false
-        return Choice(condition, *cases[:: -1 if test in ("ne", "ge", "le") else 1])
+    def lower(self, x: Tensor, q: QuantParams | None) -> graph.Tensor:
+        known = self._described(x)
+        if isinstance(known, str):
+            raise QatError(f"{self._builder.scope}: the mask cannot be followed through {known}")
+        return self._terms.quantized(known, q)
 
-    def _input(self, builder: Builder, name: str) -> graph.Tensor:
-        x = self._arguments[name]
-        if name not in builder.graph.inputs:
-            is_number = x.dtype in (torch.int32, torch.int64)
-            builder.input(name, tuple(x.shape), None, "int32" if is_number else "bool")
-        source = builder.graph.inputs[name]
-        if source.dtype == "int32":
-            return source
-        numbers = builder.tensor(f"{builder.scope}/cast", source.shape, None, "int32")
-        builder.add(ops.Cast(), [source], [numbers])
-        return numbers
+
+def _case(index: int) -> Callable[[Term], Tensor]:
+    return lambda term: term.cases[index] if term.cases else term.places
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if type(tree) in (tuple, list):
+        return type(tree)(_mapped(function, item) for item in tree)
+    if type(tree) is dict:
+        return {key: _mapped(function, item) for key, item in tree.items()}
+    return function(tree)

@@ -1,5 +1,6 @@
 """Add, sub, mul, maximum and minimum, with broadcasting."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qat.core.constants import lower_constant
+from qat.core.masks import Intent
 from qat.core.op import (
     BLOCKING,
     Call,
@@ -18,7 +20,7 @@ from qat.core.op import (
 from qat.core.registry import register_op
 from qat.numerics.scales import QuantParams, shift_safe_scale
 from qat.ops.broadcasting import least_sum_scale, lower_broadcast
-from qat.ops.masking import MASK, MaskSettings
+from qat.ops.masking import Effect, intent_of, is_gain, masking_call
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
@@ -69,27 +71,40 @@ class Binary(Op):
         return Call(self, (other,), Scalar(input, 0))
 
 
-class Add(Binary):
+class Sum(Binary):
+    """Before a softmax, a term of it is a mask or a bias."""
+
+    effect: Effect
+
+    def mask_operand(
+        self, call: Call, from_integers: Sequence[bool | None]
+    ) -> tuple[int, Intent] | None:
+        if False not in from_integers or call.settings is not None:  # there are no scores
+            return None
+        for position in self.mask_terms:
+            if from_integers[position]:
+                return position, Intent.PLAIN
+            x = call.operands[position]
+            if from_integers[position] is None and x.numel() and not x.is_meta:
+                intent = intent_of(-x.float() if self.effect is Effect.SUBTRACTS else x)
+                return None if intent is None else (position, intent)
+        return None
+
+    def with_mask(self, call: Call, position: int) -> Call:
+        return masking_call(call.operands[1 - position], call.operands[position], self.effect)
+
+
+class Add(Sum):
     operator = runtime.Add()
+    mask_terms, effect = (0, 1), Effect.ADDS
 
     def combine(self, first: Any, second: Any) -> Tensor:
         return first + second
 
-    def mask_position(self, call: Call, from_integers: Sequence[bool | None]) -> int | None:
-        if False not in from_integers:  # there are no scores
-            return None
-        for position, (x, is_mask) in enumerate(zip(call.operands, from_integers, strict=True)):
-            if x.is_floating_point() and ((x <= BLOCKING).any() if is_mask is None else is_mask):
-                return position
-        return None
 
-    def with_mask(self, call: Call, position: int) -> Call:
-        scores, mask = call.operands[1 - position], call.operands[position]
-        return Call(MASK, (scores,), MaskSettings(True, mask))
-
-
-class Sub(Binary):
+class Sub(Sum):
     operator = runtime.Sub()
+    mask_terms, effect = (1,), Effect.SUBTRACTS
 
     def combine(self, first: Any, second: Any) -> Tensor:
         return first - second
@@ -104,6 +119,21 @@ class Mul(Binary):
 
     def least_scale(self, first: QuantParams, second: QuantParams) -> float:
         return shift_safe_scale(first.max_abs**2, first.scale * second.scale)
+
+    def mask_operand(
+        self, call: Call[Scalar | None], from_integers: Sequence[bool | None]
+    ) -> tuple[int, Intent] | None:
+        if call.settings is not None:
+            return (1, Intent.FOLLOWING) if 0 < call.settings.value < math.inf else None
+        found = [i for i, x in enumerate(call.operands) if from_integers[i] is None and is_gain(x)]
+        return (found[0], Intent.FOLLOWING) if found else None
+
+    def with_mask(self, call: Call[Scalar | None], position: int) -> Call:
+        gain = call.operands[position] if call.settings is None else call.settings.value
+        return masking_call(call.operands[1 - position], gain, Effect.MULTIPLIES)
+
+    def is_huge(self, settings: Scalar | None) -> bool:
+        return settings is not None and -abs(settings.value) <= BLOCKING
 
 
 class Extremum(Binary):

@@ -74,6 +74,14 @@ def _mm(input: Tensor, mat2: Tensor) -> Call:
     return _matmul(input, mat2)
 
 
+@register_decomposition(torch.baddbmm, Tensor.baddbmm)
+def _baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    product = batch1 @ batch2 if alpha == 1 else (batch1 @ batch2) * alpha
+    return product if beta == 0 else product + (input if beta == 1 else input * beta)
+
+
 def _attend(
     query: Tensor,
     key: Tensor,

@@ -1,11 +1,12 @@
 """Division, as a product with the reciprocal. The runtime's DIV is wrong for small numerators."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qat.core.masks import Intent
 from qat.core.op import (
     Call,
     FakeQuantizer,
@@ -18,6 +19,7 @@ from qat.core.op import (
 from qat.core.registry import register_op
 from qat.numerics.scales import QScheme
 from qat.ops.arithmetic import MUL, Scalar
+from qat.ops.masking import Effect, is_gain, masking_call
 from qat.ops.pointwise import RECIPROCAL, moved_off_zero
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
@@ -32,6 +34,15 @@ class Div(Op):
     def compute(self, call: Call[Scalar | None]) -> Tensor:
         numerator = call.operands[0] if call.settings is None else call.settings.value
         return numerator / call.operands[-1]
+
+    def mask_operand(
+        self, call: Call, from_integers: Sequence[bool | None]
+    ) -> tuple[int, Intent] | None:
+        is_scaling = list(from_integers) == [False, None] and is_gain(call.operands[1])
+        return (1, Intent.FOLLOWING) if is_scaling else None
+
+    def with_mask(self, call: Call, position: int) -> Call:
+        return masking_call(call.operands[0], call.operands[1], Effect.DIVIDES)
 
     def inner_tensors(self, spec: FusedOpSpec) -> Mapping[str, QScheme]:
         return {"reciprocal": QScheme.INT8}

@@ -1,17 +1,21 @@
-"""Masks before a softmax.
+"""Masks and biases before a softmax.
 
 No range can hold minus infinity. The scores' range is instead extended downwards, just far enough
-that an entry at its least level gets no share.
+that an entry at its least level gets no share. A bias needs no range of its own either: a softmax
+ignores a shift, so each row's greatest bias is taken off, and what then falls below the range has
+no share anyway. For that, all the masks before one softmax are applied together, by the last.
 """
 
 import math
+from collections.abc import Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qat.core.constants import lower_constant
-from qat.core.masks import Choice, compact
+from qat.core.masks import Intent, MaskInputs, compact
 from qat.core.op import (
     BLOCKING,
     Call,
@@ -20,76 +24,152 @@ from qat.core.op import (
     ScaleRule,
     UnsupportedOp,
 )
-from qat.core.registry import primitive, register_op
-from qat.numerics.scales import QScheme, QuantParams
-from qat.ops.broadcasting import least_sum_scale, lower_broadcast
+from qat.core.registry import primitive, register_decomposition, register_op
+from qat.kernels.fake_quant import UNBOUNDED
+from qat.numerics.scales import INT8_MAX, QScheme, QuantParams
+from qat.ops.broadcasting import lower_broadcast
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value
+from qat.tflite.layout import Shape, Value
 
 _MARGIN = 7  # all blocked entries together get at most e**-7 of the sum
+_WIDE = 32  # a constant bias that spreads this far would take most of a sum's levels
+_BLOCKING_FILL = -100  # a score that is replaced by this, or by less, gets no share
+_FAR = 1e30
 
 
-def split_mask(mask: Tensor, true_blocks: bool) -> tuple[Tensor, Tensor | None]:
-    """Where the mask blocks, and what it adds elsewhere."""
-    if not mask.is_floating_point():
-        return mask.bool() if true_blocks else ~mask.bool(), None
-    return mask <= BLOCKING, mask.masked_fill(mask <= BLOCKING, 0)
+class Effect(Enum):
+    BLOCKS = "where it is true"
+    ALLOWS = "only where it is true"
+    ADDS = "adds"
+    SUBTRACTS = "subtracts"
+    MULTIPLIES = "by one positive number"
+    DIVIDES = "divides"
 
 
 class MaskSettings(NamedTuple):
-    true_blocks: bool  # or else True allows. A float mask is added.
-    mask: Any  # a tensor, or at export a `Choice`
+    effect: Effect
+    mask: Any  # a tensor, or a number to multiply by
+    axis: int | None = None  # of the softmax, for the last mask before it
+    # What all the masks up to this one come to: `gain * scores + bias`, except where `blocked`.
+    blocked: Tensor | None = None
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+    inputs: MaskInputs | None = None  # at export
+
+
+class _Chain(NamedTuple):
+    shape: Shape  # of the scores
+    blocked: Tensor | None = None
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+
+
+def _split(effect: Effect, mask: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Where the mask blocks, and what it adds elsewhere."""
+    if effect in (Effect.BLOCKS, Effect.ALLOWS):
+        return mask.bool() if effect is Effect.BLOCKS else ~mask.bool(), None
+    mask = mask if mask.is_floating_point() else mask.float()
+    mask = -mask if effect is Effect.SUBTRACTS else mask
+    blocked = mask <= BLOCKING
+    return blocked, mask.masked_fill(blocked, 0)
 
 
 class Mask(Op):
     rule = ScaleRule.SAME
-    dynamic_settings = ("mask",)
+    dynamic_settings = ("mask", "blocked", "bias", "gain")
     rounds = absorbs_clamp = False
     is_mask = takes_masked_scores = True
 
     def compute(self, call: Call[MaskSettings]) -> Tensor:
-        blocked, bias = split_mask(call.settings.mask, call.settings.true_blocks)
-        x = call.operands[0] if bias is None else call.operands[0] + bias.to(call.operands[0].dtype)
-        return x.masked_fill(blocked, torch.finfo(x.dtype).min)
+        (x,), effect, mask = call.operands, call.settings.effect, call.settings.mask
+        least = torch.finfo(x.dtype).min
+        if effect in (Effect.MULTIPLIES, Effect.DIVIDES):
+            scaled = x.masked_fill(x == least, 0)
+            scaled = scaled * mask if effect is Effect.MULTIPLIES else scaled / mask
+            return scaled.masked_fill(x == least, least)
+        blocked, bias = _split(effect, mask)
+        return (x if bias is None else x + bias.to(x.dtype)).masked_fill(blocked, least)
+
+    def before_softmax(self, settings: MaskSettings, axis: int) -> MaskSettings:
+        return settings._replace(axis=axis)
+
+    def chained(
+        self, call: Call[MaskSettings], planned: MaskSettings, earlier: _Chain | None
+    ) -> tuple[Call, _Chain | None]:
+        (x,), effect = call.operands, call.settings.effect
+        mask = call.settings.mask
+        mask = mask.detach() if isinstance(mask, Tensor) else x.new_tensor(mask, dtype=torch.float)
+        shape, blocked, bias, gain = earlier or _Chain(tuple(x.shape))
+        if shape != x.shape:
+            blocked, bias = (
+                None if each is None else each.expand(shape).reshape(x.shape)
+                for each in (blocked, bias)
+            )
+        if effect in (Effect.MULTIPLIES, Effect.DIVIDES):
+            own = mask.float().reshape(())
+            own = own.reciprocal() if effect is Effect.DIVIDES else own
+            bias, gain = None if bias is None else bias * own, own if gain is None else gain * own
+        else:
+            own_blocked, own_bias = _split(effect, mask)
+            blocked = own_blocked if blocked is None else blocked | own_blocked
+            if own_bias is not None:
+                bias = own_bias.float() if bias is None else bias + own_bias.float()
+        settings = MaskSettings(effect, mask, planned.axis, blocked, bias, gain)
+        left = _Chain(tuple(torch.broadcast_shapes(x.shape, mask.shape)), blocked, bias, gain)
+        return call._replace(settings=settings), left if planned.axis is None else None
 
     def lower(self, builder: Builder, job: Lowering[MaskSettings]) -> Value:
-        (x,), (true_blocks, mask), rank = job.operands, job.settings, len(job.operands[0].shape)
-        cases = mask[1:] if isinstance(mask, Choice) else [mask]
-        parts = [split_mask(case.detach().cpu(), true_blocks) for case in cases]
-        biases = [compact(bias) for _, bias in parts if bias is not None and bias.any()]
-        if biases and len(cases) > 1:
-            raise UnsupportedOp("a mask that comes from an argument and also adds a bias")
-        q = x.quantization and _extended(x.tensor.q, biases, x.shape[-1])
-        if biases:
-            bias = lower_constant(builder, biases[0], job.spec.constant_bits)
-            total = q and q.widened_to(least_sum_scale(x.tensor.q, bias.tensor.q))
-            x = lower_broadcast(builder, ops.Add(), [x, bias], total, job.spec.activation_range)
+        _, mask, axis, blocked, bias, gain, inputs = job.settings
+        x, inputs = _broadcast(builder, job.operands[0], mask.shape), inputs or _Constants(builder)
+        if axis is None:
+            return x
+        assert blocked is not None
+        factor = 1.0 if gain is None else float(gain)
+        q = x.quantization and _extended(x.tensor.q, factor, x.shape[axis])
+        if gain is not None:
+            terms = [x, lower_constant(builder, gain.cpu(), job.spec.constant_bits)]
+            x = lower_broadcast(builder, ops.Mul(), terms, q, UNBOUNDED)
         scores = builder.arrange(builder.convert(x, q))
 
-        def bound(blocked: Tensor) -> graph.Tensor:
-            real = torch.where(compact(blocked), -1e30, 1e30)
-            real = real.reshape((1,) * (rank - real.dim()) + real.shape)
-            return builder.constant(f"{builder.scope}/bound", q.quantize(real) if q else real, q)
+        def aligned(each: Tensor) -> Tensor:
+            return each.reshape((1,) * (len(x.shape) - each.dim()) + each.shape)
 
-        bounds = [bound(blocked) for blocked, _ in parts]
-        if isinstance(mask, Choice):
-            inputs = [
-                builder.reshape(
-                    mask.condition, (1,) * (rank - len(mask.condition.shape)) + mask.condition.shape
-                ),
-                *bounds,
-            ]
-            shape = torch.broadcast_shapes(*(tensor.shape for tensor in inputs))
-            bounds = [builder.emit(ops.Select(), inputs, shape, q, helper=True)]
-        shape = torch.broadcast_shapes(scores.shape, bounds[0].shape)
-        return Value.stored(builder.emit(ops.Minimum(), [scores, bounds[0]], shape, q))
+        blocked = aligned(blocked)
+        if bias is not None and not (inputs.is_constant(bias) and not bias.any()):
+            term = inputs.lower(*_lowered_bias(aligned(bias), blocked, axis, q))
+            scores = builder.emit(ops.Add(), [scores, term], x.shape, q, helper=True)
+        if inputs.is_constant(blocked) and not blocked.any():
+            return Value.stored(scores)
+        bound = inputs.lower(torch.where(blocked, -_FAR, _FAR), q)
+        return Value.stored(builder.emit(ops.Minimum(), [scores, bound], x.shape, q))
 
 
-def _extended(q: QuantParams, biases: list[Tensor], count: int) -> QuantParams:
+class _Constants(NamedTuple):
+    """The `MaskInputs` of `eval()`, which has every mask's values."""
+
+    builder: Builder
+
+    def is_constant(self, x: Tensor) -> bool:
+        return True
+
+    def lower(self, x: Tensor, q: QuantParams | None) -> graph.Tensor:
+        real = compact(x).float().cpu()
+        return self.builder.constant("mask", q.quantize(real) if q else real, q)
+
+
+def _broadcast(builder: Builder, x: Value, mask: Sequence[int]) -> Value:
+    shape = tuple(torch.broadcast_shapes(x.shape, mask))
+    x = x.reshaped((1,) * (len(shape) - len(x.shape)) + x.shape)
+    if x.shape == shape:
+        return x
+    inputs = [builder.arrange(x), builder.indices("shape", shape)]
+    return Value.stored(builder.emit(ops.BroadcastTo(), inputs, shape, x.quantization, helper=True))
+
+
+def _extended(q: QuantParams, gain: float, count: int) -> QuantParams:
     scale, lowest, highest = q.row
-    least, greatest = map(float, biases[0].aminmax()) if biases else (0, 0)
-    ends = scale * lowest + least - _MARGIN - math.log(count), scale * highest + greatest
+    ends = gain * scale * lowest - _MARGIN - math.log(count), gain * scale * highest
     return QuantParams.from_row(
         QScheme.plain(q.bits)
         .qparams(*torch.tensor(ends, dtype=torch.float32, device="cpu"))
@@ -97,17 +177,110 @@ def _extended(q: QuantParams, biases: list[Tensor], count: int) -> QuantParams:
     )
 
 
+def _lowered_bias(
+    bias: Tensor, blocked: Tensor, axis: int, scores: QuantParams | None
+) -> tuple[Tensor, QuantParams | None]:
+    """In whole steps of the scores, so that no runtime has anything to round.
+
+    A bias of zeros therefore changes nothing, and a file that leaves it out is still exact.
+    """
+    if scores is None:
+        return bias, None
+    is_int8 = scores.bits == 8
+    q = QuantParams((scores.scale,), INT8_MAX) if is_int8 else scores.widened_to(2 * scores.scale)
+    bias = bias.masked_fill(blocked, -_FAR)
+    bias = (bias - bias.amax(axis, keepdim=True)).clamp(min=q.scale * q.row[1])
+    return (bias * (1 / q.scale)).round() * q.scale, q
+
+
 MASK = Mask("mask")
+
+
+def masking_call(scores: Tensor, mask: Any, effect: Effect) -> Call:
+    return Call(MASK, (scores,), MaskSettings(effect, mask))
+
+
+def intent_of(bias: Tensor) -> Intent | None:
+    """What a constant that is added to scores may be."""
+    least, greatest = map(float, bias.detach().float().aminmax())
+    if least <= BLOCKING:
+        return Intent.PLAIN
+    if not math.isfinite(greatest):
+        return None
+    return Intent.WIDE if greatest - least >= _WIDE else Intent.FOLLOWING
+
+
+def is_gain(x: Tensor) -> bool:
+    return x.numel() == 1 and not x.is_meta and 0 < float(x.detach()) < math.inf
+
+
+def _is_fill(value: Any) -> bool:
+    # A value that is a tensor is read, which waits for the device unless it lies on the CPU.
+    blocks = value <= _BLOCKING_FILL
+    return bool(blocks.all() if isinstance(blocks, Tensor) else blocks)
+
+
+class Where(Op):
+    """A choice between scores and a blocking constant. The condition is the last operand."""
+
+    only_masks = True
+    is_listed = False
+
+    def compute(self, call: Call[None]) -> Tensor:
+        return torch.where(call.operands[2], call.operands[0], call.operands[1])
+
+    def mask_operand(
+        self, call: Call, from_integers: Sequence[bool | None]
+    ) -> tuple[int, Intent] | None:
+        for position, x in enumerate(call.operands[:2]):
+            is_constant = from_integers[position] is None and not x.is_meta
+            if is_constant and from_integers[1 - position] is False and _is_fill(x):
+                return position, Intent.PLAIN
+        return None
+
+    def with_mask(self, call: Call, position: int) -> Call:
+        effect = Effect.ALLOWS if position else Effect.BLOCKS
+        return masking_call(call.operands[1 - position], call.operands[2], effect)
+
+
+WHERE = Where("where")
 
 
 @primitive
 def masked(scores: Tensor, mask: Tensor, true_blocks: bool) -> Call:
-    return Call(MASK, (scores,), MaskSettings(true_blocks, mask))
+    effect = Effect.BLOCKS if true_blocks else Effect.ALLOWS
+    return masking_call(scores, mask, Effect.ADDS if mask.is_floating_point() else effect)
 
 
 @register_op(torch.masked_fill, Tensor.masked_fill, inplace=(Tensor.masked_fill_,))
 def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Call:
-    # A value that is a tensor is read, which waits for the device unless it lies on the CPU.
-    if not input.is_floating_point() or not value <= BLOCKING:
-        raise UnsupportedOp(f"with a value above {BLOCKING:g}")
-    return Call(MASK, (input,), MaskSettings(True, mask))
+    if not input.is_floating_point() or not _is_fill(value):
+        raise UnsupportedOp(f"with a value above {_BLOCKING_FILL}")
+    return masking_call(input, mask, Effect.BLOCKS)
+
+
+@register_op(torch.where)
+def _where(condition: Tensor, input: Any, other: Any) -> Call:
+    if isinstance(input, Tensor) and isinstance(other, Tensor):
+        return Call(WHERE, (input, other, condition), None)
+    cases = (input, other, Effect.ALLOWS), (other, input, Effect.BLOCKS)
+    for scores, fill, effect in cases:
+        if isinstance(scores, Tensor) and scores.is_floating_point() and _is_fill(fill):
+            return masking_call(scores, condition, effect)
+    raise UnsupportedOp(f"with a value above {_BLOCKING_FILL}")
+
+
+@register_op(Tensor.where)
+def _where_method(input: Tensor, condition: Tensor, other: Any) -> Call:
+    return _where(condition, input, other)
+
+
+def _assigns_fill(input: Tensor, index: Any, value: Any) -> bool:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+    fits = is_mask and index.shape == input.shape[: index.dim()] and input.is_floating_point()
+    return fits and isinstance(value, (int, float)) and _is_fill(value)
+
+
+@register_decomposition(Tensor.__setitem__, when=_assigns_fill)
+def _assign_fill(input: Tensor, index: Tensor, value: float) -> None:
+    input.masked_fill_(index[(..., *[None] * (input.dim() - index.dim()))], value)

@@ -308,6 +308,14 @@ def plain(case, kind):
     return case.add(kind(), inputs, [result]).output
 
 
+def logical(case, kind):
+    first = plain(case, ops.Less)
+    second = case.tensor("equal", first.shape, None, "bool")
+    case.add(ops.Equal(), [case.graph.inputs["a"], case.indices("four", [4])], [second])
+    inputs = [first] if kind is ops.LogicalNot else [first, second]
+    return case.add(kind(), inputs, [case.tensor("z", first.shape, None, "bool")]).output
+
+
 def selection(case, kind):
     condition, q = plain(case, ops.Less), case.q()
     cases = [
@@ -355,6 +363,7 @@ MAKERS = {
     **dict.fromkeys(["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"], resize),
     **dict.fromkeys(["DEPTH_TO_SPACE", "SPACE_TO_DEPTH"], shuffle),
     **dict.fromkeys(["LESS", "EQUAL", "CAST", "ARG_MAX", "ARG_MIN"], plain),
+    **dict.fromkeys(["LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"], logical),
     "RSQRT": rsqrt,
     "PRELU": prelu,
     "BATCH_MATMUL": matmul,

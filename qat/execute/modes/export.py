@@ -10,8 +10,10 @@ from torch import Tensor
 from qat.core.op import Call, Lowering, UnsupportedOp
 from qat.core.program import lower_node, make_job
 from qat.errors import QatError
+from qat.execute.mask_chains import MaskChains
 from qat.execute.mask_tracer import MaskTracer
 from qat.execute.mode import Mode, Model
+from qat.graph.passes.masks import mask_arguments
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.intercept.tags import name_of
 from qat.numerics.scales import QuantParams
@@ -54,7 +56,6 @@ class ExportMode(Mode):
     ) -> None:
         super().__init__(model, plan)
         self.input_shapes, self.float_io, self.streaming = input_shapes, float_io, streaming
-        self.masks = MaskTracer()
         self.qparams = [
             None if row is None else QuantParams.from_row(row.tolist())
             for row in model.observer.calculate_qparams(plan.nodes)
@@ -63,6 +64,10 @@ class ExportMode(Mode):
         is_1d = any(node.op and node.op.spatial_rank == 1 for node in plan.nodes)
         moved_ranks = ((3, 4) if is_1d else (4,)) if channels_last else ()
         self.builder = Builder(model.target)
+        self.masks = MaskTracer(
+            self.builder, mask_arguments(plan), lambda rank: file_order(rank, moved_ranks)
+        )
+        self._mask_chains = MaskChains()
         self.lowered = Lowered(self.builder.graph, plan, moved_ranks)
         self._final_states: dict[int | None, list[Value]] = {}  # by node
         self._carried: dict[str, Value] = {}  # by the input that takes it at the next call
@@ -74,12 +79,8 @@ class ExportMode(Mode):
             self.input_shapes[node.name],
         )
         builder.scope = node.name
-        is_portable = node.bits == 8 or builder.target.rounds_float_to_int16_portably
-        if self.float_io and qparams and not is_portable:
-            raise QatError(
-                f"{node.name}: on target {builder.target.name!r}, rounding float to int16 depends "
-                "on the processor. Export with io='int'."
-            )
+        if self.float_io and qparams:
+            self._require_portable_rounding(node, "Export with io='int'.")
         order = file_order(len(shape), self.lowered.moved_ranks)
         tensor = builder.input(
             node.name,
@@ -89,19 +90,31 @@ class ExportMode(Mode):
         )
         self.lowered.values[node.index] = builder.convert(Value.stored(tensor, order), qparams)
         x = x.clone()
-        if node.is_integer:
-            self.masks.start(node.name, x)
+        self.masks.start(node.name, x)
         return x
+
+    def _require_portable_rounding(self, node: PlanNode, remedy: str) -> None:
+        target = self.builder.target
+        if node.bits == 16 and not target.rounds_float_to_int16_portably:
+            raise QatError(
+                f"{node.name}: on target {target.name!r}, rounding float to int16 depends on the "
+                f"processor. {remedy}"
+            )
 
     def run_other(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.masks.run(name_of(function), function, args, kwargs)
 
     def run_site(self, site: CallSite, call: Call) -> Any:
         node, nodes = site.node, self.builder.graph.nodes
+        if not (node.traced or node.program_key):  # an argument that is also a mask
+            self._require_portable_rounding(node, "Pass the mask as an argument of its own.")
         if site.first:
             self.builder.scope, start = node.name, len(nodes)
             try:
-                self._lower(node, call)
+                if call.op.is_mask:
+                    self._lower_mask(node, call)
+                else:
+                    self._lower(node, call)
             except UnsupportedOp as reason:
                 raise QatError(f"{node.name}: {reason} is not covered yet") from None
             self.lowered.nodes.setdefault(node.index, nodes[start:])
@@ -111,6 +124,12 @@ class ExportMode(Mode):
             )
         return call.op.compute_safely(call)
 
+    def _lower_mask(self, node: PlanNode, call: Call) -> None:
+        """The op prepares its masks with PyTorch's functions, which the file then repeats."""
+        with self.masks:
+            call = self._mask_chains.continued(node, call)
+            self._lower(node, call._replace(settings=call.settings._replace(inputs=self.masks)))
+
     def _lower(self, node: PlanNode, call: Call) -> None:
         assert node.spec is not None
         operands: list[Value | Tensor] = [
@@ -119,12 +138,9 @@ class ExportMode(Mode):
         ]
         if node.selected_state is not None:
             operands = [self._final_states[node.inputs[0]][node.selected_state]]
-        settings = call.settings
-        if call.op.is_mask:
-            settings = settings._replace(mask=self.masks.lower(self.builder, settings.mask))
         own = [self.qparams[index] for index in (node.index, *(i for _, i in node.inner))]
         job = make_job(
-            node.spec, settings, self.parameters(node, call), own, self.weight_state(node)
+            node.spec, call.settings, self.parameters(node, call), own, self.weight_state(node)
         )
         names: list[str] = []
         if self.streaming and node.is_stateful:

@@ -43,6 +43,8 @@ class IntegerMode(Mode):
         node = site.node
         if node.is_quantized and node.moves_input and node.inputs[0] is not None:
             self.qparams[node.index] = self.qparams[node.inputs[0]]
+        if node.is_quantized and not (node.traced or node.program_key):
+            return self.run_input(node, call.operands[0])  # an argument that is also a mask
         result = self.fake_quant.run_site(site, call)
         if not node.program_key:
             return result

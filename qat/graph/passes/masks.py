@@ -1,27 +1,53 @@
 """A mask must be one that the file can compute, and must lead to an op that takes masked scores."""
 
+import math
 from dataclasses import replace
 
+from qat.core.op import REQUANTIZE, FusedOpSpec
 from qat.graph.mask_functions import can_follow
+from qat.graph.masking import ancestors
+from qat.graph.naming import name_nodes
 from qat.graph.plan import Context, Plan, PlanNode
 from qat.graph.trace import Problem, TraceNode
+from qat.targets import TARGETS
 
 _MISPLACED = "a mask, or a constant near minus infinity, is covered only before a softmax"
+_AS_ARGUMENT = "Compute the mask outside the model, and pass it as an argument."
 
 
-def check_masks(plan: Plan, _: Context) -> Plan:
-    readers, live = plan.readers(), {node.traced[0] for node in plan.nodes}
+def mask_arguments(plan: Plan) -> set[str]:
+    return {node.name for node in _mask_nodes(plan) if node.is_input}
 
-    def checked(node: PlanNode) -> PlanNode:
+
+def _mask_nodes(plan: Plan) -> list[TraceNode]:
+    return ancestors(traced.masking.source for traced in plan.traced if traced.masking)
+
+
+def check_masks(plan: Plan, context: Context) -> Plan:
+    """Also tells the last mask before a softmax its axis, and gives masks the softmax's types."""
+    nodes, readers = list(plan.nodes), plan.readers()
+    live = {node.traced[0] for node in plan.nodes}
+    for node in reversed(plan.nodes):
         if (masking := node.traced[0].masking) is None:
-            return node
-        text = _unfollowable(masking.source, live)
-        is_taken = all(_takes_masked_scores(plan.nodes[i].traced[0]) for i in readers[node.index])
-        if not is_taken or (node.index in plan.ends and not (text or node.problem)):
-            text = _MISPLACED
-        return replace(node, problem=Problem(text)) if text else node
-
-    return plan.with_nodes(map(checked, plan.nodes))
+            continue
+        own = [nodes[index] for index in readers[node.index]]
+        axes = {_softmax_axis(node, reader) for reader in own}
+        problem = _unfollowable(masking.source, live)
+        is_taken = all(_takes_masked_scores(reader.traced[0]) for reader in own)
+        if not is_taken or (node.index in plan.ends and not (problem or node.problem)):
+            problem = Problem(_MISPLACED)
+        elif len(axes) > 1 or -1 in axes:
+            problem = Problem("masked scores must go to one softmax, along one of their own axes")
+        if problem:
+            nodes[node.index] = replace(node, problem=problem)
+        elif own and (spec := node.spec) and (taken := own[0].spec):
+            if taken.quantized or taken.op.is_mask:  # no range between them could hold a mask
+                spec = spec._replace(quantized=taken.quantized, bits=taken.bits)
+            if (axis := axes.pop()) is not None:
+                spec = spec._replace(settings=spec.op.before_softmax(spec.settings, axis))
+            nodes[node.index] = replace(node, spec=spec)
+    names = name_nodes(_mask_nodes(plan), context.modules)
+    return replace(plan, nodes=tuple(nodes), mask_ranges=tuple(n.range for n in names.values()))
 
 
 def _takes_masked_scores(reader: TraceNode) -> bool:
@@ -29,22 +55,63 @@ def _takes_masked_scores(reader: TraceNode) -> bool:
     return op is not None and op.takes_masked_scores
 
 
-def _unfollowable(mask: TraceNode | None, live: set[TraceNode]) -> str | None:
-    ancestors, pending = set(), [mask] if mask else []
-    while pending:
-        ancestors.add(node := pending.pop())
-        pending += [source for source in node.sources if source not in ancestors]
-    inputs = [node for node in ancestors if node.is_input]
-    if lost := sorted(n.name for n in ancestors if not (n.is_input or can_follow(n.name))):
-        return f"a mask that is made with {lost[0]} is not covered yet"
-    if len(inputs) > 1 or any(node in live and not node.is_integer for node in inputs):
-        return "a mask must come from one argument, which holds no float data"
+def _softmax_axis(node: PlanNode, reader: PlanNode) -> int | None:
+    """The axis of `node` that `reader` normalizes, or -1 if a reshape has made a new one."""
+    traced = reader.traced[0]
+    if traced.masking or not _takes_masked_scores(traced):
+        return None
+    shape, dim = traced.operand_shapes[0], traced.settings.dim
+    wanted = shape[dim], math.prod(shape[dim + 1 :])
+    if shape == node.shape:
+        return int(dim)
+    found = [a for a, n in enumerate(node.shape) if (n, math.prod(node.shape[a + 1 :])) == wanted]
+    return found[-1] if found else -1
+
+
+def _unfollowable(mask: TraceNode | None, live: set[TraceNode]) -> Problem | None:
+    for node in ancestors([mask]):
+        if node.is_input:
+            continue
+        if not can_follow(node.name):
+            return Problem(f"a mask that is made with {node.name} is not covered yet", _AS_ARGUMENT)
+        if node.problem and "through a view" in node.problem.text:
+            return Problem(f"in a mask, {node.problem.text}", _AS_ARGUMENT)
+        if node in live and not node.is_integer:
+            text = f"a mask is made from the result of {node.name}, which is rounded as data"
+            return Problem(text, _AS_ARGUMENT)
     return None
 
 
-def keep_masks_unrounded(plan: Plan, _: Context) -> Plan:
-    return plan
+def keep_masks_unrounded(plan: Plan, context: Context) -> Plan:
+    """A float argument that is both a mask and data is rounded on its way to each layer."""
+    nodes, names = list(plan.nodes), mask_arguments(plan)
+    for node in plan.nodes:
+        if not (node.traced and node.traced[0].is_input and node.name in names and node.has_kind):
+            continue
+        readers = [n for n in nodes if n.is_quantized and node.index in n.inputs]
+        spec = FusedOpSpec(REQUANTIZE, None, TARGETS[context.config.target])
+        index, name = len(nodes), f"{node.name}/int{node.bits}"
+        rounded = replace(node, index=index, name=name, traced=(), range_names=())
+        nodes.append(replace(rounded, spec=spec, inputs=(node.index,)))
+        nodes[node.index] = replace(node, observes=None, ranges=(), rounds=False, shares_with=())
+        for reader in readers:
+            inputs = tuple(index if each == node.index else each for each in reader.inputs)
+            if reader.traced:
+                nodes[reader.index] = replace(reader, inputs=inputs)
+            else:  # a change of type, which now starts from float
+                nodes[reader.index] = replace(reader, program_key="")
+    return plan.with_nodes(nodes)
 
 
 def match_any_mask(plan: Plan, _: Context) -> Plan:
-    return plan
+    """A mask is a constant to the plan, but a running call may know it as an argument's."""
+    by_key, index = dict(plan.by_key), {traced: i for i, traced in enumerate(plan.traced)}
+    for site in plan.sites:
+        masking, (path, op, settings, operands) = site.node.traced[0].masking, site.key
+        if not (masking and masking.source and masking.position is not None):
+            continue
+        for position in (i for i, operand in enumerate(operands) if operand == "constant"):
+            for made_by in {-1, index.get(masking.source, -1)}:
+                others = (*operands[:position], made_by, *operands[position + 1 :])
+                by_key.setdefault((path, op, settings, others), plan.by_key[site.key])
+    return replace(plan, by_key=by_key)

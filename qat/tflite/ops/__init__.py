@@ -33,7 +33,17 @@ from qat.tflite.ops.movement import (
     Transpose,
     UpdateSlice,
 )
-from qat.tflite.ops.plain import ArgMax, ArgMin, Cast, Equal, Less, Select
+from qat.tflite.ops.plain import (
+    ArgMax,
+    ArgMin,
+    Cast,
+    Equal,
+    Less,
+    LogicalAnd,
+    LogicalNot,
+    LogicalOr,
+    Select,
+)
 from qat.tflite.ops.pointwise import (
     FLOAT_ONLY,
     Abs,

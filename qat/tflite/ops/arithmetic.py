@@ -87,6 +87,8 @@ class Mul(Fusing):
         return max(super().version(node), 3 if scales_up else 1)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        if node.output.dtype == "int32":  # in a mask
+            return values[0] * values[1]
         product = centered(node, 0, values[0]) * centered(node, 1, values[1])
         return self.activate(node, rescaling(self.multiplier(node), node.output.q)(product))
 

@@ -24,14 +24,38 @@ class Equal(Operator):
 
 
 @dataclass(frozen=True)
+class LogicalAnd(Operator):
+    code = "LOGICAL_AND"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0] & values[1]
+
+
+@dataclass(frozen=True)
+class LogicalOr(Operator):
+    code = "LOGICAL_OR"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0] | values[1]
+
+
+@dataclass(frozen=True)
+class LogicalNot(Operator):
+    code = "LOGICAL_NOT"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return ~values[0]
+
+
+@dataclass(frozen=True)
 class Cast(Operator):
-    """Of raw values, to int32."""
+    """Of raw values."""
 
     code = "CAST"
     int8_version = 3
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        return values[0].int()
+        return values[0].to(getattr(torch, node.output.dtype))
 
 
 @dataclass(frozen=True)
