@@ -40,7 +40,7 @@ def fit_arguments(prepared: Prepared, batch: Any, wanted: Collection[str] = ()) 
     """
     root = prepared.root
     args, kwargs = root.bound(as_arguments(batch))
-    while len(args) > 1 and not _is_argument(prepared, len(args) - 1, args[-1], wanted):
+    while len(args) > 1 and not _ends_in_argument(prepared, Arguments(args, kwargs), wanted):
         args = args[:-1]
     labels = set(prepared.config.training_inputs) - set(root.names)
     arguments = Arguments(args, {key: kwargs[key] for key in kwargs if key not in labels})
@@ -51,9 +51,24 @@ def fit_arguments(prepared: Prepared, batch: Any, wanted: Collection[str] = ()) 
     return for_prediction(prepared, arguments)
 
 
-def _is_argument(prepared: Prepared, index: int, value: Any, wanted: Collection[str]) -> bool:
+def fit_example(prepared: Prepared, example: Any) -> Arguments:
+    """An example is written out by hand, so a tensor is meant wherever one could be the default."""
+    root = prepared.root
+    given = dict(zip(root.positional, root.bound(as_arguments(example)).args, strict=False))
+    wanted = [name for name, default in root.defaults.items() if _suits(given.get(name), default)]
+    return fit_arguments(prepared, example, wanted)
+
+
+def _suits(value: Any, default: Any) -> bool:
+    if isinstance(default, Tensor) and isinstance(value, Tensor):
+        return value.is_floating_point() or not default.is_floating_point() or value.dim() > 1
+    return default is None or isinstance(default, (tuple, list))
+
+
+def _ends_in_argument(prepared: Prepared, batch: Arguments, wanted: Collection[str]) -> bool:
     """Whether a batch's last item is meant for `forward`."""
     root, last = prepared.root, prepared.last_arguments
+    index, value = len(batch.args) - 1, batch.args[-1]
     if index >= len(root.positional):
         return root.takes_any_count and (last is None or index < len(last.args))
     name = root.positional[index]
@@ -64,7 +79,25 @@ def _is_argument(prepared: Prepared, index: int, value: Any, wanted: Collection[
     # Class labels do not belong in a flag or an optional mask that has never been given a tensor.
     if last and tensors_in((last.args[index : index + 1], last.kwargs.get(name))):
         return True
-    return root.defaults[name] is None and value.is_floating_point() and last is None
+    default = root.defaults[name]
+    if default is None and value.is_floating_point() and last is None:
+        return True
+    if isinstance(default, Tensor) and (default.dtype, default.dim()) == (value.dtype, value.dim()):
+        return True
+    return not isinstance(default, (bool, str)) and _comes_back(prepared, batch, value)
+
+
+def _comes_back(prepared: Prepared, batch: Arguments, value: Tensor) -> bool:
+    """Whether the model takes the value as it would a state, and returns a next one like it."""
+    if not value.is_floating_point() or value.dim() < 2:
+        return False
+    try:
+        on_device = prepared.root.map(lambda _, x: x.to(prepared.device()), batch)
+        results = tensors_in(prepared.try_in_float(on_device))
+    except Exception:  # as labels in the place of a state are likely to cause
+        return False
+    # Labels have the shape of the prediction, which comes first.
+    return any(result.shape == value.shape for result in results[1:])
 
 
 def each_batch(

@@ -211,7 +211,9 @@ def assert_refused(model, x, config, refusals):
     problems = str(caught.value).split("; ")
     named = [{each for each in refusals if all(w in problem for w in each)} for problem in problems]
     assert all(named), "a cause that was not predicted"
-    assert set().union(*named) == refusals
+    for cause, place in refusals:  # a cause is named once, and its other places are counted
+        found = [problem for problem in problems if cause in problem]
+        assert any(place in problem or "more place" in problem for problem in found)
 
 
 def error_bounds(model, x, config):

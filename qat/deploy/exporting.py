@@ -2,23 +2,33 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qat.batches import fit_arguments, float_type, last_seen, resized
+from qat.batches import fit_example, float_type, last_seen, resized
+from qat.deploy.baked_values import (
+    notes_on_arguments,
+    numpy_inputs,
+    refuse_carried_state,
+    with_array,
+)
 from qat.deploy.export_report import ExportReport, make_report
 from qat.deploy.feeding import Stream
+from qat.deploy.optional_states import derive_ranges
 from qat.deploy.self_check import NOT_CHECKED, check_file
 from qat.deploy.streaming import Timeline, find_timeline
 from qat.errors import ForwardError, QatError, QatWarning
 from qat.execute.interpreter import Interpreter
 from qat.execute.modes.export import ExportMode, Lowered, file_order
 from qat.files import write_atomically
+from qat.graph.trace import Trace
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward
 from qat.intercept.pytrees import plain_tensors, tensors_in
+from qat.intercept.snapshot import on_copies
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
 from qat.targets import TARGETS
@@ -68,10 +78,7 @@ def export(
     if example_inputs is None:
         example = last_seen(prepared)
     else:
-        optional = [name for name, default in prepared.root.defaults.items() if default is None]
-        example = fit_arguments(prepared, example_inputs, optional)
-
-    timeline = find_timeline(prepared, example) if streaming else None
+        example = fit_example(prepared, example_inputs)
 
     def build(arguments: Arguments) -> tuple[Lowered, bytes]:
         return build_file(
@@ -79,24 +86,26 @@ def export(
         )
 
     try:
+        as_traced = _as_the_model_takes(prepared, example)
+        with prepared.as_in_a_file(), prepared.attributing_errors(as_traced):
+            traced = prepared.trace(as_traced)
+        if traced.changes_state:
+            refuse_carried_state(prepared, as_traced)
+        own_notes = derive_ranges(prepared, as_traced)
+        timeline = find_timeline(prepared, example) if streaming else None
         lowered, content = build(example)
     except ForwardError as error:
         if example_inputs is not None:
             raise QatError(f"forward fails on example_inputs: {error}") from error
         raise QatError(f"forward fails at batch 1 ({error}). Pass example_inputs.") from error
-    # Whatever the trace cannot see (NumPy in a hook, TorchScript, a counter) looks like a
-    # constant. A real constant is the same for other data.
-    if build(_other_data(prepared, example))[1] != content:
-        raise QatError(
-            "the model's constants changed from one call to the next, so the file would hold those "
-            "of one input. Values that pass through NumPy, `.item()` or TorchScript, or that are "
-            "kept between calls, cannot be exported. Compute them with tensor ops."
-        )
+    _check_constants(prepared, example, traced, lambda other: build(other)[1] == content)
     _check_hooks(prepared, example)
     report = make_report(os.fspath(path), content, prepared, lowered, example)
     checked = check_file(prepared, content, lowered, example) if check else NOT_CHECKED
     for message in checked.warnings:
         warnings.warn(message, QatWarning, stacklevel=2)
+    own_notes += notes_on_arguments(prepared, example, traced, lowered)
+    report = replace(report, notes=(*report.notes, *own_notes))
     if is_source(path):
         ends = [*(f"input {t}" for t in report.inputs), *(f"output {t}" for t in report.outputs)]
         content = to_source(path, content, report.ops, report.arena_bytes, [*ends, *report.notes])
@@ -173,9 +182,8 @@ def lower(
 ) -> Lowered:
     """The model's graph at the shapes of `arguments`."""
     root = prepared.root
-    arguments = root.without(prepared.training_inputs, arguments)
-    arguments = root.map(lambda _, x: x.to(float_type(prepared, x)), arguments, unpack=True)
-    with prepared.as_in_a_file():
+    given = _as_the_model_takes(prepared, arguments)
+    with prepared.as_in_a_file(), on_copies(root, given) as arguments:
         with prepared.attributing_errors(arguments):
             plan = prepared.make_plan(arguments)
         if not plan.outputs:
@@ -190,10 +198,42 @@ def lower(
             if isinstance(x, Tensor) and name not in plan.modules[""].arguments:
                 mode.masks.start(name, x)
         interpreter = Interpreter(mode, root)
-        result = interpreter.run(arguments)
+        names = [name for name, _ in root.leaves(arguments)]  # before `forward` changes them
+        result = interpreter.run_in_place(arguments)
         if not interpreter.followed_plan(result):
             raise QatError("forward took two different paths on the same input, in eval mode")
-        return mode.finish([name for name, _ in root.leaves(arguments)], plain_tensors(result))
+        return mode.finish(names, plain_tensors(result))
+
+
+def _as_the_model_takes(prepared: Prepared, arguments: Arguments) -> Arguments:
+    given = prepared.root.without(prepared.training_inputs, arguments)
+    return prepared.root.map(lambda _, x: x.to(float_type(prepared, x)), given, unpack=True)
+
+
+def _check_constants(
+    prepared: Prepared, example: Arguments, traced: Trace, gives_same: Callable[[Arguments], bool]
+) -> None:
+    """What the trace cannot see (NumPy, TorchScript, a counter) looks like a constant.
+
+    A real constant is the same for other data, and one call later.
+    """
+    other = _other_data(prepared, example)
+    with prepared.as_in_a_file():
+        if traced.changes_state:
+            prepared.run_in_float(prepared.root, _as_the_model_takes(prepared, example))
+        if not gives_same(other):
+            raise QatError(
+                "the model's constants changed from one call to the next, so the file would hold "
+                "those of one input. Values that pass through NumPy, `.item()` or TorchScript, or "
+                "that are kept between calls, cannot be exported. Compute them with tensor ops."
+            )
+    for name, array in numpy_inputs(prepared, example).items():
+        changed = (array == 0).astype(array.dtype)  # zeros and ones are valid indices too
+        if not gives_same(with_array(prepared, example, array, changed)):
+            raise QatError(
+                f"the argument {name!r} is a NumPy array, whose values the file would hold as "
+                "constants. Pass it as a tensor, in training too."
+            )
 
 
 def _other_data(prepared: Prepared, example: Arguments) -> Arguments:
@@ -227,8 +267,7 @@ def _check_hooks(prepared: Prepared, example: Arguments) -> None:
     if not has_forward_hooks(model):
         return
     noise = _other_data(prepared, example)
-    given = prepared.root.map(lambda _, x: x.clone(), noise)
-    with prepared.as_in_a_file():
+    with prepared.as_in_a_file(), on_copies(prepared.root, noise) as given:
         result = probe.intercept(lambda: model(*given.args, **given.kwargs))
     if not (_equal(probe.taken, tensors_in(noise)) and _equal(probe.returned, tensors_in(result))):
         raise QatError(

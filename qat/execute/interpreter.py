@@ -20,6 +20,8 @@ from qat.graph.plan import CallSite, PlanNode
 from qat.graph.trace import is_training_input
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward
 from qat.intercept.pytrees import tensors_in
+from qat.intercept.snapshot import on_copies
+from qat.intercept.stand_ins import StandIns
 from qat.torch_compat.checkpointing import open_regions
 from qat.torch_compat.functions import is_mask_shortcut
 from qat.torch_compat.modules import is_batch_norm
@@ -47,6 +49,9 @@ class Interpreter(Interceptor):
         self.mode, self.model, self.plan, self.forward = mode, mode.model, mode.plan, forward
         self.history = PlanHistory(mode.plan) if history is None else history
         self.fast_paths = fast_paths
+        # A call with no history is an extra one of ours, and leaves its arguments as they were.
+        self._is_extra = history is None
+        self._stand_ins: StandIns | None = None
         self.matcher = Matcher(mode.plan, mode.is_strict)
         self.watch: Callable[[PlanNode, Tensor], None] | None = None  # gets each node's output
         self._lazy = LazyTensors(self.history.materialized)
@@ -57,6 +62,13 @@ class Interpreter(Interceptor):
         self._cursor: int | None = None
 
     def run(self, arguments: Arguments) -> Any:
+        if not self._is_extra:
+            return self.run_in_place(arguments)
+        with on_copies(self.forward, arguments) as copies:
+            return self.run_in_place(copies)
+
+    def run_in_place(self, arguments: Arguments) -> Any:
+        """`forward` gets these very tensors, unless they are quantized, and may write to them."""
         if not torch.compiler.is_compiling():
             for region in open_regions():
                 self.mode.is_checkpointed = True
@@ -65,12 +77,15 @@ class Interpreter(Interceptor):
         self.mode.observations.match = () if self._cursor is None else None
         for label in self.forward.labels or ():
             self.matcher.mark(label, None)
+        stand_ins = self._stand_ins = StandIns(self.forward, self._admit, arguments)
         try:
-            return self.intercept(self._call, self.forward.map(self._admit, arguments))
+            return self.intercept(self._call, stand_ins.arguments)
         finally:
+            self._stand_ins = None
             self._lazy.materialize_all()
             for fast_path in self.fast_paths:
                 fast_path.close()
+            stand_ins.write_back()
 
     def followed_plan(self, result: Any) -> bool:
         """Whether the call met all its sites and, if it is the model's, returned nothing else."""
@@ -89,6 +104,8 @@ class Interpreter(Interceptor):
         index = self.plan.modules[self.forward.path].arguments.get(name)
         if index is not None:
             site = self.plan.sites[index]
+            if self.model.observer.learned is not None:  # the scale's gradient needs it unwritten
+                x = x.clone()
             x = self._watched(site, self.mode.run_input(site.node, x) if site.last else x)
         if index is not None or is_training_input(name, tuple(self.model.config.training_inputs)):
             self.matcher.mark(x, index)
@@ -114,6 +131,8 @@ class Interpreter(Interceptor):
             )
         if is_mask_shortcut(func):
             return False
+        if self._stand_ins is not None:
+            self._stand_ins.before_op(func, args, kwargs)
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         call = _covered(func, args, kwargs)

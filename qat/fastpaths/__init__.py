@@ -12,6 +12,7 @@ from qat.fastpaths.one_pass_weights import OnePassWeights
 from qat.fastpaths.program_cache import ProgramCache
 from qat.intercept.forward import PatchedForward
 from qat.kernels import fast_paths
+from qat.torch_compat.fsdp import has_units
 
 
 def fast_paths_for(
@@ -19,6 +20,8 @@ def fast_paths_for(
 ) -> list[FastPath]:
     """In the order in which they are offered each site."""
     if not fast_paths.ENABLED or torch.compiler.is_compiling():
+        return []
+    if has_units(mode.model.modules.values()):  # FSDP2 frees weights that a placeholder may need
         return []
     if isinstance(mode, FakeQuantMode):
         layout = ChannelsLast(mode, forward)

@@ -83,6 +83,11 @@ class Trace:
     escapes: list[tuple[set[TraceNode], QatError]]
     retains_activations: bool  # whether the model keeps a feature map from inside its call
     output_shapes: dict[str, Shape] = field(default_factory=dict)  # after any reshape
+    # Whether the call changes the model, its arguments or a random generator.
+    changes_state: bool = False
+    # The arguments that it overwrites or replaces, and the nodes of their new values.
+    written: dict[str, TraceNode | None] = field(default_factory=dict)
+    writes_through_views: bool = False  # to an argument
 
 
 def constant_kind(constant: Tensor) -> str:
@@ -91,3 +96,11 @@ def constant_kind(constant: Tensor) -> str:
 
 def is_training_input(name: str, training_inputs: tuple[str, ...]) -> bool:
     return any(part in training_inputs for part in name.split("."))
+
+
+def ancestors(nodes: list[TraceNode], ends: list[TraceNode]) -> list[TraceNode]:
+    live = set(ends)
+    for node in reversed(nodes):
+        if node in live:
+            live.update(node.sources)
+    return [node for node in nodes if node in live]

@@ -1,5 +1,6 @@
 """Runs the model once, in float and in evaluation mode, and notes what it does."""
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
@@ -18,13 +19,17 @@ from qat.graph.trace import (
     Trace,
     TraceNode,
     Visit,
+    ancestors,
     constant_kind,
     is_training_input,
 )
 from qat.intercept import stack
+from qat.intercept.containers import NAMESPACES, PLAIN
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
-from qat.intercept.pytrees import leaves, tensors_in
+from qat.intercept.pytrees import leaves, objects_in, tensors_in
+from qat.intercept.snapshot import Snapshot, module_state, taken_back
 from qat.intercept.tags import RANDOM, TensorTags, name_of, values_read
+from qat.tflite.layout import Shape
 from qat.torch_compat.functions import is_mask_shortcut
 from qat.torch_compat.tensors import base_of, write_count
 
@@ -33,38 +38,85 @@ _ESCAPES = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"),
     *("__bool__", "__float__", "__int__", "__index__", "__array__", "__dlpack__"),
 }
+_OUT_OF_PLACE = "Build a new tensor instead of writing to a part of one, as torch.cat does."
+_NOISE = "Draw random numbers only `if self.training`, or pass them in as an argument."
 
 
 def trace(root: PatchedForward, arguments: Arguments, training_inputs: tuple[str, ...]) -> Trace:
-    model = root.module
-    with torch.inference_mode(False), torch.no_grad(), evaluating(model):
-        buffers = [(b, b.clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
-        attributes = [(vars(module), vars(module).copy()) for module in model.modules()]
+    with torch.inference_mode(False), torch.no_grad(), evaluating(root.module):
         tracer = _Tracer(root, training_inputs)
+        given = root.map(tracer.input, arguments)
+        inputs, before = _tensors_by_name(root, given), Snapshot(root.module, given)
+        counts = {name: write_count(x) for name, x in inputs.items()}
         try:
-            result = tracer.intercept(tracer.enter, root, root.map(tracer.input, arguments))
-            retains_activations = tracer.retains_activations(result)
+            result = tracer.intercept(tracer.enter, root, given)
+            retains_activations = tracer.retains_activations((result, inputs))
+            outputs, shapes = _outputs(tracer, result, arguments)
+            written = {
+                name: tracer.node_of(x)
+                for name, x in _tensors_by_name(root, given).items()
+                if name in inputs and (x is not inputs[name] or write_count(x) != counts[name])
+            }
+            writes_through_views = any(map(tracer.is_written_through_view, inputs.values()))
         finally:
-            for buffer, before in buffers:
-                if buffer.shape == before.shape and not buffer.equal(before):
-                    buffer.data.copy_(before)
-            for now, earlier in attributes:  # such as a state that forward keeps for its next call
-                for key in earlier.keys() & now.keys():
-                    if now[key] is not earlier[key] and any(
-                        map(tracer.node_of, tensors_in(now[key]))
-                    ):
-                        now[key] = earlier[key]
-        outputs = {}
-        for name, leaf in leaves(result):
-            if isinstance(leaf, Tensor):
-                outputs[name] = tracer.node_of(leaf)
-            elif not isinstance(leaf, (type(None), bool, int, float, str)):
-                raise QatError(
-                    f"forward returns a {type(leaf).__name__}. Return tensors, or tuples, lists, "
-                    "dicts or dataclasses of them."
-                )
-    shapes = {name: tuple(x.shape) for name, x in leaves(result) if isinstance(x, Tensor)}
-    return Trace(tracer.nodes, outputs, tracer.visits, tracer.escapes, retains_activations, shapes)
+            changes_state = before.restore()
+    return Trace(
+        tracer.nodes,
+        outputs,
+        tracer.visits,
+        tracer.escapes,
+        retains_activations,
+        shapes,
+        changes_state or bool(written),
+        written,
+        writes_through_views,
+    )
+
+
+def carried_state(
+    root: PatchedForward, arguments: Arguments, training_inputs: tuple[str, ...]
+) -> list[str]:
+    """The attributes and buffers through which one call's input reaches the next call's result."""
+    model, tracer = root.module, _Tracer(root, training_inputs)
+    with torch.inference_mode(False), torch.no_grad(), evaluating(model):
+        with taken_back(None, given := root.map(tracer.input, arguments)):
+            tracer.intercept(tracer.enter, root, given)
+        kept: dict[TraceNode, str] = {}
+        for path, module in model.named_modules():
+            for name, value in module_state(module).items():
+                tensors = tensors_in(value)
+                fresh = [x for x in tensors if tracer.node_of(x)]
+                # In a queue, what is read next may be older than the latest call.
+                for x in tensors if fresh and isinstance(value, (list, deque)) else fresh:
+                    kept[tracer.start(name, x)] = f"{path}.{name}".lstrip(".")
+        with taken_back(None, given := root.map(tracer.input, arguments)):
+            result = tracer.intercept(tracer.enter, root, given)
+            ends = [node for x in tensors_in(result) if (node := tracer.node_of(x))]
+    live = ancestors(tracer.nodes, [node for node in ends if not node.is_loss])
+    return list(dict.fromkeys(kept[node] for node in live if node in kept))
+
+
+def _tensors_by_name(root: PatchedForward, arguments: Arguments) -> dict[str, Tensor]:
+    return {name: x for name, x in root.leaves(arguments) if isinstance(x, Tensor)}
+
+
+def _outputs(
+    tracer: "_Tracer", result: Any, arguments: Arguments
+) -> tuple[dict[str, TraceNode | None], dict[str, Shape]]:
+    """The node and the shape of each result. An object may come back if its kind went in."""
+    known = *NAMESPACES, *map(type, objects_in(arguments))
+    tensors = {name: x for name, x in leaves(result) if isinstance(x, Tensor)}
+    others = [x for _, x in leaves(result) if not isinstance(x, (Tensor, *PLAIN))]
+    objects = objects_in(result)
+    given_back = {id(x) for o in objects if type(o) in known for _, x in leaves(o)}
+    given_back |= {id(x) for o in objects if type(o) in known for x in objects_in(o)}
+    if unknown := [x for x in (*objects, *others) if id(x) not in given_back]:
+        raise QatError(
+            f"forward returns a {type(unknown[0]).__name__}. Return tensors, or tuples, lists, "
+            "dicts, dataclasses or namespaces of them."
+        )
+    nodes = {name: tracer.node_of(x) for name, x in tensors.items()}
+    return nodes, {name: tuple(x.shape) for name, x in tensors.items()}
 
 
 class _Tracer(Interceptor):
@@ -87,10 +139,16 @@ class _Tracer(Interceptor):
                 self._addresses.setdefault(tensor, []).append((path, name))
 
     def input(self, name: str, tensor: Tensor) -> Tensor:
+        copy = tensor.clone()  # `forward` may write to its input
+        self.start(name, copy)
+        return copy
+
+    def start(self, name: str, tensor: Tensor) -> TraceNode:
         is_integer, problem = not tensor.is_floating_point(), None
         if is_integer and tensor.dtype not in INDEX_TYPES:
             problem = Problem(
-                f"the input {name!r} is {tensor.dtype}, and not float, int32 or int64"
+                f"the input {name!r} is {tensor.dtype}, and not float, int32 or int64",
+                "Convert that input before the call.",
             )
         node = TraceNode(
             len(self.nodes),
@@ -102,9 +160,8 @@ class _Tracer(Interceptor):
             problem=problem,
         )
         self.nodes.append(node)
-        copy = tensor.clone()  # `forward` may write to its input
-        self._tag(copy, node)
-        return copy
+        self._tag(tensor, node)
+        return node
 
     def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
         if forward.path in self.visits:
@@ -126,12 +183,18 @@ class _Tracer(Interceptor):
         known = {id(base) for x in ours for base in (x, base_of(x))}
         return any(x.dim() > 2 and id(x) not in known for x in self._tags.alive())
 
+    def is_written_through_view(self, tensor: Tensor) -> bool:
+        return (
+            _address_of(tensor) in self._writes
+            and self._writes[_address_of(tensor)][1] is not tensor
+        )
+
     def node_of(self, tensor: Tensor) -> TraceNode | None:
         node, known_write = self._tags.get(tensor) or (None, None)
         write = self._last_write(tensor)
         if write is known_write or write is None:
             return node
-        problem = Problem(f"{write.name} writes in place through a view")
+        problem = Problem(f"{write.name} writes in place through a view", _OUT_OF_PLACE)
         stale = self._new_node(write.name, [write], problem)
         self.nodes.append(replace(stale, path=write.path, source_line=write.source_line))
         return self.nodes[-1]
@@ -268,7 +331,7 @@ def _parsed(function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Call | N
     """The call, if it is covered, and the problem in case it is not."""
     name = name_of(function)
     if function in RANDOM:
-        return None, Problem(f"{name} is random even in eval mode, which a file cannot be")
+        return None, Problem(f"{name} is random even in eval mode, which a file cannot be", _NOISE)
     try:
         call = parse(function, args, kwargs) if function in SPELLINGS else None
     except UnsupportedOp as reason:

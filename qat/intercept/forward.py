@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from qat.core.registry import DECOMPOSITIONS, torch_keywords
 from qat.intercept.own_eval import after_own_eval
-from qat.intercept.pytrees import leaves, map_tensors
+from qat.intercept.pytrees import Mapper, leaves
 from qat.pickling import pickled_as
 
 
@@ -41,11 +41,19 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class _AnyEntry:
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
 @pickled_as("Scope")
 class PatchedForward:
     """Stands in for one module's `forward`. Its state is a stored format."""
 
     labels: list[Tensor] | None = None  # those that `call_original` adds, to compute a loss
+    # `torch.distributed.checkpoint` looks up each key, such as `_qat.version`, as attributes.
+    version = frozen = single_path = config = ranges = learned = _AnyEntry()
 
     def __init__(self, owner: Owner, module: nn.Module, path: str, inner: Any = None) -> None:
         self.owner = owner
@@ -107,11 +115,13 @@ class PatchedForward:
     def map(
         self, function: Callable[[str, Tensor], Tensor], arguments: Arguments, unpack: bool = False
     ) -> Arguments:
-        args = [
-            map_tensors(function, value, self._positional_name(index), unpack)
-            for index, value in enumerate(arguments.args)
-        ]
-        return Arguments(tuple(args), map_tensors(function, arguments.kwargs, "", unpack))
+        """Arguments of their own: what `forward` adds to their containers, the caller's lack."""
+        return self.map_with(Mapper(function, unpack, copies_empty=True), arguments)
+
+    def map_with(self, mapper: Mapper, arguments: Arguments) -> Arguments:
+        args = [mapper.map(x, self._positional_name(i)) for i, x in enumerate(arguments.args)]
+        kwargs = {name: mapper.map(x, name) for name, x in arguments.kwargs.items()}
+        return Arguments(tuple(args), kwargs)
 
     def bound(self, arguments: Arguments) -> Arguments:
         """An example's dict is keywords, unless `forward` takes the dict itself."""

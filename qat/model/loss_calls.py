@@ -4,9 +4,9 @@ The prediction is the model. So a call for the loss runs under the prediction's 
 ranges, and the code of the loss is never planned.
 """
 
-import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,9 @@ from qat.execute.modes.observe import ObserveMode
 from qat.graph.plan import Plan
 from qat.graph.planner import make_plan
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, evaluating
-from qat.intercept.pytrees import leaves, map_tensors, tensors_in
-from qat.model.snapshot import snapshot
+from qat.intercept.pytrees import leaves, tensors_in
+from qat.intercept.snapshot import taken_back
+from qat.intercept.stand_ins import StandIns
 from qat.model.state import ModelState
 from qat.torch_compat.dynamo import graph_break
 
@@ -40,9 +41,12 @@ class LossForward(PatchedForward):
         self.labels = list(tensors.values())
 
     def call_original(self, arguments: Arguments) -> Any:
-        given = _first(self, arguments)
-        batch = map_tensors(lambda name, x: given if name == self.input_name else x, self.batch)
-        return super().call_original(_with_first(self, arguments, batch))
+        given, name = _first(self, arguments), f"{self._positional_name(0)}.{self.input_name}"
+        batch = StandIns(self, lambda n, x: given if n == name else x, Arguments((self.batch,), {}))
+        try:
+            return super().call_original(_with_first(self, arguments, batch.arguments.args[0]))
+        finally:
+            batch.write_back()
 
 
 def find_loss_call(state: ModelState, arguments: Arguments) -> LossCall | None:
@@ -94,10 +98,8 @@ def _predicts(state: ModelState, forward: LossForward) -> bool:
     if (plan := _prediction_plan(state, forward.prediction)) is None:
         return False
     run = Interpreter(ObserveMode(state, plan), forward)
-    undo = snapshot(state.model, state.device())
-    with contextlib.suppress(Exception), torch.no_grad(), evaluating(state.model):
-        run.run(forward.map(lambda _, x: x.clone(), forward.prediction))
-    undo()
+    with _trial(state, forward.batch):
+        run.run(forward.prediction)
     layers = [site for site in plan.sites if site.node.op and site.node.op.has_weights]
     return (layers or plan.sites[-1:])[0].index in run.matcher.matches
 
@@ -115,11 +117,18 @@ class _InnerCall(Interceptor):
 
 
 def _inner_call(state: ModelState, arguments: Arguments) -> Arguments | None:
-    root, probe, undo = state.root, _InnerCall(state), snapshot(state.model, state.device())
-    with contextlib.suppress(Exception), torch.no_grad(), evaluating(state.model):
+    root, probe = state.root, _InnerCall(state)
+    with _trial(state, arguments):
         probe.intercept(root.call_original, root.map(lambda _, x: x.clone(), arguments))
-    undo()
     return probe.arguments
+
+
+@contextmanager
+def _trial(state: ModelState, arguments: Any) -> Iterator[None]:
+    """For a call in evaluation mode that may fail, and is taken back."""
+    model = state.model
+    with torch.no_grad(), evaluating(model), taken_back(model, arguments), suppress(Exception):
+        yield
 
 
 def _first(root: PatchedForward, arguments: Arguments) -> Any:

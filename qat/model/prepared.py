@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from qat.config import Config, Rule, config_fields
 from qat.intercept.forward import Arguments, PatchedForward
+from qat.intercept.pytrees import objects_in
+from qat.intercept.snapshot import on_copies
 from qat.model import calls, checkpoint
 from qat.model.averaging import Follower
 from qat.model.loaded_ranges import LoadedRanges
@@ -43,6 +45,12 @@ class Prepared(ModelState):
             if is_eager and is_called_by_another_model(self.model, self.modules.values()):
                 return forward.call_original(arguments)
             return calls.dispatch(self, forward, arguments)
+        if self.ignores_lengths or self.calibration is not None:  # the library made this call
+            with on_copies(forward, arguments) as copies:
+                return self._call_model(forward, copies)
+        return self._call_model(forward, arguments)
+
+    def _call_model(self, forward: PatchedForward, arguments: Arguments) -> Any:
         if (loss_call := find_loss_call(self, arguments)) is None:
             return calls.dispatch(self, forward, arguments)
         if loss_call.input_name is None:
@@ -87,6 +95,7 @@ class Prepared(ModelState):
         last = self.last_arguments
         leaves = self.forwards[""].leaves(last) if last and self.forwards else []
         is_plain = all(isinstance(x, (Tensor, float, *PLAIN_TYPES)) for _, x in leaves)
+        is_plain &= not objects_in(last)  # whose classes a pickle may not find
         # Numbers and not tensors: `multiprocessing` would share memory that is about to be freed.
         entries = checkpoint.encode(self.stored(), self.observer.table.device)
         return {

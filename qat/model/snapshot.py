@@ -1,27 +1,17 @@
 """Taking back a call that has to be made again, or a load that is refused."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import nn
 
+from qat.intercept.snapshot import Snapshot
 from qat.torch_compat.modules import buffer_table, parameter_table
 
 
-def snapshot(model: nn.Module, device: torch.device) -> Callable[[], None]:
-    """A function that puts the buffers and the random state back as they are now."""
-    buffers = [(b, b.clone()) for b in model.buffers() if not nn.parameter.is_lazy(b)]
-    cpu_state = torch.get_rng_state()
-    cuda_state = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-    def undo() -> None:
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
-        torch.set_rng_state(cpu_state)
-        if cuda_state is not None:
-            torch.cuda.set_rng_state(cuda_state, device)
-
-    return undo
+def snapshot(model: nn.Module, arguments: Any = ()) -> Callable[[], object]:
+    """A function that puts back the model's state, the arguments and the random generators."""
+    return Snapshot(model, arguments).restore
 
 
 def snapshot_tensors(model: nn.Module) -> Callable[[], None]:

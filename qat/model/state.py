@@ -24,15 +24,16 @@ from qat.graph.planner import make_plan
 from qat.graph.trace import Trace
 from qat.graph.tracer import trace
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
+from qat.intercept.snapshot import on_copies, taken_back
 from qat.model.averaging import Follower, Observed
 from qat.model.loaded_ranges import LoadedRanges
 from qat.model.sharing import own_stateless_modules
-from qat.model.snapshot import snapshot
 from qat.quantizers.calibration import Calibration
 from qat.quantizers.observer import OBSERVERS, Observer
 from qat.targets import TARGETS
 from qat.tflite.target import Target
 from qat.torch_compat.dynamo import graph_break
+from qat.torch_compat.fsdp import with_stand_ins
 from qat.torch_compat.modules import forward_pre_hooks
 
 PLAIN_TYPES = (type(None), bool, int, str)
@@ -65,6 +66,10 @@ class ModelState:
         self._by_shapes: dict[Any, PlanHistory] = {}
         self._batch_axes: dict[Any, dict[str, int]] = {}
         self.latest: dict[Any, PlanHistory] = {}  # by the flags among the arguments
+        # The plans whose calls change the model, the arguments or a random generator.
+        self.changing_state: set[PlanHistory] = set()
+        self.derived_ranges: dict[str, list[float]] = {}  # rows that `export` has filled in
+        self._eager_flags: dict[Any, bool] = {}  # of the calls that cannot be compiled
 
     def call(self, forward: PatchedForward, arguments: Arguments) -> Any:
         raise NotImplementedError
@@ -146,16 +151,31 @@ class ModelState:
         args, kwargs = root.without(self.training_inputs, arguments)
         # In the signature's order, or the names of ranges would depend on the caller's.
         kwargs = {**{name: kwargs[name] for name in root.names if name in kwargs}, **kwargs}
-        return trace(root, Arguments(args, kwargs), self.training_inputs)
+        with self._unsharded(Arguments(args, kwargs)) as given:
+            return trace(root, given, self.training_inputs)
+
+    @contextmanager
+    def _unsharded(self, arguments: Arguments) -> Iterator[Arguments]:
+        """For a call that one rank may make alone, and whose values do not matter."""
+        with with_stand_ins(self.model) as dtype:
+            if dtype is not None:
+                arguments = self.root.map(
+                    lambda _, x: x.to(dtype) if x.is_floating_point() else x, arguments
+                )
+            yield arguments
 
     def make_plan(self, arguments: Arguments) -> Plan:
         """A fresh plan, with the shapes of these arguments."""
-        plan = make_plan(self.trace(arguments), self.modules, self.config)
+        return self._trace_and_plan(arguments)[1]
+
+    def _trace_and_plan(self, arguments: Arguments) -> tuple[Trace, Plan]:
+        with self._unsharded(arguments) as given:
+            plan = make_plan(traced := self.trace(given), self.modules, self.config)
         self.observer.add(plan.observed_ranges)
         self.loaded.adopt(plan, self.modules, self.observer)
         if self.observer.learned:
             self.observer.learned.warn_if_not_learned(plan.learned_names)
-        return plan
+        return traced, plan
 
     def plan_for(self, arguments: Arguments, refresh: bool = False) -> PlanHistory:
         """The remembered plan. It has the shapes of the first call that took its path."""
@@ -166,23 +186,36 @@ class ModelState:
         if compiling:
             if flags not in self.latest:
                 graph_break("call the prepared model once, or give qat.prepare an example")
+            if flags in self._eager_flags:
+                graph_break("forward writes to a part of an argument")
             return self.latest[flags]
 
         # The first axis is the batch, and no reason to trace again, unless Python loops over it.
         start = 0 if flags in self.latest and self.latest[flags].plan.may_loop else 1
         key = flags, tuple(x.shape[start:] for _, x in named if isinstance(x, Tensor))
         if refresh or key not in self._by_shapes:
-            plan = self.make_plan(arguments)
+            traced, plan = self._trace_and_plan(arguments)
             if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
-                self._by_shapes, self.latest = {}, {}
+                self._by_shapes, self.latest, self.changing_state = {}, {}, set()
             known = (history for history in self.histories() if history.plan == plan)
-            self._by_shapes[key] = next(known, None) or PlanHistory(plan)
+            history = self._by_shapes[key] = next(known, None) or PlanHistory(plan)
+            self.changing_state.update([history] if traced.changes_state else [])
+            if traced.writes_through_views:
+                self._eager_flags[flags] = True
         if self.latest.get(flags) is not self._by_shapes[key]:
             self.latest[flags] = self._by_shapes[key]
         self.observed.arguments = root.map(
             lambda _, x: torch.empty_like(x, device="meta"), arguments
         )
         return self._by_shapes[key]
+
+    def before_changes(
+        self, history: PlanHistory, forward: PatchedForward, arguments: Arguments
+    ) -> Arguments:
+        """The arguments in containers that the coming call will not change, to be traced later."""
+        if torch.compiler.is_compiling() or history not in self.changing_state:
+            return arguments
+        return forward.map(lambda _, x: x, arguments)
 
     def replan(self) -> None:
         """If the plans were lost, as they are in a pickle, make that of the latest call again."""
@@ -232,16 +265,23 @@ class ModelState:
 
     def run_in_float(self, forward: PatchedForward, arguments: Arguments) -> Any:
         interceptor = Interceptor(self)
-        return interceptor.intercept(interceptor.enter, forward, arguments)
+        if not self.ignores_lengths:
+            return interceptor.intercept(interceptor.enter, forward, arguments)
+        with on_copies(forward, arguments) as copies:
+            return interceptor.intercept(interceptor.enter, forward, copies)
 
     @contextmanager
     def as_in_a_file(self) -> Iterator[None]:
-        """Evaluation mode, with no gradients and no autocast, and every sequence at full length."""
+        """Evaluation mode, with no gradients and no autocast, and every sequence at full length.
+
+        The calls in it leave their arguments alone, and afterwards the model's state is as before.
+        """
         before, self.ignores_lengths = self.ignores_lengths, True
         try:
             with (
                 torch.no_grad(),
                 evaluating(self.model),
+                taken_back(self.model),
                 torch.autocast(self.device().type, enabled=False),
             ):
                 # The model's own hooks run outside `forward`, so their weights may be a step old.
@@ -265,16 +305,17 @@ class ModelState:
             raise ForwardError(str(error)) from error
 
     def _float_error(self, arguments: Arguments) -> Exception | None:
-        root, undo = self.root, snapshot(self.model, self.device())
-        copies = root.map(lambda _, x: x.clone(), root.without(self.training_inputs, arguments))
         try:
-            with torch.no_grad(), evaluating(self.model), warnings.catch_warnings(action="ignore"):
-                self.run_in_float(root, copies)
+            with self._unsharded(arguments) as given:
+                self.try_in_float(given)
         except Exception as error:
             return error
-        finally:
-            undo()
         return None
+
+    def try_in_float(self, arguments: Arguments) -> Any:
+        """The float model's result in evaluation mode, from a call that is taken back."""
+        with self.as_in_a_file(), warnings.catch_warnings(action="ignore"):
+            return self.run_in_float(self.root, self.root.without(self.training_inputs, arguments))
 
 
 def refuse_torchscript(model: nn.Module) -> None:

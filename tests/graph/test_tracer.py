@@ -57,3 +57,17 @@ def test_another_shape_may_take_another_path():
     qat.calibrate(qat.prepare(model), [wide, narrow])
     assert b"relu" not in assert_exact(model, narrow)
     assert model(wide).min() == 0 > model(narrow).min()
+
+
+def test_like_refusals_are_counted_and_get_only_the_advice_that_applies():
+    model = nn.Sequential(*(Net(lambda m, x: x.cumprod(1)) for _ in range(25)))
+    with pytest.raises(qat.QatError, match=r"in module '0' \(.*\) and 24 more places") as caught:
+        qat.prepare(model, torch.ones(2, 4))
+    assert str(caught.value).count("cumprod") == 1
+    assert "training_inputs" not in str(caught.value)
+
+
+def test_a_loss_on_unlisted_labels_is_refused_with_their_name():
+    model = Net(lambda m, x, y: nn.functional.cross_entropy(m.a(x), y), a=nn.Linear(4, 4))
+    with pytest.raises(qat.QatError, match=r"'input_1' holds its labels.*training_inputs"):
+        qat.prepare(model, (torch.ones(2, 4), torch.tensor([0, 1])))

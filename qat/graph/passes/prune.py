@@ -5,14 +5,14 @@ from dataclasses import replace
 from qat.errors import QatError
 from qat.graph.naming import name_nodes
 from qat.graph.plan import Context, Plan, PlanNode
-from qat.graph.trace import Trace, TraceNode
+from qat.graph.trace import Trace, TraceNode, ancestors
 
 
 def prune(plan: Plan, context: Context) -> Plan:
     trace = context.trace
     outputs = {name: node for name, node in trace.outputs.items() if node and not node.is_loss}
     ends = list(outputs.values()) or _feeding_losses(trace)
-    live = _ancestors(trace.nodes, ends)
+    live = ancestors(trace.nodes, ends)
     takes_lengths = any(node.op and node.op.takes_lengths for node in live)
     for origins, error in trace.escapes:
         # Integers may leave as lengths for packing, as long as the file does not read them too.
@@ -60,11 +60,3 @@ def _feeding_losses(trace: Trace) -> list[TraceNode]:
             is_end[node] = not node.is_loss and node.op is not None
             pending += [] if is_end[node] else node.sources
     return [node for node in is_end if is_end[node]]
-
-
-def _ancestors(nodes: list[TraceNode], ends: list[TraceNode]) -> list[TraceNode]:
-    live = set(ends)
-    for node in reversed(nodes):
-        if node in live:
-            live.update(node.sources)
-    return [node for node in nodes if node in live]

@@ -1,0 +1,66 @@
+"""Values that change from call to call, and that a file would hold as constants."""
+
+import numpy as np
+
+from qat.errors import QatError, some_of
+from qat.execute.modes.export import Lowered
+from qat.graph.trace import Trace
+from qat.graph.tracer import carried_state
+from qat.intercept.forward import Arguments
+from qat.intercept.pytrees import Mapper
+from qat.model.prepared import Prepared
+
+
+def refuse_carried_state(prepared: Prepared, example: Arguments) -> None:
+    root, labels = prepared.root, prepared.training_inputs
+    with prepared.as_in_a_file(), prepared.attributing_errors(example):
+        names = carried_state(root, root.without(labels, example), labels)
+    if names:
+        raise QatError(
+            f"a state is kept between calls in {some_of(map(repr, names), 'attribute')}, and the "
+            "file would hold its latest value as a constant. Let forward take the state as an "
+            "argument and return its next value."
+        )
+
+
+def numpy_inputs(prepared: Prepared, example: Arguments) -> dict[str, np.ndarray]:
+    """The arrays of numbers among the arguments. No op on them can be seen."""
+    given = prepared.root.leaves(prepared.root.without(prepared.training_inputs, example))
+    return {
+        name: x
+        for name, x in given
+        if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" and x.size
+    }
+
+
+def with_array(
+    prepared: Prepared, example: Arguments, old: np.ndarray, new: np.ndarray
+) -> Arguments:
+    mapper = Mapper(lambda _, x: x, copies_empty=True, replaced=(old, new))
+    return prepared.root.map_with(mapper, example)
+
+
+def notes_on_arguments(
+    prepared: Prepared, example: Arguments, traced: Trace, lowered: Lowered
+) -> list[str]:
+    """What the caller of the file cannot pass in, or does not get back."""
+    returned, defaults = set(traced.outputs.values()), prepared.root.defaults
+    notes = []
+    if lost := [
+        repr(name)
+        for name, node in traced.written.items()
+        if name in lowered.graph.inputs and node not in returned
+    ]:
+        notes.append(
+            f"forward overwrites the argument {some_of(lost, 'argument')}, and the file does not. "
+            "If that is a state, return its next value."
+        )
+    if numbers := [
+        f"{name}={x:g}"
+        for name, x in prepared.root.leaves(example)
+        if isinstance(x, float) and x is not defaults.get(name)
+    ]:
+        notes.append(
+            f"the file is made for {some_of(numbers, 'number')}, since only tensors become inputs"
+        )
+    return notes
