@@ -13,6 +13,7 @@ from qat.model import hooks, version_1
 from qat.model.loss_calls import for_prediction
 from qat.model.prepared import Prepared, own_state
 from qat.model.pretrained import saved_state
+from qat.model.replaced_forward import patch_again
 from qat.model.sharing import PATCHED
 from qat.model.state import patched_forward, refuse_torchscript
 from qat.pickling import pickled_as
@@ -101,5 +102,6 @@ def prepared_state(model: nn.Module) -> Prepared:
         raise QatError(
             f"this is module {forward.path!r} of a prepared model. Pass the whole model."
         )
+    patch_again(forward)
     prepared.catch_up()
     return prepared

@@ -19,6 +19,7 @@ from qat.model import calls, checkpoint
 from qat.model.averaging import Follower
 from qat.model.loaded_ranges import LoadedRanges
 from qat.model.loss_calls import LossForward, find_loss_call
+from qat.model.replaced_forward import warn_if_stripped
 from qat.model.sharing import is_called_by_another_model
 from qat.model.state import LIVE_STATES, PLAIN_TYPES, ModelState, patched_forward
 from qat.pickling import pickled_as
@@ -42,6 +43,8 @@ class Prepared(ModelState):
             self.attach()
         if forward.path:
             is_eager = not torch.compiler.is_compiling()
+            if is_eager:
+                warn_if_stripped(self.forwards[""])
             if is_eager and is_called_by_another_model(self.model, self.modules.values()):
                 return forward.call_original(arguments)
             return calls.dispatch(self, forward, arguments)
