@@ -13,6 +13,7 @@ from qat.config import Config
 from qat.errors import QatError, QatWarning
 from qat.intercept.forward import evaluating
 from qat.model.install import install, prepared_state, unwrapped
+from qat.model.sharded import with_whole_weights
 from qat.quantizers.calibration import Calibration
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,6 +37,7 @@ def prepare(model: Model, example_inputs: Any = None, config: Config | None = No
     return model
 
 
+@with_whole_weights
 def calibrate(model: nn.Module, batches: Iterable[Any], *, check: bool = True) -> None:
     """Set each range from what the float model reaches on all of `batches`.
 
@@ -56,7 +58,7 @@ def calibrate(model: nn.Module, batches: Iterable[Any], *, check: bool = True) -
     if check:
         recent = prepared.observed.recent
         for message in check_signal(prepared, recent.calls[: recent.total - before], None).warnings:
-            warnings.warn(message, QatWarning, stacklevel=2)
+            warnings.warn(message, QatWarning, stacklevel=3)
 
 
 def freeze(model: nn.Module, ranges: bool = True, batch_norm: bool = True) -> None:

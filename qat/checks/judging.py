@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qat.checks.distance import Noise
-from qat.core.op import BLOCKING, Call, InnerValues
+from qat.core.op import Call, InnerValues
 from qat.execute.mode import Mode, Model
 from qat.execute.modes.fake_quant import FakeQuantMode
 from qat.execute.modes.integer import IntegerMode
@@ -56,8 +56,6 @@ class Evidence:
 
     def add(self, real: Tensor, exact: Tensor, qparams: Tensor) -> None:
         usable = real.isfinite()
-        if self.node.op and self.node.op.is_mask:  # a blocked entry is no signal
-            usable &= real > BLOCKING
         real, exact = real[usable].double(), exact[usable]
         if not len(real):
             return
@@ -132,9 +130,9 @@ class JudgingMode(Mode):
         qparams = self._integer.qparams[node.index]
         if qparams is None or not real.is_floating_point() or node.moves_input:
             return real
+        if node.op and node.op.is_mask:  # its rows are shifted, which only the softmax undoes
+            return exact
         self.evidence[node.index].add(real, exact, qparams)
-        if node.op and node.op.is_mask:
-            return real
         scale, lowest, highest = qparams.tolist()
         return real.clamp((lowest - 1) * scale, (highest + 1) * scale)
 

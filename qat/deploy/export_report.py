@@ -4,13 +4,13 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from qat.checks.distance import describe_distance
 from qat.deploy.feedback import doubtful_pairs, mismatched_states
 from qat.errors import QatWarning
 from qat.execute.modes.export import Lowered
+from qat.graph.passes.masks import mask_arguments
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
 from qat.targets import TARGETS
@@ -160,21 +160,19 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
         if node.spec and not node.spec.quantized
     ]
     notes += [
-        f"the mask {name!r} is bool in the file, true where it is not zero"
-        for name, value in prepared.root.leaves(example)
-        if name in lowered.graph.inputs
-        and lowered.graph.inputs[name].dtype == "bool"
-        and value.dtype != torch.bool
+        f"the argument {name!r} makes a mask, so the file takes it as float32"
+        for name, tensor in lowered.graph.inputs.items()
+        if name in mask_arguments(lowered.plan) and tensor.dtype == "float32"
     ]
     notes += doubtful_pairs(lowered)
     for note in mismatched_states(lowered):
         notes.append(note)
-        warnings.warn(note, QatWarning, stacklevel=4)
+        warnings.warn(note, QatWarning, stacklevel=5)
     for emitted in lowered.graph.nodes:
         if isinstance(emitted.operator, Softmax) and emitted.operator.may_abort(emitted):
             notes.append(
                 f"{emitted.output.name}: LiteRT aborts the process if {SOFTMAX_SUM_LIMIT} or more "
                 "entries of a softmax are about equal. Consider exporting the logits."
             )
-            warnings.warn(notes[-1], QatWarning, stacklevel=4)
+            warnings.warn(notes[-1], QatWarning, stacklevel=5)
     return notes

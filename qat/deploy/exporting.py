@@ -31,6 +31,7 @@ from qat.intercept.pytrees import plain_tensors, tensors_in
 from qat.intercept.snapshot import on_copies
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
+from qat.model.sharded import with_whole_weights
 from qat.targets import TARGETS
 from qat.tflite import graph
 from qat.tflite.c_array import is_source, to_source
@@ -38,6 +39,7 @@ from qat.tflite.resizable import make_resizable
 from qat.torch_compat.modules import has_forward_hooks
 
 
+@with_whole_weights
 def export(
     model: nn.Module,
     path: str | os.PathLike[str],
@@ -103,7 +105,7 @@ def export(
     report = make_report(os.fspath(path), content, prepared, lowered, example)
     checked = check_file(prepared, content, lowered, example) if check else NOT_CHECKED
     for message in checked.warnings:
-        warnings.warn(message, QatWarning, stacklevel=2)
+        warnings.warn(message, QatWarning, stacklevel=3)
     own_notes += notes_on_arguments(prepared, example, traced, lowered)
     report = replace(report, notes=(*report.notes, *own_notes))
     if is_source(path):

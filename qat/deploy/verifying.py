@@ -23,6 +23,7 @@ from qat.execute.modes.export import Lowered, file_order
 from qat.intercept.forward import Arguments
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
+from qat.model.sharded import with_whole_weights
 from qat.targets import TARGETS
 from qat.tflite import graph
 from qat.tflite.checksum import is_intact
@@ -111,6 +112,7 @@ class _Other(contextlib.ExitStack):
         return Distance(self._difference.mismatches, self._difference.max_lsb)
 
 
+@with_whole_weights
 def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any]) -> VerifyReport:
     """Run the file on its target, call after call with no reset, and compare it with `eval()`.
 

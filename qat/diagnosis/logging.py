@@ -15,10 +15,12 @@ from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import BINS, MARGIN, Statistics, real_range
 from qat.errors import QatError, QatWarning
 from qat.model.install import prepared_state
+from qat.model.sharded import with_whole_weights
 
 PREFIX = "qat_"  # of each tag, which goes on with "<quantity>/<layer>"
 
 
+@with_whole_weights
 def log(model: nn.Module, writer: Any, step: int, batch: Any) -> None:
     """Write each layer's range, clipping, error and histogram on `batch` to a `SummaryWriter`.
 
@@ -34,7 +36,7 @@ def log(model: nn.Module, writer: Any, step: int, batch: Any) -> None:
     try:
         require_data(prepared)
     except QatError:  # a loop may well log before its first step
-        warnings.warn("nothing is logged until the model has seen data", QatWarning, stacklevel=2)
+        warnings.warn("nothing is logged until the model has seen data", QatWarning, stacklevel=3)
         return
     measurement = Measurement(prepared)
     with isolated(prepared):

@@ -8,7 +8,7 @@ from torch import Tensor
 from qat.batches import float_type
 from qat.checks.isolation import isolated
 from qat.checks.layers import LayerNames
-from qat.core.op import BLOCKING, InnerValues
+from qat.core.op import InnerValues
 from qat.diagnosis.statistics import Statistics
 from qat.errors import ForwardError, QatError
 from qat.execute.interpreter import Interpreter
@@ -63,8 +63,9 @@ class Measurement:
         def compare(node: PlanNode, value: Tensor | None) -> None:
             real, name = reference.pop(node.index), names[node.index]
             usable = real.isfinite() if value is None else real.isfinite() & value.isfinite()
-            if node.op and node.op.is_mask:  # a blocked entry is no signal
-                usable &= real > BLOCKING
+            if node.op and node.op.is_mask:  # its rows are shifted, which only the softmax undoes
+                names[node.index] = names[node.inputs[0] or 0]
+                return
             if not usable.any():
                 return
             if name not in self.layers:

@@ -17,10 +17,12 @@ from qat.diagnosis.summarizing import examine
 from qat.errors import QatError
 from qat.files import write_atomically
 from qat.model.install import prepared_state
+from qat.model.sharded import with_whole_weights
 
 _SUSPECTS = 5
 
 
+@with_whole_weights
 def report(
     model: nn.Module,
     path: str | os.PathLike[str],

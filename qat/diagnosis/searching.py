@@ -19,11 +19,13 @@ from qat.execute.interpreter import Interpreter
 from qat.execute.modes.observe import ObserveMode
 from qat.intercept.pytrees import plain_tensors
 from qat.model.install import install, prepared_state, unwrapped
+from qat.model.sharded import with_whole_weights
 from qat.model.state import patched_forward
 from qat.quantizers.observers import OBSERVERS
 from qat.training import calibrate
 
 
+@with_whole_weights
 def search(
     model: nn.Module,
     batches: Iterable[Any],

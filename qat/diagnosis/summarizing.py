@@ -19,10 +19,12 @@ from qat.graph.plan import PlanNode
 from qat.intercept.forward import Arguments
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
+from qat.model.sharded import with_whole_weights
 from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Tensor
 
 
+@with_whole_weights
 def summary(model: nn.Module, batches: Iterable[Any] | None = None) -> Summary:
     """Types, ranges, bytes and arithmetic of each layer; with `batches`, clipping and error too.
 
