@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import qat
 from qat.core.op import ScaleRule
+from qat.graph.masking import settle_masks
 from qat.graph.plan import Context, Plan
 from qat.graph.planner import PASSES
 from qat.intercept.forward import Arguments
@@ -39,7 +40,7 @@ def test_every_pass_keeps_the_graph_whole_and_the_last_leaves_it_consistent(seed
     model = RandomModel(random.Random(seed), x)
     rules = {"layers.0": qat.Rule("layers.0", activations="int16")}
     state, plan = prepared_state(qat.prepare(model)), Plan()
-    trace = state.trace(Arguments((x,), {}))
+    trace = settle_masks(state.trace(Arguments((x,), {})))
     context = Context(trace, state.modules, qat.Config(activations), rules)
     live = PASSES[0](plan, context)
     for run_pass in PASSES:
