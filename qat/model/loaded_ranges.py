@@ -9,6 +9,7 @@ from qat.errors import QatWarning
 from qat.graph.plan import Plan
 from qat.model import version_1
 from qat.model.checkpoint import Stored
+from qat.model.folded_norms import inherit_ranges
 from qat.quantizers.observer import Observer
 
 
@@ -42,7 +43,9 @@ class LoadedRanges:
         """The same for a plan that is made after the checkpoint was loaded."""
         if self.migrated or any(map(version_1.is_marked, observer.rows)):
             self._migrate(plan, version_1.old_names(plan, modules), observer)
-        if not self.is_checked and not observer.table.is_meta:
+        if self.is_checked:
+            inherit_ranges(plan, modules, observer)
+        elif not observer.table.is_meta:
             self._check(observer.rows.keys() - observer.unknown(observer.rows), [plan])
 
     def _migrate(self, plan: Plan, names: Mapping[str, list[str]], observer: Observer) -> None:
