@@ -26,16 +26,15 @@ from qat.torch_compat.modules import keeps_statistics
 _sharded: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules that have their hook
 
 
-def share_after_this_call(model: nn.Module | None = None) -> None:
+def share_after_this_call(model: nn.Module) -> None:
     """Does nothing unless `DistributedDataParallel`, `replicate` or FSDP2 holds the model."""
     if dist.is_available() and dist.is_initialized():
         _enlist(model, id(ddp.running_wrapper()))
 
 
 @run_while_tracing
-def _enlist(model: nn.Module | None, _: int) -> bool:
+def _enlist(model: nn.Module, _: int) -> bool:
     """The second argument makes the compiler trace again for a new wrapper."""
-    model = nn.Module() if model is None else model
     if model in _sharded:
         return True
     if wrapper := ddp.running_wrapper() or ddp.wrapper_with_hooks_on(model):

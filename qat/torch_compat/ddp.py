@@ -25,7 +25,7 @@ def running_wrapper() -> DistributedDataParallel | None:
 @private(_FEATURE)
 def wrapper_with_hooks_on(model: nn.Module) -> DistributedDataParallel | None:
     """With the Python reducer, a wrapper does not say that it runs. Its gradient hooks hold it."""
-    for x in model.parameters():
+    for x in model.parameters() if dist.is_available() and dist.is_initialized() else ():
         for hook in (x._post_accumulate_grad_hooks or {}).values():
             if isinstance(hook, functools.partial) and inspect.isfunction(hook.func):
                 for cell in hook.func.__closure__ or ():
