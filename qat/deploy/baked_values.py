@@ -1,7 +1,10 @@
 """Values that change from call to call, and that a file would hold as constants."""
 
+from typing import Any
+
 import numpy as np
 
+from qat.batches import as_arguments
 from qat.errors import QatError, some_of
 from qat.execute.modes.export import Lowered
 from qat.graph.trace import Trace
@@ -38,6 +41,19 @@ def with_array(
 ) -> Arguments:
     mapper = Mapper(lambda _, x: x, copies_empty=True, replaced=(old, new))
     return prepared.root.map_with(mapper, example)
+
+
+def notes_on_labels(prepared: Prepared, example_inputs: Any, example: Arguments) -> list[str]:
+    """Items at the end of the example that could have been meant for an optional argument."""
+    root = prepared.root
+    count = 0 if example_inputs is None else len(as_arguments(example_inputs).args)
+    return [
+        f"the example's item for {name!r} was taken for labels, and the file is made for "
+        f"{name}={root.defaults[name]!r}. To make it an input, pass a dict of keywords."
+        for name in root.positional[len(example.args) : count]
+        if not isinstance(root.defaults.get(name, False), bool)
+        and name not in prepared.training_inputs
+    ]
 
 
 def notes_on_arguments(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qat.batches import fit_example, float_type, last_seen, resized
 from qat.deploy.baked_values import (
     notes_on_arguments,
+    notes_on_labels,
     numpy_inputs,
     refuse_carried_state,
     with_array,
@@ -106,6 +107,7 @@ def export(
     checked = check_file(prepared, content, lowered, example) if check else NOT_CHECKED
     for message in checked.warnings:
         warnings.warn(message, QatWarning, stacklevel=3)
+    own_notes += notes_on_labels(prepared, example_inputs, example)
     own_notes += notes_on_arguments(prepared, example, traced, lowered)
     report = replace(report, notes=(*report.notes, *own_notes))
     if is_source(path):

@@ -79,13 +79,14 @@ class Interpreter(Interceptor):
             self.matcher.mark(label, None)
         stand_ins = self._stand_ins = StandIns(self.forward, self._admit, arguments)
         try:
-            return self.intercept(self._call, stand_ins.arguments)
+            result = self.intercept(self._call, stand_ins.arguments)
         finally:
             self._stand_ins = None
             self._lazy.materialize_all()
             for fast_path in self.fast_paths:
                 fast_path.close()
             stand_ins.write_back()
+        return stand_ins.in_callers_containers(result)
 
     def followed_plan(self, result: Any) -> bool:
         """Whether the call met all its sites and, if it is the model's, returned nothing else."""

@@ -86,6 +86,17 @@ class StandIns:
             if not are_same(now := items_of(copy), before):
                 refill(original, [(key, self._original_of(value)) for key, value in now])
 
+    def in_callers_containers(self, result: Any) -> Any:
+        """A result with the caller's own container for each copy that holds no stand-in by now."""
+        if type(result) is tuple:
+            return tuple([self.in_callers_containers(each) for each in result])
+        for original, copy, _ in self._copies:
+            if copy is result:
+                held = tensors_in(copy)
+                is_rounded = any(x is each.tensor for x in held for each in self._stand_ins)
+                return result if is_rounded else original
+        return result
+
     def _original_of(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             pairs = [(each.original, each.tensor) for each in self._stand_ins]
@@ -111,7 +122,7 @@ def call_with_type(
     if not torch.compiler.is_compiling():
         typed.find_writes()
     typed.write_back()
-    return result
+    return typed.in_callers_containers(result)
 
 
 def _name_of(function: Any) -> str:

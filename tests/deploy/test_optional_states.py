@@ -75,3 +75,14 @@ def test_calibrate_takes_a_state_and_leaves_labels_out(default):
     assert "input cache" not in ranges(model)
     qat.calibrate(model, [(x, torch.randn(8, 4, 3), torch.arange(8))])
     assert ranges(model)["input cache"][2] > 0
+
+
+def test_the_report_names_a_tensor_that_was_taken_for_labels(tmp_path):
+    class Shifted(nn.Linear):
+        def forward(self, x, shift=0.0):
+            return super().forward(x) + shift
+
+    model, x = qat.prepare(Shifted(4, 4)), torch.randn(2, 4)
+    model(x)
+    report = qat.export(model, tmp_path / "model.tflite", (x, x))
+    assert "item for 'shift' was taken for labels" in str(report)

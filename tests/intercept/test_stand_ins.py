@@ -139,6 +139,13 @@ def test_what_forward_does_not_write_stays_the_callers_own():
     assert not x[:, :2].any()
 
 
+def test_a_state_that_is_returned_is_the_callers_own_container():
+    model = qat.prepare(pair(lambda m, x, state: (by_key(m, x, state), state))[0])
+    for is_training in True, False:
+        state = {"h": torch.randn(4, 8)}
+        assert model.train(is_training)(torch.randn(4, 8), state)[1] is state
+
+
 def test_a_write_in_training_alone_leaves_the_rest_of_the_tensor_unrounded():
     def forward(m, x):
         if m.training:
