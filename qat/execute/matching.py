@@ -168,7 +168,9 @@ class Matcher:
             return None
         ranked.sort()
         distance, *_, index = ranked[0]
-        is_guess = len(ranked) > 1 and ranked[1][:3] == ranked[0][:3]
+        tied = [self.plan.sites[each[3]] for each in ranked[1:] if each[:3] == ranked[0][:3]]
+        # The turns of a loop come in the order that they were traced in.
+        is_guess = any(_code_of(site) != _code_of(self.plan.sites[index]) for site in tied)
         tags = [tag for tag in found if tag is not None]
         if distance == _DETOUR:
             path_taken = _furthest(tags)
@@ -207,6 +209,10 @@ def _has_other_weights(call: Call, site: CallSite) -> bool:
     """Whether they differ in shape from the site's, as those of an adapter do."""
     weight = call.parameters[0] if call.parameters and site.first else None
     return weight is not None and tuple(weight.shape) != site.node.traced[0].weight_shape
+
+
+def _code_of(site: CallSite) -> Any:
+    return site.node.traced[0].stack
 
 
 def _furthest(tags: list[Tag]) -> Tag:

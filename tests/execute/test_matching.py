@@ -107,6 +107,23 @@ def test_turns_of_a_loop_with_other_settings_have_their_own_ranges():
     assert len(model(x)[0].unique()) > 100
 
 
+def test_a_loop_over_time_after_ops_that_only_eval_runs():
+    def over_time(m, x):
+        h = 0
+        for frame in (m.a(x) if m.training else m.a(x) * 2 + 0.5).unbind(1):
+            h = (m.b(frame) + h).tanh()
+        return h
+
+    model, x = Net(over_time, a=nn.Linear(6, 6), b=nn.Linear(6, 6)), torch.randn(64, 4, 6)
+    expected = model(x), model.eval()(x)
+    qat.calibrate(qat.prepare(model), [x])
+    for mode, wanted in zip((True, False), expected, strict=True):
+        y = model.train(mode)(x)
+        assert len(y.unique()) <= 256
+        assert (y - wanted).norm() < 0.05 * wanted.norm()
+    assert_exact(model, x)
+
+
 def test_an_ambiguous_match_is_an_error():
     def two_views(m, x):
         return m.a(x.flip(0)) + m.a(x.roll(1)) if m.training else m.a(x)
