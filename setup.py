@@ -37,6 +37,7 @@ setup(
     ],
     extras_require={
         "dev": [
+            "accelerate",
             "build",
             "ethos-u-vela",
             "hypothesis",
