@@ -67,7 +67,7 @@ class LoadedRanges:
         """Ranges that are left over are in order if the saved model also took other paths."""
         self.is_checked, foreign = True, sorted(names)
         for plan in plans:
-            foreign = plan.foreign_ranges(foreign)
+            foreign = plan.foreign_ranges(n for n in foreign if not version_1.is_of_a_mask(n, plan))
         missing = min((sorted(set(plan.required_ranges) - set(names)) for plan in plans), key=len)
         if not foreign or not (missing or self.is_single_path):
             return

@@ -28,6 +28,11 @@ def is_marked(name: str) -> bool:
     return name.startswith(_MARK)
 
 
+def is_of_a_mask(name: str, plan: Plan) -> bool:
+    """Whether version 1 took for data what is now a mask, which needs no range."""
+    return name.removeprefix(_MARK) in plan.mask_ranges
+
+
 def old_names(plan: Plan, modules: Mapping[str, nn.Module]) -> dict[str, list[str]]:
     """For each range and learned scale of the plan, the marked names that it may have had.
 
