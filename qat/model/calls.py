@@ -16,6 +16,7 @@ from qat.execute.modes.observe import ObserveMode
 from qat.fastpaths import fast_paths_for
 from qat.intercept.forward import Arguments, PatchedForward, describe
 from qat.intercept.pytrees import tensors_in
+from qat.intercept.stand_ins import call_with_type
 from qat.model import eval_only
 from qat.model.distributed import share_after_this_call
 from qat.model.snapshot import snapshot
@@ -57,8 +58,8 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
         return _evaluate(state, history, forward, arguments)
     dtype = next(state.model.parameters(), state.observer.table).dtype
     with torch.autocast(device_type, enabled=False):
-        widened = forward.map(lambda _, x: x.to(dtype) if x.is_floating_point() else x, arguments)
-        return _evaluate(state, history, forward, widened)
+        evaluate = functools.partial(_evaluate, state, history, forward)
+        return call_with_type(evaluate, forward, arguments, dtype)
 
 
 def _plan_for_part(state: ModelState, forward: PatchedForward) -> PlanHistory | None:
@@ -111,10 +112,11 @@ def _train(
         eval_only.before_call(state, history, arguments)
     if not torch.compiler.is_compiling():
         state.programs.clear()
-        undo = None if history.is_trained else snapshot(state.model, state.observer.table.device)
+        undo = None if history.is_trained else snapshot(state.model, arguments)
+    given = state.before_changes(history, forward, arguments)
     run = _interpreter(state, _training_mode(state, history), history, forward, arguments)
     result = run.run(arguments)
-    if not forward.path and _path_changed(state, run, arguments):
+    if not forward.path and _path_changed(state, run, given):
         return result
     rejected = run.matcher.rejected()
     newly_rejected = [key for key in rejected if key not in history.training_only]
@@ -189,6 +191,8 @@ def _evaluate(
         mode.observations.summaries = None
         mode.observations.reads_values = observer.reads_values and training.has_stepped
 
+    may_change = not compiling and history in state.changing_state
+    undo = snapshot(state.model, arguments) if may_change else None
     run = _interpreter(state, mode, history, forward, arguments)
     result = run.run(arguments)
     if run.followed_plan(result):
@@ -208,6 +212,8 @@ def _evaluate(
         graph_break(_UNSEEN)
     if not retry:
         raise QatError("forward does not take the path that was traced for these arguments")
+    if undo is not None:
+        undo()
     # Something other than its arguments, such as an attribute or a hook, changed the path.
     history = _planned_again(state, history, arguments)
     return _evaluate(state, history, forward, arguments, retry=False)

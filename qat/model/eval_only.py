@@ -19,7 +19,6 @@ from qat.graph.plan import Plan
 from qat.graph.trace import COMPUTED
 from qat.intercept.forward import Arguments
 from qat.intercept.own_eval import after_own_eval
-from qat.model.snapshot import snapshot
 from qat.model.state import LIVE_STATES, ModelState
 
 _INTERVAL = 8  # in calls, once training is under way
@@ -168,19 +167,11 @@ def _observe(
         return x.detach().to(dtype if x.is_floating_point() else x.dtype, copy=True)
 
     given = root.map(copy, root.without(state.training_inputs, arguments))
-    undo = snapshot(state.model, state.observer.table.device)
-    attributes = [(vars(module), vars(module).copy()) for module in state.modules.values()]
-    try:
-        with state.as_in_a_file():
-            state.ignores_lengths = False
-            for path, own in (switches or {}).items():
-                vars(state.modules[path]).update(own)
-            Interpreter(mode, root).run(given)
-    finally:
-        undo()
-        for now, before in attributes:
-            now.clear()
-            now.update(before)
+    with state.as_in_a_file():
+        state.ignores_lengths = False
+        for path, own in (switches or {}).items():
+            vars(state.modules[path]).update(own)
+        Interpreter(mode, root).run(given)
     return {name: x for name, x in mode.observations.by_range().items() if name in names}
 
 
