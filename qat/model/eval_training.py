@@ -31,7 +31,7 @@ class EvalTraining:
         self, model: nn.Module, seen: Observations, result: Any, on_training: Callable[[], None]
     ) -> None:
         """Keep what the call has seen, if a backward pass reaches its result."""
-        wrapper, pending = ddp.running_wrapper(), [seen]
+        wrapper, pending = ddp.running_wrapper() or ddp.wrapper_with_hooks_on(model), [seen]
         if wrapper is not None and not wrapper.require_backward_grad_sync:
             return  # only a call whose gradients are exchanged is sure to be made by every rank
         group = None if wrapper is None or ddp.is_joining(wrapper) else wrapper.process_group
