@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -13,6 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import qat
@@ -52,6 +56,71 @@ def compiled_outside(rank):
 def compiled_inside(rank):
     model = torch.compile(qat.prepare(small_cnn(), images()), backend="eager", fullgraph=True)
     return fit(DistributedDataParallel(model), rank)
+
+
+def static_graph(rank):
+    return fit(DistributedDataParallel(qat.prepare(small_cnn()), static_graph=True), rank)
+
+
+def finding_unused(rank):
+    return fit(DistributedDataParallel(qat.prepare(small_cnn()), find_unused_parameters=True), rank)
+
+
+def delayed_reduce(rank):
+    """With no step, since PyTorch does not wait for a delayed all-reduce on gloo."""
+    model = qat.prepare(small_cnn())
+    delayed = {"delay_all_reduce_named_params": list(model.named_parameters())[-2:]}
+    wrapper = DistributedDataParallel(model, **delayed, param_to_hook_all_reduce=model[0].bias)
+    for step in range(3):
+        wrapper(batch(rank, step)).sum().backward()
+    return wrapper
+
+
+def compiled_as(setting, place):
+    def scenario(rank):
+        torch.compiler.reset()
+        model = qat.prepare(nn.Conv2d(3, 2, 1), images())
+        run = functools.partial(torch.compile, backend="eager")
+        with torch._dynamo.config.patch(optimize_ddp=setting):
+            if place == "replicated":
+                return fit(run(replicate(model)), rank)
+            wrapper = DistributedDataParallel(run(model) if place == "inside" else model)
+            is_whole = setting == "python_reducer"
+            return fit(run(wrapper, fullgraph=is_whole) if place == "outside" else wrapper, rank)
+
+    scenario.__name__ = f"{setting} {place}"
+    return scenario
+
+
+def compressed_and_zero_redundant(rank):
+    wrapper = DistributedDataParallel(qat.prepare(small_cnn()), gradient_as_bucket_view=True)
+    wrapper.register_comm_hook(None, fp16_compress_hook)
+    optimizer = ZeroRedundancyOptimizer(wrapper.parameters(), torch.optim.SGD, lr=0.01)
+    for step in range(3):
+        optimizer.zero_grad()
+        wrapper(batch(rank, step)).square().mean().backward()
+        optimizer.step()
+    return wrapper
+
+
+def python_reducer_in_eval_mode(rank):
+    model = qat.prepare(nn.Conv2d(3, 2, 1))
+    qat.calibrate(model, [images()])
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        wrapper = DistributedDataParallel(model).eval()
+    wrapper(batch(rank)).square().mean().backward()
+    torch.optim.SGD(model.parameters(), 0.01).step()
+    return wrapper
+
+
+def replicated(rank):
+    model = Net(lambda m, x: m.a(x), a=qat.prepare(nn.Conv2d(3, 2, 1)))
+    return fit(replicate(model), rank).a
+
+
+def own_buffers(rank):
+    model = qat.prepare(nn.Conv2d(3, 2, 1))
+    return fit(DistributedDataParallel(model, broadcast_buffers=False), rank)
 
 
 def accumulating(rank):
@@ -97,27 +166,46 @@ def nan_on_one_rank(rank):
 
 def uneven(rank):
     wrapper = DistributedDataParallel(qat.prepare(small_cnn()))
+    for _ in range(2):
+        with wrapper.join():
+            trained(wrapper, batch(rank), steps=1 + rank)
+    return wrapper
+
+
+def idle(rank):
+    wrapper = DistributedDataParallel(qat.prepare(small_cnn()))
     with warnings.catch_warnings(record=True) as caught, wrapper.join():
         warnings.simplefilter("always")
-        trained(wrapper, batch(rank), steps=1 + rank)
+        trained(wrapper, batch(rank), steps=rank)
     return [str(warning.message) for warning in caught]
 
 
-LIKE_PLAIN = [prepared_after_wrapping, compiled_outside, compiled_inside]
+LIKE_PLAIN = [
+    *(prepared_after_wrapping, compiled_outside, compiled_inside),
+    *(static_graph, finding_unused, delayed_reduce, replicated, own_buffers),
+    compressed_and_zero_redundant,
+    *(
+        compiled_as("python_reducer", place)
+        for place in ("nowhere", "inside", "outside", "replicated")
+    ),
+    compiled_as("no_optimization", "outside"),
+    compiled_as("python_reducer_without_compiled_forward", "inside"),
+]
 SCENARIOS = [
     *(plain, *LIKE_PLAIN, copied, accumulating, calibrated_apart_and_frozen),
-    *(evaluated_on_one_rank, other_paths, nan_on_one_rank),
+    *(evaluated_on_one_rank, other_paths, nan_on_one_rank, uneven, python_reducer_in_eval_mode),
 ]
 
 
 def work(rank, folder):
     store, timeout = (folder / "store").as_uri(), timedelta(seconds=120)
     dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
-    results = {"uneven": uneven(rank)}
+    results = {}
     for scenario in SCENARIOS:
         torch.manual_seed(0)
         wrapper = scenario(rank)
         results[scenario.__name__] = ranges(wrapper), exported(wrapper, images(1))
+    results["idle"] = idle(rank)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -161,8 +249,13 @@ def test_a_rank_that_saw_nothing_lets_a_range_narrow(results):
     assert results[1]["nan_on_one_rank"][0]["input input"].tolist() == [3, 3, 2]
 
 
-def test_uneven_inputs_warn_and_do_not_hang(results):
-    assert any("ranges are not shared" in message for message in results[1]["uneven"])
+def test_a_join_ends_with_the_ranges_of_every_rank(results):
+    low, high, _ = results[0]["uneven"][0]["input input"]
+    assert (low < -4, high > 4) == (True, True)
+
+
+def test_a_rank_with_no_data_is_warned_of_and_not_waited_for(results):
+    assert any("ranges are not shared" in message for message in results[1]["idle"])
 
 
 if __name__ == "__main__":
