@@ -74,6 +74,16 @@ def _mm(input: Tensor, mat2: Tensor) -> Call:
     return _matmul(input, mat2)
 
 
+def _is_dense(input: Tensor, mat1: Tensor, mat2: Tensor, **factors: float) -> bool:
+    return input.shape == mat2.shape[1:] and all(each == 1 for each in factors.values())
+
+
+@register_decomposition(torch.addmm, Tensor.addmm, when=_is_dense)
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **_: float) -> Tensor:
+    """As in GPT-2's dense layers."""
+    return F.linear(mat1, mat2.t(), input)
+
+
 @register_decomposition(torch.baddbmm, Tensor.baddbmm)
 def _baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1

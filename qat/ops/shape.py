@@ -91,6 +91,13 @@ def _cast(input: Tensor, *args: Any, **kwargs: Any) -> Call:
     return alias_of(input)
 
 
+@register_op(Tensor.type)
+def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Call:
+    if not isinstance(dtype, torch.dtype):
+        raise UnsupportedOp("without a dtype")
+    return _cast(input, dtype)
+
+
 @register_op(Tensor.long, Tensor.int)
 def _to_indices(input: Tensor, **kwargs: Any) -> Call:
     return _cast(input, torch.int64)

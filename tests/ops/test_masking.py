@@ -1,6 +1,7 @@
 import copy
 import math
 import os
+from itertools import cycle
 
 import pytest
 import torch
@@ -224,3 +225,39 @@ def test_ranges_that_a_bias_had_as_data_still_load():
 def test_what_is_refused(apply, message):
     with pytest.raises(qat.QatError, match=message):
         qat.prepare(attention(apply), (torch.randn(4, 6, 8), ONES))
+
+
+def test_a_mask_of_four_axes_has_its_channels_last_too(tmp_path):
+    def forward(m, x, keep):
+        return F.scaled_dot_product_attention(m.q(x), x, x, keep)
+
+    x, keep = torch.randn(4, 2, 6, 8), torch.rand(4, 2, 6, 6) < 0.7
+    model = qat.prepare(Net(forward, q=nn.Linear(8, 8)))
+    qat.calibrate(model, [(x, keep)])
+    report = qat.export(model, tmp_path / "m.tflite", (x, keep), channels_last=True)
+    assert report.inputs[1].shape == (4, 6, 6, 2)
+    assert qat.verify(model, report.path, [(x, keep)]).mismatches == 0
+
+
+SIZES = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+DECODER = {**SIZES, "use_cache": False, "initializer_range": 0.2, "eos_token_id": 1}
+TRANSFORMERS = {
+    "GPT2Model": ("eager", {**DECODER, "bos_token_id": 1, "activation_function": "gelu"}),
+    "LlamaModel": ("sdpa", {**DECODER, "intermediate_size": 16}),
+    "BloomModel": ("eager", DECODER),  # whose ALiBi comes from the mask
+    "T5EncoderModel": ("eager", {**SIZES, "d_kv": 8, "d_ff": 16}),  # with a learned bias
+}
+
+
+@pytest.mark.parametrize(("name", "target"), [*zip(TRANSFORMERS, cycle(TARGETS))])
+def test_models_of_transformers(name, target):
+    kind = getattr(pytest.importorskip("transformers"), name)
+    implementation, sizes = TRANSFORMERS[name]
+    inner = kind(kind.config_class(**sizes, attn_implementation=implementation))
+    model = Net(lambda m, x, keep: m.inner(x, attention_mask=keep)[0], inner=inner).eval()
+    tokens, keep = torch.randint(50, (4, 6)), KEEP.long()
+    expected = model(tokens, keep)
+    qat.calibrate(qat.prepare(model, config=qat.Config(target=target)), [(tokens, keep)])
+    assert snr(model(tokens, keep), expected) > 24
+    assert_exact(model, tokens, keep)
+    assert model(tokens.where(KEEP, 7), keep)[KEEP].equal(model(tokens, keep)[KEEP])

@@ -46,8 +46,16 @@ def check_masks(plan: Plan, context: Context) -> Plan:
             if (axis := axes.pop()) is not None:
                 spec = spec._replace(settings=spec.op.before_softmax(spec.settings, axis))
             nodes[node.index] = replace(node, spec=spec)
-    names = name_nodes(_mask_nodes(plan), context.modules)
-    return replace(plan, nodes=tuple(nodes), mask_ranges=tuple(n.range for n in names.values()))
+    return replace(plan, nodes=tuple(nodes), mask_ranges=_ranges_as_data(plan, context))
+
+
+def _ranges_as_data(plan: Plan, context: Context) -> tuple[str, ...]:
+    """The names under which older checkpoints hold ranges for masks, and for sums with them."""
+    if not (applied := [traced for traced in plan.traced if traced.masking]):
+        return ()
+    everything, own = ancestors(plan.traced), [*_mask_nodes(plan), *applied]
+    by_version = name_nodes(everything, context.modules), name_nodes(everything, context.modules, 1)
+    return tuple(sorted({names[node].range for names in by_version for node in own}))
 
 
 def _takes_masked_scores(reader: TraceNode) -> bool:
