@@ -31,7 +31,9 @@ def derive_ranges(prepared: Prepared, example: Arguments) -> list[str]:
     states = {name.partition(".")[0] for name in plan.feedback.values()} & root.defaults.keys()
     if not states:
         return []
-    trained = _trained_plan(prepared, root.without(tuple(states), example))
+    trained = _trained_plan(prepared, example, tuple(states))
+    if trained is None:  # then more is missing than the state, as after an edit to the model
+        return []
     with prepared.as_in_a_file():
         plan = prepared.make_plan(example)
     rows, derived = observer.as_dict(), prepared.derived_ranges
@@ -64,15 +66,20 @@ def _plan_aside(prepared: Prepared, arguments: Arguments) -> Plan:
     return make_plan(prepared.trace(arguments), prepared.modules, prepared.config)
 
 
-def _trained_plan(prepared: Prepared, stateless: Arguments) -> Plan:
-    observer = prepared.observer
-    with prepared.as_in_a_file():
-        try:
-            plan = _plan_aside(prepared, stateless)
-        except Exception:  # one frame with no state may be too short for the model
-            return next(iter(prepared.plans()), Plan())
-        is_trained = observer.rows.keys() >= set(plan.required_ranges)
-        return prepared.make_plan(stateless) if is_trained else plan
+def _trained_plan(prepared: Prepared, example: Arguments, states: tuple[str, ...]) -> Plan | None:
+    """The plan without the states, if all of its ranges have seen data."""
+    root, observer = prepared.root, prepared.observer
+    # One frame with no state may be too short for the model.
+    for arguments in example, *prepared.observed.recent.calls[:1]:
+        stateless = root.map(lambda _, x: x.to(prepared.device()), root.without(states, arguments))
+        with prepared.as_in_a_file():
+            try:
+                needed = _plan_aside(prepared, stateless).required_ranges
+            except Exception:
+                continue
+            if observer.rows.keys() >= set(needed) and not observer.unknown(needed):
+                return prepared.make_plan(stateless)
+    return None
 
 
 def _of_same_layers(plan: Plan, trained: Plan, known: dict[str, Tensor]) -> _Ranges:

@@ -86,3 +86,11 @@ def test_the_report_names_a_tensor_that_was_taken_for_labels(tmp_path):
     model(x)
     report = qat.export(model, tmp_path / "model.tflite", (x, x))
     assert "item for 'shift' was taken for labels" in str(report)
+
+
+def test_a_layer_added_after_training_gets_no_range_from_the_others(tmp_path):
+    model = qat.prepare(causal_network(None))
+    model(torch.randn(16, 4, 12))
+    model.head = nn.Sequential(nn.Conv1d(6, 6, 1), model.head)
+    with pytest.raises(qat.QatError, match="has seen no data"):
+        qat.export(model, tmp_path / "model.tflite", FRAME)
