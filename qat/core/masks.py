@@ -1,12 +1,13 @@
 """What the ops that apply an attention mask share with the planner and with export."""
 
 from enum import Enum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from qat.numerics.scales import QuantParams
 from qat.tflite import graph
+from qat.tflite.builder import Builder
 
 
 class Intent(Enum):
@@ -24,6 +25,19 @@ class MaskInputs(Protocol):
 
     def lower(self, x: Tensor, q: QuantParams | None) -> graph.Tensor:
         """A tensor of the file that broadcasts to `x`, with as many axes."""
+
+
+class ConstantMasks(NamedTuple):
+    """The `MaskInputs` of `eval()`, which has every mask's values."""
+
+    builder: Builder
+
+    def is_constant(self, x: Tensor) -> bool:
+        return True
+
+    def lower(self, x: Tensor, q: QuantParams | None) -> graph.Tensor:
+        real = compact(x).float().cpu()
+        return self.builder.constant("mask", q.quantize(real) if q else real, q)
 
 
 def compact(x: Tensor, kept: tuple[int, ...] = ()) -> Tensor:

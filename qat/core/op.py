@@ -156,7 +156,8 @@ class Op:
     saves_operands = False  # for the backward pass, where an in-place spelling overwrites them
     is_elementwise = False
     is_alias = False  # whether the result stands for the operand, so that it is no call site
-    is_mask = False  # whether it blocks scores by the `mask` field of its settings
+    is_mask = False  # whether it applies the `mask` field of its settings
+    blocks_scores = False  # whether it is a mask that only a softmax can take
     takes_masked_scores = False
     only_masks = False  # whether it is covered only where it has a `mask_operand`
     mask_terms: tuple[int, ...] = ()  # the operands that are a mask or bias before a softmax

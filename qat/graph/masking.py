@@ -91,7 +91,7 @@ def settle_masks(trace: Trace) -> Trace:
         if node in terms and node in leading:
             masking, operands[terms[node]] = _masking_by(node, terms[node]), "constant"
         elif isinstance(masking, _Wide):
-            follows = any(new[source].masking for source in node.sources)
+            follows = any(_blocks_scores(new[source]) for source in node.sources)
             if node not in leading or (isinstance(masking, _Following) and not follows):
                 masking = None
         if masking and masking.source:
@@ -136,6 +136,10 @@ def _is_plainly_mask(term: TraceNode) -> bool:
     return False
 
 
+def _blocks_scores(node: TraceNode) -> bool:
+    return node.masking is not None and node.masking.op.blocks_scores
+
+
 def _data_sources(node: TraceNode, terms: dict[TraceNode, int]) -> list[TraceNode]:
     return [node.sources[1 - terms[node]]] if node in terms else node.sources
 
@@ -148,7 +152,7 @@ def _leading_to_softmax(
     for node in reversed(live):
         if verdicts[node] and all(verdicts[node]) and node not in ends:
             leading.add(node)
-        if node.masking or node in terms:
+        if _blocks_scores(node) or node in terms:
             takes = node in leading
         else:
             takes = node.op is not None and node.op.takes_masked_scores

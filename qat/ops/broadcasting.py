@@ -9,11 +9,22 @@ from qat.tflite.builder import Bounds, Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value, cheapest_order, permuted
 from qat.tflite.ops.arithmetic import ADD_HEADROOM_BITS
+from qat.tflite.ops.movement import BroadcastTo
 
 
 def least_sum_scale(first: QuantParams, second: QuantParams) -> float:
     """The least output scale that ADD and SUB can reach from these inputs."""
     return max(first.scale, second.scale) * 2.0 ** (2 - ADD_HEADROOM_BITS[first.bits])
+
+
+def broadcast_with(builder: Builder, x: Value, other: Sequence[int]) -> Value:
+    """`x` in the shape that it has together with a tensor of shape `other`."""
+    shape = tuple(torch.broadcast_shapes(x.shape, other))
+    x = x.reshaped((1,) * (len(shape) - len(x.shape)) + x.shape)
+    if x.shape == shape:
+        return x
+    inputs = [builder.arrange(x), builder.indices("shape", shape)]
+    return Value.stored(builder.emit(BroadcastTo(), inputs, shape, x.quantization, helper=True))
 
 
 def lower_broadcast(

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qat.core.constants import lower_constant
-from qat.core.masks import Intent, MaskInputs, compact
+from qat.core.masks import ConstantMasks, Intent, MaskInputs
 from qat.core.op import (
     BLOCKING,
     Call,
@@ -27,8 +27,9 @@ from qat.core.op import (
 from qat.core.registry import primitive, register_decomposition, register_op
 from qat.kernels.fake_quant import UNBOUNDED
 from qat.numerics.scales import INT8_MAX, QScheme, QuantParams
-from qat.ops.broadcasting import lower_broadcast
-from qat.tflite import graph, ops
+from qat.ops.broadcasting import broadcast_with, lower_broadcast
+from qat.ops.zeroing import zeroing_call
+from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Shape, Value
 
@@ -79,7 +80,7 @@ class Mask(Op):
     rule = ScaleRule.SAME
     dynamic_settings = ("mask", "blocked", "bias", "gain")
     rounds = absorbs_clamp = False
-    is_mask = takes_masked_scores = True
+    is_mask = blocks_scores = takes_masked_scores = True
 
     def compute(self, call: Call[MaskSettings]) -> Tensor:
         (x,), effect, mask = call.operands, call.settings.effect, call.settings.mask
@@ -121,7 +122,8 @@ class Mask(Op):
 
     def lower(self, builder: Builder, job: Lowering[MaskSettings]) -> Value:
         _, mask, axis, blocked, bias, gain, inputs = job.settings
-        x, inputs = _broadcast(builder, job.operands[0], mask.shape), inputs or _Constants(builder)
+        x = broadcast_with(builder, job.operands[0], mask.shape)
+        inputs = inputs or ConstantMasks(builder)
         if axis is None:
             return x
         assert blocked is not None
@@ -143,28 +145,6 @@ class Mask(Op):
             return Value.stored(scores)
         bound = inputs.lower(torch.where(blocked, -_FAR, _FAR), q)
         return Value.stored(builder.emit(ops.Minimum(), [scores, bound], x.shape, q))
-
-
-class _Constants(NamedTuple):
-    """The `MaskInputs` of `eval()`, which has every mask's values."""
-
-    builder: Builder
-
-    def is_constant(self, x: Tensor) -> bool:
-        return True
-
-    def lower(self, x: Tensor, q: QuantParams | None) -> graph.Tensor:
-        real = compact(x).float().cpu()
-        return self.builder.constant("mask", q.quantize(real) if q else real, q)
-
-
-def _broadcast(builder: Builder, x: Value, mask: Sequence[int]) -> Value:
-    shape = tuple(torch.broadcast_shapes(x.shape, mask))
-    x = x.reshaped((1,) * (len(shape) - len(x.shape)) + x.shape)
-    if x.shape == shape:
-        return x
-    inputs = [builder.arrange(x), builder.indices("shape", shape)]
-    return Value.stored(builder.emit(ops.BroadcastTo(), inputs, shape, x.quantization, helper=True))
 
 
 def _extended(q: QuantParams, gain: float, count: int) -> QuantParams:
@@ -254,8 +234,10 @@ def masked(scores: Tensor, mask: Tensor, true_blocks: bool) -> Call:
 
 @register_op(torch.masked_fill, Tensor.masked_fill, inplace=(Tensor.masked_fill_,))
 def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Call:
+    if call := zeroing_call(input, mask, value, true_zeroes=True):
+        return call
     if not input.is_floating_point() or not _is_fill(value):
-        raise UnsupportedOp(f"with a value above {_BLOCKING_FILL}")
+        raise UnsupportedOp(f"with a value above {_BLOCKING_FILL}, other than 0,")
     return masking_call(input, mask, Effect.BLOCKS)
 
 
@@ -265,9 +247,13 @@ def _where(condition: Tensor, input: Any, other: Any) -> Call:
         return Call(WHERE, (input, other, condition), None)
     cases = (input, other, Effect.ALLOWS), (other, input, Effect.BLOCKS)
     for scores, fill, effect in cases:
-        if isinstance(scores, Tensor) and scores.is_floating_point() and _is_fill(fill):
+        if not (isinstance(scores, Tensor) and scores.is_floating_point()):
+            continue
+        if call := zeroing_call(scores, condition, fill, effect is Effect.BLOCKS):
+            return call
+        if _is_fill(fill):
             return masking_call(scores, condition, effect)
-    raise UnsupportedOp(f"with a value above {_BLOCKING_FILL}")
+    raise UnsupportedOp(f"with a value above {_BLOCKING_FILL}, other than 0,")
 
 
 @register_op(Tensor.where)

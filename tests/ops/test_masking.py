@@ -151,6 +151,27 @@ def test_a_bias_through_pytorchs_own_attention(target):
     check(model, 2 * DISTANCE, (1 - ONES) * -1e4, target=target)
 
 
+def test_zeros_after_the_softmax_and_before_a_sum(target):
+    def forward(m, x, keep):
+        shares = fill(m.q(x) @ x.mT, keep == 0).softmax(-1).masked_fill(keep[..., None] == 0, 0)
+        return torch.where(keep[..., None] > 0, m.v(shares @ x), 0.0).sum(1)
+
+    check(Net(forward, q=nn.Linear(8, 8), v=nn.Linear(8, 8)), KEEP.long(), target=target)
+
+
+def test_zeros_and_choices_by_the_labels_belong_to_the_loss(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x, labels):
+            y = super().forward(x)
+            return y, y.masked_fill(labels == 0, 0).sum() + torch.where(labels > 0, y, -y).sum()
+
+    model, batch = qat.prepare(Model(8, 6)), (torch.randn(4, 8), KEEP.long())
+    model(*batch)[1].backward()
+    model.eval()(*batch)
+    report = qat.export(model, tmp_path / "m.tflite")
+    assert (len(report.inputs), len(report.outputs)) == (1, 1)
+
+
 def test_a_softmax_over_another_axis(target):
     def forward(m, x, bias):
         return ((m.score(x) + bias[..., None]).softmax(1) * x).sum(1)

@@ -30,9 +30,12 @@ def check_masks(plan: Plan, context: Context) -> Plan:
     for node in reversed(plan.nodes):
         if (masking := node.traced[0].masking) is None:
             continue
+        problem = _unfollowable(masking.source, live)
+        if not masking.op.blocks_scores:
+            nodes[node.index] = replace(node, problem=problem or node.problem)
+            continue
         own = [nodes[index] for index in readers[node.index]]
         axes = {_softmax_axis(node, reader) for reader in own}
-        problem = _unfollowable(masking.source, live)
         is_taken = all(_takes_masked_scores(reader.traced[0]) for reader in own)
         if not is_taken or (node.index in plan.ends and not (problem or node.problem)):
             problem = Problem(_MISPLACED)
