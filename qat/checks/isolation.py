@@ -1,16 +1,13 @@
 """Calls of a model that leave no trace."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
 from qat.intercept.forward import evaluating
+from qat.intercept.snapshot import taken_back
 from qat.model.prepared import Prepared
-from qat.model.snapshot import snapshot
-from qat.torch_compat.modules import buffer_table
 
 
 @contextmanager
@@ -19,19 +16,17 @@ def isolated(prepared: Prepared) -> Iterator[None]:
     model, device = prepared.root.module, prepared.device()
     own = [vars(part) for part in (prepared, prepared.observer, prepared.observed, prepared.loaded)]
     tables = [*own, *(value for table in own for value in table.values() if type(value) is dict)]
-    tables += [
-        table for module in model.modules() for table in (vars(module), buffer_table(module))
-    ]
-    copies, undo = [table.copy() for table in tables], snapshot(model, device)
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    copies = [table.copy() for table in tables]
     try:
-        with torch.no_grad(), evaluating(model), torch.autocast(device.type, enabled=False):
+        with (
+            torch.no_grad(),
+            evaluating(model),
+            taken_back(model),
+            torch.autocast(device.type, enabled=False),
+        ):
             yield
     finally:
         for table, before in zip(tables, copies, strict=True):
             for key in table.keys() - before.keys():
                 del table[key]
             table.update(before)
-        undo()
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

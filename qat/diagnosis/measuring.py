@@ -64,7 +64,8 @@ class Measurement:
             real, name = reference.pop(node.index), names[node.index]
             usable = real.isfinite() if value is None else real.isfinite() & value.isfinite()
             if node.op and node.op.is_mask:  # its rows are shifted, which only the softmax undoes
-                names[node.index] = names[node.inputs[0] or 0]
+                if scores := self.layers.get(names[node.inputs[0] or 0]):
+                    self.layers[name] = scores
                 return
             if not usable.any():
                 return
