@@ -107,10 +107,7 @@ def export(
     checked = check_file(prepared, content, lowered, example) if check else NOT_CHECKED
     for message in checked.warnings:
         warnings.warn(message, QatWarning, stacklevel=3)
-<<<<<<< ours
     own_notes += notes_on_labels(prepared, example_inputs, example)
-=======
->>>>>>> theirs
     own_notes += notes_on_arguments(prepared, example, traced, lowered)
     report = replace(report, notes=(*report.notes, *own_notes))
     if is_source(path):
