@@ -189,6 +189,15 @@ class Rules:
         input = input if min is None else self._maximum(input, min)
         return input if max is None else self._minimum(input, max)
 
+    def _relu(self, input: Term, inplace: bool = False) -> Operand:
+        return self._maximum(input, 0)
+
+    def _max(self, input: Operand, other: Operand | None = None) -> Operand:
+        return self._amax(input) if other is None else self._maximum(input, other)
+
+    def _min(self, input: Operand, other: Operand | None = None) -> Operand:
+        return self._amin(input) if other is None else self._minimum(input, other)
+
     def _clamp_min(self, input: Any, min: Any) -> Operand:
         return self._maximum(input, min)
 

@@ -153,6 +153,19 @@ class Extremum(Binary):
     def least_scale(self, first: QuantParams, second: QuantParams) -> float:
         return 0
 
+    def mask_operand(
+        self, call: Call, from_integers: Sequence[bool | None]
+    ) -> tuple[int, Intent] | None:
+        """A floor that keeps masked scores finite, as they already are."""
+        if self.name != "maximum" or list(from_integers) != [False, None]:
+            return None
+        floor = call.operands[1]
+        is_blocking = floor.numel() == 1 and not floor.is_meta and bool(floor <= BLOCKING)
+        return (1, Intent.FOLLOWING) if is_blocking else None
+
+    def with_mask(self, call: Call, position: int) -> Call:
+        return masking_call(call.operands[0], 1.0, Effect.MULTIPLIES)
+
     def lower(self, builder: Builder, job: Lowering) -> Value:
         operands = [builder.convert(x, job.output) for x in job.operands]
         return super().lower(builder, job._replace(operands=operands))
