@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qat.torch_compat.fsdp import to_numpy
+
 # From this size glibc maps fresh memory for every allocation, and faults cost more than a kernel.
 _ALWAYS_FRESH_BYTES = 32 << 20
 
@@ -27,7 +29,7 @@ def flat(x: Tensor) -> Tensor:
 
 def flat_array(x: Tensor) -> np.ndarray:
     """A dense CPU tensor's elements in memory order, as a NumPy view."""
-    return x.numpy(force=True).ravel("K")
+    return to_numpy(x).ravel("K")
 
 
 def laid_out_as(like: Tensor, x: Tensor) -> Tensor:

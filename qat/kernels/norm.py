@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, is_eager
 from qat.kernels.memory import flat_array, laid_out_as, placeholder, prefer_huge_pages
+from qat.torch_compat.fsdp import to_numpy
 
 _NOT_QUANTIZED = torch.zeros(3, dtype=torch.float32, device="cpu")
 
@@ -64,7 +65,7 @@ def normalize(
     # Distances from the first pixel, or the squares of a large mean would hide the variance.
     origin = values[None, :channels]
     sums = cpu_norm.moments(len(values), values, origin) if training else np.zeros((2, 0))
-    arrays = [p.numpy(force=True) for p in parameters]
+    arrays = [to_numpy(p) for p in parameters]
     count = len(values) // channels * training
     terms = cpu_norm.terms_from(sums, origin, count, *arrays, float(momentum), eps)
     return Normalized(x, parameters[2], parameters[3], terms, training, eps)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qat.kernels.fake_quant import is_eager
 from qat.kernels.memory import flat_array
+from qat.torch_compat.fsdp import to_numpy
 
 _LAST = torch.channels_last
 
@@ -44,9 +45,9 @@ def round_rows(
 
     weight, bias, *norm = parameters
     gains = np.empty(0, np.float32)
-    shifts = np.zeros(len(scales), np.float32) if bias is None else bias.numpy(force=True)
+    shifts = np.zeros(len(scales), np.float32) if bias is None else to_numpy(bias)
     if norm:
-        arrays = tuple(np.ascontiguousarray(p.numpy(force=True)) for p in norm)
+        arrays = tuple(np.ascontiguousarray(to_numpy(p)) for p in norm)
         gains, shifts = cpu_weights.fold(shifts, arrays, eps)
     moves = channels_last and weight.dim() == 4 and not weight.is_contiguous(memory_format=_LAST)
     taps = weight.shape[2] * weight.shape[3] if moves else 1

@@ -7,6 +7,7 @@ from torch import Tensor
 from qat.kernels.recurrent import cpu_math as m
 from qat.kernels.recurrent.buffers import HIDDEN, GruGradients, GruInputs, GruTape
 from qat.kernels.recurrent.cpu_math import HALF, ONE, ZERO
+from qat.torch_compat.fsdp import to_numpy
 
 Pair = tuple[ndarray, ndarray]  # for the gating weights and the candidate's
 
@@ -26,7 +27,7 @@ def gru_backward(
 
 def _panels(given: GruInputs, transposed: bool) -> list[ndarray]:
     parts = given.weights.split(2 * given.h.shape[1])
-    return [m.pack(part.numpy(force=True), transposed) for part in parts]
+    return [m.pack(to_numpy(part), transposed) for part in parts]
 
 
 @m.inner

@@ -17,6 +17,7 @@ from numpy import float32, ndarray
 from torch import Tensor
 
 from qat.kernels.cpu_threads import GRAIN, jit, launch
+from qat.torch_compat.fsdp import to_numpy
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 allocating = jit(**_OPTIONS)
@@ -36,7 +37,7 @@ ZERO, HALF, ONE = float32(0), float32(0.5), float32(1)
 
 def arrays(buffers: Any) -> Any:
     """A named tuple of tensors as one of arrays."""
-    return buffers._make(x.numpy(force=True) for x in buffers)
+    return buffers._make(to_numpy(x) for x in buffers)
 
 
 def over_batch(
