@@ -2,9 +2,10 @@
 
 import dataclasses
 import fnmatch
+import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from torch import nn
@@ -25,19 +26,32 @@ _CHOICES: dict[str, Collection[Any]] = {
     "fixed_output_ranges": (True, False),
     "allow_float": (True, False),
     "per_channel_dense": (True, False),
+    "per_channel_conv": (True, False),
     "quantize": (True, False),
 }
+_LATER = "per_channel_conv", "input_ranges", "output_range", "headroom"
+Range = tuple[float, float]
+_WIDEST_RANGE = 3e38  # in float32
 
 
 class _Checked:
     """Refuses unknown keys, naming the nearest, and values that are not supported."""
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
-        known = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        known = [each.name for each in dataclasses.fields(cls)]  # type: ignore[arg-type]
         for key in kwargs:
             if key not in known:
                 raise unknown_name(f"{cls.__name__} key", key, known)
         return super().__new__(cls)
+
+    def __repr__(self) -> str:
+        """`progress.pt` holds a digest of it, so later settings show only where they are used."""
+        shown = [
+            f"{each.name}={getattr(self, each.name)!r}"
+            for each in dataclasses.fields(self)  # type: ignore[arg-type]
+            if each.name not in _LATER or getattr(self, each.name) != each.default
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def _check_choices(self, optional: bool) -> None:
         for key, value in list(vars(self).items()):
@@ -50,13 +64,17 @@ class _Checked:
             object.__setattr__(self, key, choice)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Rule(_Checked):
     """Overrides for the modules that `match` selects, and for everything inside them.
 
     `match` is a glob over module paths, such as "features.*", or a module class. The first rule
     that matches wins, and a rule that matches nothing is an error. A setting left at None is
     taken from the `Config`. `quantize=False` keeps the modules in float.
+
+    `output_range=(low, high)` fixes the range of what the modules return, after any batch norm and
+    clamp that are fused with it. `headroom=1.5` makes each observed range inside them that much
+    wider.
     """
 
     match: str | type[nn.Module]
@@ -65,6 +83,9 @@ class Rule(_Checked):
     activations: str | None = None
     weights: str | None = None
     per_channel_dense: bool | None = None
+    per_channel_conv: bool | None = None
+    output_range: Range | None = None
+    headroom: float | None = None
 
     def __post_init__(self) -> None:
         is_class = isinstance(self.match, type) and issubclass(self.match, nn.Module)
@@ -73,9 +94,15 @@ class Rule(_Checked):
         if self.quantize is None:
             raise QatError("quantize=None is not supported. Use True or False.")
         self._check_choices(optional=True)
+        if self.output_range is not None:
+            object.__setattr__(self, "output_range", _range("output_range", self.output_range))
+        if self.headroom is not None:
+            if not 1 <= (factor := _number(self.headroom)) < math.inf:
+                raise QatError(f"headroom must be a factor of 1 or more, not {self.headroom!r}")
+            object.__setattr__(self, "headroom", factor)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Config(_Checked):
     """The settings of `prepare`.
 
@@ -87,8 +114,9 @@ class Config(_Checked):
     `range_estimator` is "ema", "minmax", "percentile", "mse" or "learned".
     `allow_float` accepts ops that have no integer kernel. `fixed_output_ranges=False` requantizes
     sigmoid, softmax and their kind to an observed range.
-    `per_channel_dense=False` gives each Linear one weight scale. Whatever depends on an
-    argument of `forward` named in `training_inputs` stays float and is not exported.
+    `per_channel_dense=False` gives each Linear one weight scale, and `per_channel_conv=False` each
+    convolution. `input_ranges={"x": (0.0, 1.0)}` fixes the range of an argument of `forward`.
+    Whatever depends on an argument named in `training_inputs` stays float and is not exported.
     """
 
     activations: str = "int8"
@@ -102,6 +130,8 @@ class Config(_Checked):
     recurrent_lowering: str = "auto"
     allow_float: bool = False
     training_inputs: Sequence[str] = ("labels", "target", "targets")
+    per_channel_conv: bool = True
+    input_ranges: Mapping[str, Range] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         self._check_choices(optional=False)
@@ -111,6 +141,11 @@ class Config(_Checked):
             if not all(isinstance(item, kind) for item in items):
                 raise QatError(f"{key} must be a list of {kind.__name__}, not {value!r}")
             object.__setattr__(self, key, items)
+        given = {} if self.input_ranges is None else self.input_ranges
+        if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+            raise QatError(f"input_ranges must map names of arguments to ranges, not {given!r}")
+        ranges = {name: _range(f"the range of {name!r}", given[name]) for name in given}
+        object.__setattr__(self, "input_ranges", ranges or None)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "Config":
@@ -124,15 +159,44 @@ class Config(_Checked):
         write_yaml(path, {"version": VERSION, **config_fields(self)})
 
 
+def _number(value: Any) -> float:
+    """NaN for what is no number. Text counts, since YAML reads 1e-3 as that."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def _range(what: str, value: Any) -> Range:
+    is_pair = isinstance(value, (list, tuple)) and len(value) == 2
+    low, high = map(_number, value) if is_pair else (math.nan, math.nan)
+    if not 0 < high - low < _WIDEST_RANGE:
+        raise QatError(f"{what} must be two finite numbers, the lower first, not {value!r}")
+    if not low <= 0 <= high:
+        raise QatError(
+            f"{what} must include zero, as every quantized tensor's does. "
+            f"Use ({min(low, 0):g}, {max(high, 0):g})."
+        )
+    return low, high
+
+
 def config_fields(config: Config) -> dict[str, Any]:
-    """The config as dicts and lists."""
-    rules = [{k: v for k, v in vars(rule).items() if v is not None} for rule in config.rules]
-    return {**vars(config), "training_inputs": list(config.training_inputs), "rules": rules}
+    """The config as dicts and lists. One from an old pickle has the defaults of later settings."""
+    return _plain(config)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (Config, Rule)):
+        pairs = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
+        return {key: _plain(item) for key, item in pairs if item is not None}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
 
 
 def with_rule(config: Config, rule: Rule | None) -> Config:
     """The settings in force inside a module that `rule` matches."""
-    keys = "activations", "weights", "per_channel_dense"
+    keys = "activations", "weights", "per_channel_dense", "per_channel_conv"
     overrides = {key: value for key in keys if (value := getattr(rule, key, None)) is not None}
     return dataclasses.replace(config, **overrides) if overrides else config
 
@@ -162,7 +226,7 @@ def assign_rules(config: Config, modules: Mapping[str, nn.Module]) -> dict[str, 
     matched: dict[str, set[int]] = {}
     for path, module in modules.items():
         inherited = matched.get(path.rpartition(".")[0], set())
-        own = {i for i, rule in enumerate(config.rules) if _matches(rule, path, module)}
+        own = {i for i, rule in enumerate(config.rules) if selects(rule, path, module)}
         matched[path] = inherited | own
     used = set().union(*matched.values())
     for index, rule in enumerate(config.rules):
@@ -175,7 +239,8 @@ def assign_rules(config: Config, modules: Mapping[str, nn.Module]) -> dict[str, 
     return {path: config.rules[min(found)] for path, found in matched.items() if found}
 
 
-def _matches(rule: Rule, path: str, module: nn.Module) -> bool:
+def selects(rule: Rule, path: str, module: nn.Module) -> bool:
+    """Whether the rule names this very module, and not only one around it."""
     if isinstance(rule.match, str):
         return fnmatch.fnmatchcase(path, rule.match)
     return isinstance(module, rule.match)

@@ -63,6 +63,8 @@ def _cause(prepared: Prepared, evidence: Evidence) -> tuple[str, str, str]:
 
     if evidence.is_clipped:
         share = evidence.clipped / evidence.total.elements
+        if node.given_range:
+            return "clipping", f"{spans}, which the Config fixes", "Give it a wider range."
         if node.fixed:
             return "clipping", f"{spans}, which the kernel fixes", _in_float(node)
         if share > _MOST_OUTLIERS:

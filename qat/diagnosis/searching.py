@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import each_batch, float_type, last_seen
-from qat.config import Config, Rule, assign_rules
+from qat.config import Config, Rule, assign_rules, selects
 from qat.deploy.exporting import build_file
 from qat.deploy.streaming import find_timeline
 from qat.errors import ForwardError, QatError
@@ -140,11 +140,13 @@ class _Trials:
         ]
         rules: dict[str, Rule] = {}
         ends: dict[str, Rule] = {}  # what the new rules so far make of each module
-        for path in self.prepared.modules:
-            wanted = replace(self.rules.get(path, Rule("")), match="")
+        for path, module in self.prepared.modules.items():
+            own = self.rules.get(path, Rule(""))
+            output_range = own.output_range if selects(own, path, module) else None
+            wanted = replace(own, match="", output_range=output_range)
             wanted = replace(wanted, weights="int4") if path in narrow else wanted
             inherited = ends.get(path.rpartition(".")[0])
-            if path in narrow or inherited not in (None, wanted):
+            if path in narrow or inherited not in (None, wanted) or (inherited and output_range):
                 rules[path] = replace(wanted, match=glob.escape(path))
             if path in narrow or inherited is not None:
                 ends[path] = wanted

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from torch import nn
 
-from qat.config import Config, Rule
+from qat.config import Config, Range, Rule
 from qat.core.op import FusedOpSpec, Movement, Op
 from qat.graph.naming import split_part_name
 from qat.graph.trace import Address, Problem, Trace, TraceNode
@@ -41,6 +41,8 @@ class PlanNode:
     fixed: QuantParams | None = None
     qscheme: QScheme = QScheme.INT8
     ranges: tuple[str, ...] = ()
+    given_range: Range | None = None  # by the user, in place of an observed one
+    headroom: float = 1.0  # a factor on the observed range
     shares_with: tuple[int, ...] = ()  # nodes that must have the same qparams
     tie: Tie | None = None  # for a state that may be fed back, and for its next value
     observes: str | None = None  # the range that the output feeds

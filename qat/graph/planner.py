@@ -8,6 +8,7 @@ from qat.config import Config, assign_rules
 from qat.graph.masking import settle_masks
 from qat.graph.passes.feedback import find_feedback, tie_feedback
 from qat.graph.passes.fuse import fuse
+from qat.graph.passes.given_ranges import check_given_ranges, give_ranges, share_headroom
 from qat.graph.passes.masks import check_masks, keep_masks_unrounded, match_any_mask
 from qat.graph.passes.precision import assign_precision, keep_moves_in_float
 from qat.graph.passes.prune import prune
@@ -26,6 +27,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     fuse,
     refuse_problems,
     keep_moves_in_float,
+    give_ranges,
     type_given_states,
     find_feedback,
     assign_qparams,
@@ -33,6 +35,8 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     mark_states,
     share_qparams,
     tie_feedback,
+    check_given_ranges,
+    share_headroom,
     key_programs,
     keep_masks_unrounded,
     index_sites,

@@ -72,6 +72,7 @@ class Visit:
     arguments: dict[str, TraceNode]
     span: slice
     calls: int = 1
+    results: set[int] = field(default_factory=set)  # the positions of what any of its calls returns
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Trace:
     # The arguments that it overwrites or replaces, and the nodes of their new values.
     written: dict[str, TraceNode | None] = field(default_factory=dict)
     writes_through_views: bool = False  # to an argument
+    parameter_names: tuple[str, ...] = ()  # of `forward`, passed or not
 
 
 def constant_kind(constant: Tensor) -> str:

@@ -1,6 +1,7 @@
 """Runs the model once, in float and in evaluation mode, and notes what it does."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -70,6 +71,7 @@ def trace(root: PatchedForward, arguments: Arguments, training_inputs: tuple[str
         changes_state or bool(written),
         written,
         writes_through_views,
+        tuple(root.names),
     )
 
 
@@ -164,18 +166,22 @@ class _Tracer(Interceptor):
         return node
 
     def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
-        if forward.path in self.visits:
-            self.visits[forward.path].calls += 1
-            return super().enter(forward, arguments)
-        self._paused = True  # our own look-ups are not ops of the model
-        found = {n: self.node_of(x) for n, x in forward.leaves(arguments) if isinstance(x, Tensor)}
-        self._paused = False
-        start = len(self.nodes)
-        visit = Visit({name: node for name, node in found.items() if node}, slice(0))
-        self.visits[forward.path] = visit
-        result = super().enter(forward, arguments)
-        visit.span = slice(start, len(self.nodes))
+        if visit := self.visits.get(forward.path):
+            visit.calls += 1
+            result = super().enter(forward, arguments)
+        else:
+            visit = Visit(self._nodes_of(forward.leaves, arguments), slice(0))
+            self.visits[forward.path], start = visit, len(self.nodes)
+            result = super().enter(forward, arguments)
+            visit.span = slice(start, len(self.nodes))
+        visit.results.update(node.position for node in self._nodes_of(leaves, result).values())
         return result
+
+    def _nodes_of(self, named: Callable[[Any], Any], values: Any) -> dict[str, TraceNode]:
+        self._paused = True  # our own look-ups are not ops of the model
+        found = {name: self.node_of(x) for name, x in named(values) if isinstance(x, Tensor)}
+        self._paused = False
+        return {name: node for name, node in found.items() if node}
 
     def retains_activations(self, result: Any) -> bool:
         """Whether anything but the result still holds a feature map, or a view of one."""

@@ -48,7 +48,8 @@ def describe_config(config: Config) -> dict[str, Any]:
 def config_changes(stored: Mapping[str, Any], config: Config) -> list[str]:
     """A setting that the checkpoint lacks was added later, and counts as its default."""
     old, new = {**describe_config(Config()), **stored}, describe_config(config)
-    return [f"{key}={old[key]!r}, not {new.get(key)!r}" for key in old if old[key] != new.get(key)]
+    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
+    return [f"{key}={old.get(key)!r}, not {new.get(key)!r}" for key in changed]
 
 
 def encode(stored: Stored, device: torch.device) -> dict[str, Tensor]:

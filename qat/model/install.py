@@ -8,6 +8,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from qat.config import Config, assign_rules
 from qat.errors import QatError
+from qat.graph.passes.given_ranges import check_input_names
 from qat.intercept.forward import Arguments
 from qat.model import hooks, version_1
 from qat.model.loss_calls import for_prediction
@@ -59,6 +60,7 @@ def install(
 
 def _start(prepared: Prepared, example: Arguments | None) -> None:
     model, observer = prepared.model, prepared.observer
+    check_input_names(prepared.config, prepared.root)
     if example is not None:
         plan = prepared.plan_for(for_prediction(prepared, prepared.root.bound(example))).plan
     if observer.learns_scales:

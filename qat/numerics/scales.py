@@ -136,6 +136,14 @@ class QScheme(Enum):
         highest = torch.full_like(scale, greatest)
         return torch.stack([scale, -highest - 1, highest], dim=-1)
 
+    def covering(self, low: float, high: float) -> QuantParams:
+        """For a range that the user gives. As in PCM, int16 ends one step short of it."""
+        if self is QScheme.INT16:
+            scale = max(max(-low, high) / -INT16_MIN, ACTIVATION_SCALE_FLOOR)
+            return QuantParams((scale,), bits=16)
+        ends = torch.tensor([low, high], dtype=torch.float64, device="cpu")
+        return QuantParams.from_row(self.qparams(*ends).tolist())
+
 
 def constant_qparams(constant: Tensor, bits: int = 8) -> Tensor:
     """The qparams row over a constant's own range."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.config import Config
 from qat.core.op import (
     Call,
     FusedOpSpec,
@@ -39,6 +40,9 @@ class BatchNorm(Op):
     def check_call(self, call: Call[BatchNormSettings], is_constant: Sequence[bool]) -> None:
         if call.settings.training:
             raise UnsupportedOp("batch_norm uses the batch's statistics even in eval mode")
+
+    def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
+        return spec._replace(per_channel=config.per_channel_conv)
 
     def range_suffix(self, settings: BatchNormSettings) -> str:
         return ""

@@ -48,6 +48,9 @@ class Weighted(Op):
     operator: type[Operator]
     weight_axis = 0  # of the output channels
 
+    def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
+        return spec._replace(per_channel=config.per_channel_conv)
+
     def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
         features = (INT4_WEIGHTS,) if spec.weight_bits == 4 else ()
         return [Kernel(self.operator.code, spec.dtype, features + self.features(spec.settings))]

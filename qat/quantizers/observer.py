@@ -35,6 +35,8 @@ class Activation(Protocol):
     def ranges(self) -> tuple[str, ...]: ...
     @property
     def tie(self) -> Tie | None: ...
+    @property
+    def headroom(self) -> float: ...
 
 
 class Observer:
@@ -107,6 +109,9 @@ class Observer:
                 members = torch.stack([self.table[self.rows[name]] for name in activation.ranges])
                 parts.append(torch.cat([members[:, :1].amin(0), members[:, 1:].amax(0)])[None])
         table, learned = torch.cat(parts), None
+        widened = {a.ranges: a.headroom for a in activations if a.ranges and a.headroom != 1}
+        for ranges, factor in widened.items():
+            table[position[ranges], :2] *= factor
         if self.learned is not None:  # a group has the learned scale of its first member
             values, zero = self.learned.as_dict(), table.new_zeros(())
             learned = torch.stack([values.get(names[0], zero).to(zero) for names in position])

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from qat.graph.passes.given_ranges import owner_of_range
 from qat.graph.passes.qparams import assign_qparams
 from qat.graph.passes.states import with_kind
 from qat.graph.plan import Context, Plan, PlanNode
@@ -34,7 +35,11 @@ def find_feedback(plan: Plan, context: Context) -> Plan:
     """Pair results with arguments, and give each certain state the type of its result."""
     pairs, nodes = list(_pairs(plan, context.trace.output_shapes)), list(plan.nodes)
     certain = [pair for pair in pairs if pair.is_certain and not nodes[pair.argument].state]
-    typed = assign_qparams(plan, context).nodes if certain else ()
+    for pair in certain:
+        owner = owner_of_range(plan, plan.nodes[plan.outputs[pair.output]])
+        given = owner.given_range or nodes[pair.argument].given_range
+        nodes[owner.index] = replace(owner, given_range=given)
+    typed = assign_qparams(plan.with_nodes(nodes), context).nodes if certain else ()
     for pair in certain:
         result, argument = typed[plan.outputs[pair.output]], typed[pair.argument]
         if result.has_kind or result.is_quantized:

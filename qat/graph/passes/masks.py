@@ -104,7 +104,9 @@ def keep_masks_unrounded(plan: Plan, context: Context) -> Plan:
         index, name = len(nodes), f"{node.name}/int{node.bits}"
         rounded = replace(node, index=index, name=name, traced=(), range_names=())
         nodes.append(replace(rounded, spec=spec, inputs=(node.index,)))
-        nodes[node.index] = replace(node, observes=None, ranges=(), rounds=False, shares_with=())
+        nodes[node.index] = replace(
+            node, fixed=None, observes=None, ranges=(), rounds=False, shares_with=()
+        )
         for reader in readers:
             inputs = tuple(index if each == node.index else each for each in reader.inputs)
             if reader.traced:

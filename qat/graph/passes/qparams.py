@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qat.config import Config
+from qat.config import Config, Range
 from qat.core.op import REQUANTIZE, FusedOpSpec, ScaleRule
 from qat.graph.naming import part_name
 from qat.graph.passes.states import moves_behind, with_kind
@@ -44,10 +44,11 @@ class _Assigner:
             (name, self._append(node, name, kind, part_name(node.range_names[0], name)))
             for name, kind in op.inner_tensors(spec).items()
         ]
+        keeps_kernels_range = self.config.fixed_output_ranges and not node.given_range
         node = replace(
             node,
             inner=tuple(inner),
-            fixed=op.fixed_at(spec.bits) if self.config.fixed_output_ranges else None,
+            fixed=op.fixed_at(spec.bits) if keeps_kernels_range else None,
             rounds=op.rounds or spec.activation_range != UNBOUNDED,
             feeds_only_loss=op.is_probability and not self.readers[node.index],
         )
@@ -76,7 +77,8 @@ class _Assigner:
             return index
         if index not in self._requantized:
             name = part_name(source.range_names[-1], f"as int{bits}")
-            new = self._append(source, f"int{bits}", QScheme.plain(bits), name)
+            origin = moves_behind(self.nodes, index)[-1]
+            new = self._append(source, f"int{bits}", QScheme.plain(bits), name, origin.given_range)
             own = FusedOpSpec(REQUANTIZE, None, spec.target)
             self.nodes[new] = replace(
                 self.nodes[new], spec=own, inputs=(index,), shape=source.shape
@@ -85,16 +87,23 @@ class _Assigner:
         return self._requantized[index]
 
     def _append(
-        self, owner: PlanNode, name: str, kind: QScheme | QuantParams, observes: str
+        self,
+        owner: PlanNode,
+        name: str,
+        kind: QScheme | QuantParams,
+        observes: str,
+        given_range: Range | None = None,
     ) -> int:
         node = PlanNode(len(self.nodes), f"{owner.name}/{name}", observes=observes)
+        node = replace(node, given_range=given_range, headroom=owner.headroom)
         self.nodes.append(with_kind(node, kind))
         return node.index
 
     def _sharing(
         self, node: PlanNode, spec: FusedOpSpec, sources: list[PlanNode | None]
     ) -> PlanNode:
-        if sources[0] and len({source and source.kind for source in sources}) == 1:
+        are_alike = len({source and source.kind for source in sources}) == 1
+        if sources[0] and are_alike and not node.given_range:
             node = replace(node, fixed=sources[0].fixed, qscheme=sources[0].qscheme)
         else:  # operands of another kind are requantized, to a range that covers them
             node = _observed(node, spec.bits)
@@ -118,7 +127,7 @@ class _Assigner:
 
 
 def _observed(node: PlanNode, bits: int) -> PlanNode:
-    return replace(node, observes=node.range_names[-1], qscheme=QScheme.plain(bits), rounds=True)
+    return with_kind(replace(node, observes=node.range_names[-1]), QScheme.plain(bits))
 
 
 def _sharing_with(node: PlanNode, sources: list[PlanNode | None]) -> PlanNode:

@@ -17,6 +17,8 @@ def moves_behind(nodes: Sequence[PlanNode], index: int) -> list[PlanNode]:
 
 
 def with_kind(node: PlanNode, kind: QScheme | QuantParams) -> PlanNode:
+    if node.given_range and isinstance(kind, QScheme):
+        kind = kind.covering(*node.given_range)
     if isinstance(kind, QuantParams):
         return replace(node, fixed=kind, rounds=True)
     return replace(node, qscheme=kind, rounds=True)
@@ -35,6 +37,8 @@ def type_given_states(plan: Plan, _: Context) -> Plan:
             *moves, origin = moves_behind(nodes, source)
             if origin.spec is None and not origin.state:
                 origin = replace(origin, state="given")
+                if source == node.inputs[1]:  # the first state is the node's own output
+                    origin = replace(origin, given_range=origin.given_range or node.given_range)
                 if all(each.is_quantized for each in (node, *moves)):
                     origin = replace(with_kind(origin, kind), observes=part_name(node.name, name))
                 nodes[origin.index] = origin
