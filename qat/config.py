@@ -108,7 +108,7 @@ class Config(_Checked):
 
     `activations` is "int8" or "int16", and `weights` "int8" or "int4".
     `target` names the arithmetic that `eval()` reproduces: "reference" is LiteRT's reference
-    kernels, "xnnpack" its default interpreter, and "micro" TensorFlow Lite Micro.
+    kernels, "xnnpack" its default interpreter, "micro" TensorFlow Lite Micro, and "portable" all.
     `recurrent_lowering` chooses the form of LSTMs and GRUs in the file, which is also the
     arithmetic that is trained.
     `range_estimator` is "ema", "minmax", "percentile", "mse" or "learned".

@@ -58,6 +58,12 @@ def images(count=8, device="cpu"):
     return torch.randn(count, 3, 8, 8, device=device)
 
 
+def on_int8_levels(x):
+    """Data that its own range does not round, so that all error is the model's."""
+    step = (x.max() - x.min()) / 255
+    return (x / step).round() * step
+
+
 def randomize_norms(model):
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):

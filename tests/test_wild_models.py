@@ -25,10 +25,19 @@ def int8_only(op, function, targets=("reference", "xnnpack", "micro")):
     return function
 
 
+def resize_linearly(x):
+    return F.interpolate(x, 5, mode="linear" if x.dim() == 3 else "bilinear")
+
+
+def log_softmax(x):
+    return x.log_softmax(-1)
+
+
+UNAVAILABLE_ON_PORTABLE = {resize_linearly: "interpolate", log_softmax: "log_softmax"}
 UNARY = [
     *(F.relu, F.relu6, F.hardtanh, torch.sigmoid, torch.tanh, F.silu, torch.abs),
     *(F.hardswish, F.hardsigmoid, F.leaky_relu, torch.neg, torch.square),
-    int8_only("gelu", F.gelu, ["micro"]),
+    F.gelu,
     int8_only("elu", F.elu),
     int8_only("normalize", F.normalize),
     lambda x: x.clamp(-0.4, 1.7),
@@ -38,7 +47,7 @@ UNARY = [
     lambda x: (x.abs() + 0.1).rsqrt(),
     int8_only("sqrt", lambda x: x.abs().sqrt()),
     lambda x: x.softmax(1),
-    int8_only("log_softmax", lambda x: x.log_softmax(-1)),
+    int8_only("log_softmax", log_softmax),
     lambda x: 1e3 - x * 1e-3,
     lambda x: x * 0,
     lambda x: x - x.mean(-1, keepdim=True),
@@ -54,11 +63,7 @@ SPATIAL = [
     lambda x: x @ x.mT,
     lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     int8_only("interpolate", lambda x: F.interpolate(x, scale_factor=2), ["micro"]),
-    int8_only(
-        "interpolate",
-        lambda x: F.interpolate(x, 5, mode="linear" if x.dim() == 3 else "bilinear"),
-        ["micro"],
-    ),
+    int8_only("interpolate", resize_linearly, ["micro"]),
     lambda x: getattr(F, f"max_pool{x.dim() - 2}d")(x, 3, 2, 1),
     lambda x: getattr(F, f"avg_pool{x.dim() - 2}d")(x, 3, 2, 1, count_include_pad=False),
     lambda x: getattr(F, f"adaptive_avg_pool{x.dim() - 2}d")(x, 2),

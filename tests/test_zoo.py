@@ -1,6 +1,7 @@
 """Models as their authors wrote them: a training step, an integer file, no mismatch."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import qat
 from qat.intercept.pytrees import tensors_in
+from qat.targets import TARGETS
 from qat.tflite.reader import read
 from tests.helpers import assert_within, output_scales
 
@@ -172,12 +174,30 @@ def assert_trains_and_exports(model, batch, path, **options):
     return report.ops
 
 
+def without_forms_that_follow_the_ranges(counts, graph):
+    """A mean may be a layer of equal weights, and a sigmoid's input may move by a hair."""
+    writers = {node.output: node for node in graph.nodes}
+    for node in graph.nodes:
+        code, source = node.operator.code, writers.get(node.inputs[0])
+        if (
+            code in ("DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+            and not node.inputs[1].data.diff(dim=1).any()
+            and len(node.inputs[1].q.scales) == 1
+        ):
+            counts.update({"MEAN": 1, code: -1, "TRANSPOSE": -(code == "FULLY_CONNECTED")})
+        elif code == "LOGISTIC" and source.operator.code == "QUANTIZE":
+            counts["QUANTIZE"] -= 1
+    return +counts
+
+
 @pytest.mark.parametrize("name", ZOO)
 def test_model(name, tmp_path):
     make, shape, expected = ZOO[name]
-    counts = assert_trains_and_exports(
-        make(), torch.randn(8, *shape), tmp_path / "m.tflite", channels_last=True
+    path = tmp_path / "m.tflite"
+    counts = Counter(
+        assert_trains_and_exports(make(), torch.randn(8, *shape), path, channels_last=True)
     )
+    counts = without_forms_that_follow_the_ranges(counts, read(path).graph(TARGETS["reference"]))
     found = ", ".join(
         f"{count} {code}" for code, count in sorted(counts.items()) if code != "RESHAPE"
     )

@@ -67,6 +67,7 @@ class FusedOpSpec(NamedTuple):
     per_channel: bool = True
     norm_eps: float | None = None
     activation_range: Bounds = UNBOUNDED
+    keeps_scale: bool = False  # whether other tensors must have the qparams of its output
     form: str = ""  # for an op that has several lowerings
 
     @property
@@ -105,6 +106,8 @@ class FakeQuantizer(Protocol):
 
     def input_qparams(self, position: int) -> Tensor | None:
         """None for a constant."""
+
+    def output_qparams(self) -> Tensor: ...
 
     def parameters(self, call: Call) -> list[Tensor | None]:
         """The op's own, and then those of the ops fused into it."""

@@ -39,6 +39,7 @@ def make_job(
 def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tensor]) -> list[Value]:
     """Append a node, and return its results. Operands that are PyTorch tensors become constants."""
     op, output = job.spec.op, job.output
+    builder.pinned = output if job.spec.keeps_scale else None
     job = job._replace(parameters=[None if p is None else with_float64(p) for p in job.parameters])
     values = [
         x if isinstance(x, Value) else op.lower_constant(builder, job, position, x)

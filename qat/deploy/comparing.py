@@ -1,7 +1,7 @@
 """The values that go into a file and should come out of it, and how far two results differ."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -18,13 +18,23 @@ class Difference:
     elements: int = 0
     mismatches: int = 0
     max_lsb: int = 0
+    _counted: list[Tensor] = field(default_factory=list)  # the latest call's mismatches
 
-    def add(self, firsts: list[Tensor], seconds: list[Tensor], scales: list[float | None]) -> None:
-        for first, second, scale in zip(firsts, seconds, scales, strict=False):
+    def add(
+        self,
+        firsts: list[Tensor],
+        seconds: list[Tensor],
+        scales: list[float | None],
+        is_repeat: bool = False,
+    ) -> None:
+        """A repeat of the latest call counts no element, and no mismatch, a second time."""
+        counted, self._counted = self._counted, []
+        for index, (first, second, scale) in enumerate(zip(firsts, seconds, scales, strict=False)):
             differs = first != second
-            self.elements += differs.numel()
+            self._counted.append(differs)
+            self.elements += 0 if is_repeat else differs.numel()
             if differs.any():
-                self.mismatches += int(differs.sum())
+                self.mismatches += int((differs & ~counted[index] if is_repeat else differs).sum())
                 lsb = ((first - second).abs().nan_to_num(0, 0) / scale).max() if scale else 0
                 self.max_lsb = max(self.max_lsb, round(float(lsb)), 1 if scale else 0)
 

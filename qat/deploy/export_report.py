@@ -2,19 +2,20 @@
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from qat.checks.distance import describe_distance
 from qat.deploy.feedback import doubtful_pairs, mismatched_states
-from qat.errors import QatWarning
+from qat.errors import QatError, QatWarning
 from qat.execute.modes.export import Lowered
 from qat.graph.passes.masks import mask_arguments
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
-from qat.targets import TARGETS
+from qat.targets import RUNTIMES, TARGETS
 from qat.tflite import graph
+from qat.tflite.agreement.report import EXACT, describe_exactness, exactness
 from qat.tflite.arena import measure_arena
 from qat.tflite.c_array import is_source, prefix
 from qat.tflite.ops.activations import SOFTMAX_SUM_LIMIT, Softmax
@@ -57,6 +58,9 @@ class ExportReport:
     `mismatches` and `snr_db` come from the check on a few real rows: the elements in which the file
     differs from `eval()`, and the worst output's signal-to-noise ratio against the float model.
     Each is None if it was not measured, and a note then says why.
+
+    `runtimes` has "exact" for each runtime that provably gives the integers of `eval()` on every
+    input, and otherwise the first layer that prevents it.
     """
 
     path: str
@@ -70,9 +74,10 @@ class ExportReport:
     arena_bytes: int | None
     mismatches: int | None = None
     snr_db: float | None = None
+    runtimes: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        example = TARGETS[self.target].interpreter.example
+        example = _easiest_runtime(self.target, self.runtimes).interpreter.example
         opener = [line.format(path=self.path, arena=self.arena_bytes) for line in example]
         if is_source(self.path):
             opener = [line.format(prefix(self.path)) for line in _SOURCE_OPENER]
@@ -91,6 +96,7 @@ class ExportReport:
                 "  ops    " + ", ".join(f"{count} {name}" for name, count in self.ops.items()),
                 *([arena] if self.arena_bytes else []),
                 *([f"  check  {', '.join(found)}"] if found else []),
+                *(f"  on     {line}" for line in describe_exactness(self.runtimes)),
                 *(f"  note   {note}" for note in self.notes),
                 f"Made for target {self.target!r}. Open it with:",
                 *(f"  {line}" for line in opener),
@@ -98,10 +104,20 @@ class ExportReport:
         )
 
 
+def _easiest_runtime(target: str, verdicts: dict[str, str]) -> Target:
+    """The one with the shortest way to open the file, among those of the target's own package."""
+    own = TARGETS[target]
+    exact = [each for each in own.other_runtimes if verdicts.get(each.name) == EXACT]
+    alike = [each for each in (own, *exact) if each.interpreter.package == own.interpreter.package]
+    return min(alike, key=lambda each: len(each.interpreter.example[-1]))
+
+
 def make_report(
     path: str, content: bytes, prepared: Prepared, lowered: Lowered, example: Arguments
 ) -> ExportReport:
-    arena, arena_notes = _arena(prepared.target, content)
+    verdicts = exactness(lowered.graph, RUNTIMES)
+    _check_promise(prepared.target, lowered, verdicts)
+    arena, arena_notes = _arena(prepared.target.embedded_runtime, content)
     return ExportReport(
         path=path,
         bytes=len(content),
@@ -116,11 +132,26 @@ def make_report(
         ),
         states=dict(lowered.states),
         arena_bytes=arena,
+        runtimes=verdicts,
     )
 
 
-def _arena(target: Target, content: bytes) -> tuple[int | None, list[str]]:
-    if not target.is_embedded:
+def _check_promise(target: Target, lowered: Lowered, verdicts: dict[str, str]) -> None:
+    """The promise ends at a layer that is kept in float. A mask's float ops do not break it."""
+    doubted = [runtime for runtime in target.exact_on if verdicts.get(runtime.name) != EXACT]
+    promised = exactness(lowered.graph, doubted, with_float=False)
+    broken = {name: verdict for name, verdict in promised.items() if verdict != EXACT}
+    if broken and all(node.spec.quantized for node in lowered.plan.nodes if node.spec):
+        text = (
+            f"a file for target {target.name!r} should be exact on {describe_exactness(broken)[0]}"
+        )
+        if target.refuses_inexact:
+            raise QatError(f"nothing was written: {text}")
+        warnings.warn(text, QatWarning, stacklevel=5)
+
+
+def _arena(target: Target | None, content: bytes) -> tuple[int | None, list[str]]:
+    if target is None:
         return None, []
     if not target.is_installed:
         return None, [f"the arena is not measured: that needs {target.interpreter.how_to_install}"]

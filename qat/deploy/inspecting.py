@@ -4,6 +4,9 @@ from collections import Counter
 
 from tabulate import tabulate
 
+from qat.targets import RUNTIMES, TARGETS
+from qat.tflite.agreement.report import describe_exactness, exactness
+from qat.tflite.checksum import is_intact
 from qat.tflite.graph import Tensor
 from qat.tflite.reader import StoredModel, StoredSubgraph
 
@@ -17,8 +20,20 @@ def describe_file(model: StoredModel) -> str:
             *(_describe_subgraph(model, subgraph) for subgraph in model.subgraphs),
             f"{codes.total()} ops: {counts}\n"
             f"{len(model.content):,} bytes, of which {constant_bytes:,} are constants",
+            *_describe_exactness(model),
         ]
     )
+
+
+def _describe_exactness(model: StoredModel) -> list[str]:
+    """Only of our own files, whose every option is one that the proofs know."""
+    target = TARGETS.get(str(model.metadata.get("target")))
+    if target is None or not is_intact(model.content):
+        return []
+    lines = describe_exactness(exactness(model.graph(target), RUNTIMES))
+    return [
+        "\n".join([f"Made for target {target.name!r}.", *(f"  {_printable(x)}" for x in lines)])
+    ]
 
 
 def _describe_subgraph(model: StoredModel, subgraph: StoredSubgraph) -> str:
@@ -55,7 +70,11 @@ def _scale(tensor: Tensor) -> str:
     return f"{scales[0]:.6g}" if scales else ""
 
 
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
 def _name(text: str) -> str:
     """Converters join many names into one, and a file's text must not control the terminal."""
-    printable = "".join(letter if letter.isprintable() else "?" for letter in text)
+    printable = _printable(text)
     return printable if len(printable) <= 60 else f"{printable[:57]}..."

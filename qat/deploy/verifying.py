@@ -24,7 +24,7 @@ from qat.intercept.forward import Arguments
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
-from qat.targets import TARGETS
+from qat.targets import RUNTIMES, TARGETS
 from qat.tflite import graph
 from qat.tflite.checksum import is_intact
 from qat.tflite.isolated import RuntimeFailure, isolated
@@ -99,10 +99,12 @@ class _Other(contextlib.ExitStack):
         pieces: list[list[Tensor]],
         wanted: list[Tensor],
         scales: list[float | None],
+        is_repeat: bool,
     ) -> None:
         if not self._failure:
             try:
-                self._difference.add(wanted, feeder.run(self._runtime, pieces, wanted), scales)
+                actual = feeder.run(self._runtime, pieces, wanted)
+                self._difference.add(wanted, actual, scales, is_repeat)
             except QatError as error:
                 self._failure = str(error)
 
@@ -139,11 +141,15 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
             others = {
                 name: stack.enter_context(_Other(other, stored.content))
                 for name, other in TARGETS.items()
-                if other is not target and other.is_installed
+                if other is not target and other.is_installed and _is_a_runtime(other)
             }
             return _Comparison(prepared, stored, file, Runtime(child.ask), others).run(batches)
     except RuntimeFailure as error:
         raise QatError(f"{error}{_likely_cause(file, stored.metadata, target)}") from None
+
+
+def _is_a_runtime(target: Target) -> bool:
+    return any(runtime.name == target.name for runtime in RUNTIMES)
 
 
 def _likely_cause(file: graph.Graph, metadata: dict[str, Any], target: Target) -> str:
@@ -206,7 +212,7 @@ class _Comparison:
             states = {pair.argument: results[pair.result] for pair in pairs}
             arguments = prepared.root.map(states.get, arguments, unpack=True)
             inputs.update({pair.argument: pair.as_input(outputs[pair.result]) for pair in pairs})
-            self._add_call(lowered, inputs, axes, evaluated(prepared, arguments))
+            self._add_call(lowered, inputs, axes, evaluated(prepared, arguments), is_repeat=True)
 
     def _add_call(
         self,
@@ -214,6 +220,7 @@ class _Comparison:
         inputs: dict[str, Tensor],
         axes: dict[str, int],
         results: dict[str, Tensor],
+        is_repeat: bool = False,
     ) -> dict[str, Tensor]:
         """Returns the file's outputs."""
         feeder, values, scales = self.feeder, list(inputs.values()), output_scales(self.file)
@@ -225,9 +232,9 @@ class _Comparison:
         expected = file_outputs(lowered, results)
         actual = feeder.run(self.target, pieces, list(expected.values()))
         before = self.difference.mismatches
-        self.difference.add(list(expected.values()), actual, scales)
+        self.difference.add(list(expected.values()), actual, scales, is_repeat)
         for other in self.others.values():
-            other.compare(feeder, pieces, actual, scales)
+            other.compare(feeder, pieces, actual, scales, is_repeat)
         if self.difference.mismatches > before and self.first_layer is None:
             self.first_layer = first_difference(
                 self.prepared.target, self.stored.content, lowered.graph, self.file, feeder, pieces

@@ -11,6 +11,7 @@ from qat.execute.modes.fake_quant import FakeQuantMode
 from qat.fastpaths.channels_last import ChannelsLast
 from qat.graph.plan import CallSite
 from qat.kernels.weights import round_rows, serves
+from qat.ops.aligning import aligns_in_training
 from qat.ops.weighted import Convolution, Linear
 from qat.quantizers.weights import WeightQuantizer
 
@@ -25,7 +26,7 @@ class OnePassWeights(FastPath):
             return None
         parameters = mode.parameters(node, call)
         is_plain = spec.per_channel and spec.weight_quantizer is WeightQuantizer
-        if not (is_plain and serves(parameters)):
+        if not (is_plain and serves(parameters)) or aligns_in_training(spec):
             return None
         quantizer, (weight, bias) = mode.weight_quantizer(node), call.parameters
         if quantizer.training_scales is None:  # the kernel fills them in

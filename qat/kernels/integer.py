@@ -17,6 +17,12 @@ class Rounding(IntEnum):
     SHORT = 1  # for 64-bit sums
     FLOAT64 = 2  # LiteRT's dense layer
     FLOAT32 = 3  # XNNPACK
+    TIES_UP = 4  # once, by a float32 multiplier: some of XNNPACK's kernels for Arm
+
+    @property
+    def is_float32(self) -> bool:
+        """Whether the multiplier is computed in float32."""
+        return self in (Rounding.FLOAT32, Rounding.TIES_UP)
 
 
 class Rescaling(NamedTuple):
@@ -47,7 +53,7 @@ class Rescaling(NamedTuple):
 
     def __call__(self, sums: Tensor) -> Tensor:
         """`sums` hold whole numbers, in any type."""
-        if not (on_cpu(sums) and sums.numel()):
+        if not (on_cpu(sums) and sums.numel()) or self.rounding is Rounding.TIES_UP:
             return self.reference(sums)
         from qat.kernels import cpu_integer  # here, because Numba is slow to import
 
@@ -67,6 +73,8 @@ class Rescaling(NamedTuple):
             levels = fixed_point.apply_short_multiplier(sums, *split)
         elif self.rounding is Rounding.FLOAT64:
             levels = fixed_point.round_away(sums * real)
+        elif self.rounding is Rounding.TIES_UP:
+            levels = (sums * real + 0.5).floor()
         else:
             levels = xnnpack.rescale(sums, real.float())
         return (levels + self.zero_point).clamp_(*self.limits).to(self.dtype)

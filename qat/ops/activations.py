@@ -1,5 +1,6 @@
 """Sigmoid, tanh, softmax and their kind, whose output ranges the runtime fixes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from qat.core.op import (
     Call,
     FakeQuantizer,
+    FusedOpSpec,
     Lowering,
     Op,
     ScaleRule,
@@ -19,10 +21,12 @@ from qat.core.registry import register_op
 from qat.kernels.fake_quant import straight_through
 from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, QuantParams
 from qat.ops.shape import Dim
+from qat.ops.tabled_softmax import tabled_softmax
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, with_last
 from qat.tflite.ops import activations as runtime
+from qat.tflite.target import Kernel
 
 
 class FixedRange(Op):
@@ -99,6 +103,8 @@ class Softmax(AlongAxis):
         return call.operands[0].softmax(call.settings.dim)
 
     def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
+        if output and not builder.target.has(self.operator.code, "int16"):
+            return tabled_softmax(builder, x)
         if x.dtype == "int8" and not builder.target.has(self.operator.code, "int8"):
             wide = QuantParams((x.q.scale / 128,), bits=16).widened_to(ACTIVATION_SCALE_FLOOR)
             x, output = builder.requantize(x, wide), self.fixed_at(16)
@@ -109,6 +115,9 @@ class LogSoftmax(AlongAxis):
     operator = runtime.LogSoftmax()
     activation_bits = (8,)
     clips = True
+
+    def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
+        return [Kernel(self.operator.code, spec.dtype)]
 
     def compute(self, call: Call[Dim]) -> Tensor:
         return call.operands[0].log_softmax(call.settings.dim)

@@ -10,6 +10,7 @@ from qat.core.constants import require_finite
 from qat.core.op import FusedOpSpec, Lowering
 from qat.numerics.fixed_point import round_away
 from qat.numerics.scales import QuantParams, shift_safe_scale
+from qat.ops.aligning import aligned_weights, aligns, aligns_in_training, nearest_scales
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite import graph
 from qat.tflite.builder import Builder
@@ -40,6 +41,7 @@ def training_scales(
     quantizer: WeightQuantizer,
     parameters: Sequence[Tensor | None],
     input_scale: Tensor,
+    output_scale: Tensor,
     axis: int,
 ) -> Tensor:
     """The scales that training quantizes a layer's weights with, one for each output channel.
@@ -52,12 +54,14 @@ def training_scales(
     max_abs, l1_norm = quantizer.max_abs(magnitudes), magnitudes.sum(1)
     gain, bias = fold_terms(magnitudes, parameters[1:], spec.norm_eps)
     int8_scale = input_scale.where(input_scale > 0, math.inf) * 2 ** (spec.bits - 8)
+    sizes = (max_abs, l1_norm) if gain is None else (max_abs * gain.abs(), l1_norm * gain.abs())
+    scales = quantizer.scales(*sizes, bias, int8_scale, spec.per_channel)
+    if aligns_in_training(spec):
+        is_known = input_scale * output_scale > 0
+        scales = nearest_scales(scales, input_scale / output_scale).where(is_known, scales)
     if gain is None:
-        scales = quantizer.scales(max_abs, l1_norm, bias, int8_scale, spec.per_channel)
         return scales.expand_as(max_abs)
-    gain = gain.abs()
-    scales = quantizer.scales(max_abs * gain, l1_norm * gain, bias, int8_scale, spec.per_channel)
-    scales = scales / gain
+    scales = scales / gain.abs()
     # A gain near zero rounds a whole channel away. It could then never learn a larger gain.
     return scales.where(scales <= 2 * max_abs, max_abs / quantizer.limit)
 
@@ -81,14 +85,19 @@ def layer_constants(
             *sizes, bias, input_scale * 2 ** (spec.bits - 8), spec.per_channel
         )
         scales = scales.float().double()
-        sum_scales = scales * input_scale
-        rows, bias = quantizer.integers(rows, scales), round_away(bias / sum_scales)
-        largest = (bias.abs() + output.max_abs * rows.abs().sum(1)).tolist()
+        sum_scales, levels = scales * input_scale, quantizer.integers(rows, scales)
+        largest = round_away(bias / sum_scales).abs() + output.max_abs * levels.abs().sum(1)
         each_scale = sum_scales.expand_as(bias).tolist()
-        output = output.widened_to(max(map(shift_safe_scale, largest, each_scale)))
+        output = output.widened_to(max(map(shift_safe_scale, largest.tolist(), each_scale)))
         if output.bits == 16 or spec.target.bounds_int8_multipliers:
             output = output.widened_to(max(each_scale) / 127)
-        rows, bias = rows.to(torch.int8), bias.long() if output.bits == 16 else bias.int()
+        if aligns(spec):
+            ratio = input_scale / output.scale
+            levels, scales = aligned_weights(spec, quantizer, rows, levels, scales, ratio)
+            scales = scales.float().double()
+            sum_scales = scales * input_scale
+        bias = round_away(bias / sum_scales)
+        rows, bias = levels.to(torch.int8), bias.long() if output.bits == 16 else bias.int()
         weight_qparams = QuantParams(tuple(scales.tolist()), axis=channel_axis)
         bias_qparams = QuantParams(tuple(sum_scales.tolist()))
     else:

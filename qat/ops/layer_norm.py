@@ -18,6 +18,8 @@ from qat.core.op import (
 from qat.core.registry import register_op
 from qat.numerics.scales import INT16_MAX, QuantParams
 from qat.ops.arithmetic import MUL
+from qat.ops.pointwise import rsqrt
+from qat.ops.rows import row_maxima, row_means
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
@@ -62,7 +64,7 @@ class LayerNorm(Op):
             result = _normalize_integers(e, centred, max_abs, eps)
         else:
             variance = e.plus(e.mean(e.times(centred, centred, 1), 1), eps, 1)
-            result = e.times(centred, e.emit(ops.Rsqrt(), 1, variance), 1)
+            result = e.times(centred, e.rsqrt(variance, 1), 1)
 
         require_finite(builder, weight)
         require_finite(builder, bias)
@@ -106,26 +108,19 @@ class _Emitter:
         return self.emit(ops.Add(), max_abs, x, term)
 
     def mean(self, x: graph.Tensor, max_abs: float) -> graph.Tensor:
-        return self._reduce(ops.Mean(True), x, self.up_to(max_abs))
+        return row_means(self.builder, x, self.up_to(max_abs))
 
     def peak(self, x: graph.Tensor) -> graph.Tensor:
-        builder, (*rows, size) = self.builder, x.shape
-        x = builder.emit(ops.Abs(), [x], x.shape, x.q, helper=True)
-        if builder.target.has(ops.ReduceMax.code, x.dtype):
-            return self._reduce(ops.ReduceMax(True), x, x.q)
-        image, count = builder.reshape(x, (1, math.prod(rows), size, 1)), math.prod(rows)
-        pool = ops.MaxPool2d(filter_width=size)
-        peaks = builder.emit(pool, [image], (1, count, 1, 1), x.q, helper=True)
-        return builder.reshape(peaks, (*rows, 1))
+        sizes = self.builder.emit(ops.Abs(), [x], x.shape, x.q, helper=True)
+        return row_maxima(self.builder, sizes)
 
-    def _reduce(self, operator: Operator, x: graph.Tensor, q: QuantParams | None) -> graph.Tensor:
-        inputs = [x, self.builder.indices("axes", [len(x.shape) - 1])]
-        return self.builder.emit(operator, inputs, (*x.shape[:-1], 1), q, helper=True)
+    def rsqrt(self, x: graph.Tensor, max_abs: float) -> graph.Tensor:
+        return rsqrt(self.builder, x, self.up_to(max_abs), helper=True)
 
     def rough_rsqrt(self, x: graph.Tensor, floor: float, max_abs: float) -> graph.Tensor:
         """Of `x + floor`, to within a few percent."""
         shifted = self.plus(x, floor, max_abs + floor)
-        return self.emit(ops.Rsqrt(), math.sqrt(_HEADROOM / floor), shifted)
+        return self.rsqrt(shifted, math.sqrt(_HEADROOM / floor))
 
 
 def _normalize_integers(e: _Emitter, x: graph.Tensor, max_abs: float, eps: float) -> graph.Tensor:
@@ -145,7 +140,7 @@ def _normalize_integers(e: _Emitter, x: graph.Tensor, max_abs: float, eps: float
     # The table again, on what its rough first answer leaves, which is near 1.
     first = e.rough_rsqrt(variance, most * _FIRST_KNOT, most)
     rest = e.times(e.times(variance, first, most), first, most)
-    inverse = e.times(first, e.emit(ops.Rsqrt(), 12, rest), 2 * max(root_size, 16))
+    inverse = e.times(first, e.rsqrt(rest, 12), 2 * max(root_size, 16))
     return e.times(x, inverse, min(root_size, max_abs / math.sqrt(eps or 1e-30)))
 
 

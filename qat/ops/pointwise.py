@@ -19,9 +19,10 @@ from qat.core.op import (
 )
 from qat.core.registry import register_op
 from qat.kernels.fake_quant import straight_through
-from qat.numerics.scales import INT8_MAX, INT8_MIN, INT8_STEPS, QuantParams, shift_safe_scale
+from qat.numerics.scales import INT8_STEPS, QuantParams, shift_safe_scale
 from qat.ops.activations import HARD_SIGMOID, SIGMOID, within_kernel_range
 from qat.ops.arithmetic import MUL
+from qat.ops.tables import interpolate, look_up
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
@@ -62,8 +63,8 @@ class Pointwise(Op):
         return self.function(call.operands[0], *(call.settings or ()))
 
     def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
-        has_table = spec.dtype == "int8"
-        return [Kernel(self.operator.code, spec.dtype)] if self.operator and not has_table else []
+        in_float = not spec.quantized  # for integers, a table can stand in
+        return [Kernel(self.operator.code, spec.dtype)] if self.operator and in_float else []
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
         (x,) = job.operands
@@ -74,8 +75,9 @@ class Pointwise(Op):
     ) -> graph.Tensor:
         assert self.operator is not None
         operator = self.operator(*settings)
-        if output and output.bits == 8 and not builder.target.has(operator.code, "int8"):
-            return look_up(builder, x, output, lambda real: self.function(real, *settings))
+        if output and not builder.target.has(operator.code, x.dtype):
+            table = look_up if output.bits == 8 else interpolate
+            return table(builder, x, output, lambda real: self.function(real, *settings))
         if output and isinstance(operator, ops.HardSwish):
             if output.bits == 16:  # the kernel is for int8 alone
                 gate = HARD_SIGMOID.emit(builder, x, HARD_SIGMOID.fixed_at(16))
@@ -85,20 +87,6 @@ class Pointwise(Op):
         elif output and not isinstance(operator, Tabulated):
             output = output.widened_to(shift_safe_scale(x.q.max_abs, x.q.scale))
         return builder.emit(operator, [x], x.shape, output)
-
-
-def look_up(
-    builder: Builder, x: graph.Tensor, output: QuantParams, function: Callable[[Tensor], Tensor]
-) -> graph.Tensor:
-    """Any function of an int8 tensor, as rows of a table. It is rounded once, on every runtime."""
-    real = x.q.dequantize(torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu")).double()
-    levels = output.quantize(function(real).nan_to_num(function(real * 0)[0].nan_to_num().item()))
-    table = builder.constant(f"{builder.scope}/table", levels, output)
-    raw = builder.tensor(f"{builder.scope}/cast", x.shape, None, "int32")
-    builder.add(ops.Cast(), [x], [raw])
-    inputs = [raw, builder.indices("offset", [-INT8_MIN])]
-    rows = builder.emit(ops.Add(), inputs, x.shape or (1,), None, helper=True)
-    return builder.emit(ops.Gather(), [table, rows], rows.shape, output)
 
 
 def moved_off_zero(call: Call, quantizer: FakeQuantizer, share: float) -> Call:
@@ -129,12 +117,21 @@ class Singular(Pointwise):
         return straight_through(end.where(is_zero, result.detach()), result)
 
 
+def rsqrt(
+    builder: Builder, x: graph.Tensor, output: QuantParams | None, helper: bool = False
+) -> graph.Tensor:
+    """Of a tensor with no negative element."""
+    if output and not builder.target.has(ops.Rsqrt.code, x.dtype):
+        return interpolate(builder, x, output, lambda real: real.clamp(min=0).rsqrt(), sign=1)
+    return builder.emit(ops.Rsqrt(), [x], x.shape, output, helper=helper)
+
+
 class Root(Singular):
     def emit(
         self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
     ) -> graph.Tensor:
         if self.operator is ops.Rsqrt:
-            return builder.emit(ops.Rsqrt(), [builder.clamp(x, (0, math.inf))], x.shape, output)
+            return rsqrt(builder, builder.clamp(x, (0, math.inf)), output)
         if output:  # SQRT truncates, and DIV is wrong for small numerators
             return look_up(builder, x, output, self.function)
         if self.operator is None:

@@ -16,10 +16,11 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import register_decomposition, register_op
-from qat.numerics.scales import shift_safe_scale
+from qat.numerics.scales import QuantParams, shift_safe_scale
 from qat.ops.arithmetic import MAXIMUM, MINIMUM
 from qat.ops.shape import Dim
-from qat.tflite import ops
+from qat.ops.weighted_sum import lower_as_weighted_sum
+from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, cheapest_order, plain_order, with_last
 from qat.tflite.ops.pointwise import FLOAT_ONLY
@@ -59,9 +60,18 @@ class Reduction(Op):
             builder.arrange(x, order),
             builder.indices("axes", sorted(map(order.index, axes))),
         ]
-        result = builder.emit_clamped(
-            self.operator(keep), inputs, stored, output, job.spec.activation_range
-        )
+        operator, bounds = self.operator(keep), job.spec.activation_range
+        settled = output and builder.settle(operator, inputs, stored, output)
+        if output and not (settled and settled.is_free):
+            factor = 1 / count if self.operator is ops.Mean else 1
+            if other := lower_as_weighted_sum(builder, x, axes, factor, output, bounds):
+                return other.reshaped([1 if a in axes else x.shape[a] for a in sorted(left)])
+        if output and not (settled and builder.target.has(operator.code, inputs[0].dtype)):
+            result = builder.clamp(
+                _by_int16_mean(builder, operator, inputs, stored, output), bounds
+            )
+        else:
+            result = builder.emit_clamped(operator, inputs, stored, output, bounds)
         return Value.stored(result, tuple(map(sorted(left).index, left)))
 
     def parse(
@@ -77,6 +87,25 @@ class Reduction(Op):
         axes = [dim] if isinstance(dim, int) else dim or range(input.dim())
         dims = tuple(sorted([axis % input.dim() for axis in axes]))
         return Call(self, (input,), ReductionSettings(dims, keepdim))
+
+
+def _by_int16_mean(
+    builder: Builder,
+    operator: ops.Mean,
+    inputs: Sequence[graph.Tensor],
+    shape: Sequence[int],
+    output: QuantParams,
+) -> graph.Tensor:
+    """The int16 MEAN is one kernel on every runtime."""
+    (x, axes), finer = inputs, 128 if output.bits == 8 else 1
+    terms = x.size // math.prod(shape) if isinstance(operator, ops.Sum) else 1
+    x = builder.requantize(x, QuantParams((x.q.scale / finer,), bits=16))
+    means, sums = (QuantParams((output.scale / finer / n,), bits=16) for n in (terms, 1))
+    result = builder.emit(ops.Mean(operator.keep_dims), [x, axes], shape, means, helper=True)
+    if terms > 1:
+        count = builder.scalar("count", terms, QuantParams((terms / 2**14,), bits=16))
+        result = builder.emit(ops.Mul(), [result, count], shape, sums, helper=True)
+    return builder.requantize(result, output)
 
 
 class Extreme(Reduction):

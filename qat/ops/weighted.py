@@ -69,6 +69,7 @@ class Weighted(Op):
                 weight_quantizer,
                 quantizer.parameters(call),
                 input_qparams[0].to(weight.device),
+                quantizer.output_qparams()[0].to(weight.device),
                 self.weight_axis,
             )
         scales = weight_quantizer.training_scales
@@ -86,6 +87,10 @@ class Linear(Weighted):
     def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
         return spec._replace(per_channel=config.per_channel_dense)
 
+    def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
+        code = Conv2d.code if _is_convolution(spec) else FullyConnected.code
+        return [kernel._replace(code=code) for kernel in super().kernels(spec)]
+
     def channel_axis(self, rank: int) -> int:
         return rank - 1
 
@@ -97,7 +102,7 @@ class Linear(Weighted):
     def lower(self, builder: Builder, job: Lowering[None]) -> Value:
         (x,), spec, target = job.operands, job.spec, builder.target
         bounds, is_int4 = spec.activation_range, spec.weight_bits == 4
-        if is_int4 and spec.per_channel and not target.has_per_channel_int4_dense:
+        if _is_convolution(spec):
             weights, bias, output = layer_constants(builder, job, lambda w: w[:, None, None], 0)
             shape = 1, 1, math.prod(x.shape[:-1]), bias.size
             inputs = [builder.arrange(x.reshaped((*shape[:3], x.shape[-1]))), weights, bias]
@@ -109,6 +114,13 @@ class Linear(Weighted):
         operator = FullyConnected(keep_num_dims=len(x.shape) != 2)
         inputs, stored = [rows, weights, bias], (*x.shape[:-1], bias.size)
         return Value.stored(builder.emit_clamped(operator, inputs, stored, output, bounds))
+
+
+def _is_convolution(spec: FusedOpSpec) -> bool:
+    """Whether a dense layer is written as a 1x1 convolution, for want of its own kernel."""
+    if spec.weight_bits == 4 and spec.per_channel and not spec.target.has_per_channel_int4_dense:
+        return True
+    return not spec.target.has(FullyConnected.code, spec.dtype)
 
 
 class Convolution(Weighted):

@@ -1,51 +1,16 @@
-"""LiteRT's reference kernels, whose arithmetic is that of the operators in `qat.tflite.ops`."""
+"""The default: exact on LiteRT's reference kernels, and on the others where that costs nothing."""
 
-import numpy as np
+from dataclasses import replace
 
-from qat.kernels.integer import Rounding
+from qat.targets.litert import LITERT, LITERT_ON_ARM
 from qat.targets.registry import register_target
-from qat.tflite import ops
-from qat.tflite.graph import Node
-from qat.tflite.ops.resampling import require_inside
-from qat.tflite.ops.weighted import fixed_point_rounding
-from qat.tflite.target import GROUPS, INT4_WEIGHTS, InterpreterSpec, Missing, Target
-
-
-def sum_rounding(node: Node) -> Rounding:
-    is_dense = isinstance(node.operator, ops.FullyConnected)
-    return Rounding.FLOAT64 if is_dense else fixed_point_rounding(node)
-
+from qat.targets.runtimes import RUNTIMES
 
 REFERENCE = register_target(
-    Target(
-        name="reference",
-        title="LiteRT's reference interpreter",
-        interpreter=InterpreterSpec(
-            "LiteRt",
-            {"resolver": "BUILTIN_REF"},
-            "ai_edge_litert",
-            "LiteRT. Install it with: pip install ai-edge-litert",
-            (
-                "from ai_edge_litert.interpreter import Interpreter, OpResolverType",
-                "Interpreter({path!r}, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)",
-            ),
-        ),
-        is_embedded=False,
-        missing_kernels=(
-            Missing(("TRANSPOSE_CONV", "GATHER"), ("int8", "int16"), (INT4_WEIGHTS,)),
-            Missing(("CONV_2D", "DEPTHWISE_CONV_2D"), ("int16",), (GROUPS, INT4_WEIGHTS)),
-        ),
-        checks={"RESIZE_BILINEAR": require_inside},
-        kernels={},
-        sum_rounding=sum_rounding,
-        multiplier_type=np.float32,
-        rounds_int8_input_to_even=False,
-        saturates_recurrent_product=False,
-        scale_adjustments={},
-        bounds_int8_multipliers=False,
-        needs_symmetric_matmul=False,
-        has_per_channel_int4_dense=True,
-        int4_row_alignment=1,
-        rounds_float_to_int16_portably=True,
+    replace(
+        LITERT,
+        exact_on=(LITERT_ON_ARM,),
+        exact_if_free_on=tuple(each for each in RUNTIMES if each not in (LITERT, LITERT_ON_ARM)),
+        aligns_weight_scales=frozenset({8}),
     )
 )

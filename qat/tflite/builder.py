@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from qat.numerics.scales import QuantParams, shift_safe_scale
+from qat.numerics import xnnpack
+from qat.numerics.scales import INT8_MAX, INT8_MIN, QuantParams, shift_safe_scale
+from qat.tflite.agreement.search import Settled, settle
 from qat.tflite.graph import Graph, Node, Operator, Tensor
 from qat.tflite.layout import (
     Order,
@@ -19,13 +21,14 @@ from qat.tflite.layout import (
     plain_order,
     refined,
 )
-from qat.tflite.ops.arithmetic import Maximum, Minimum
+from qat.tflite.ops.arithmetic import Add, Maximum, Minimum, Mul
 from qat.tflite.ops.common import ACTIVATION_BOUNDS, Fusing
 from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.movement import (
     MAX_CONCATENATION_INPUTS,
     MOST_AXES,
     Concatenation,
+    Gather,
     Pad,
     PadV2,
     Reshape,
@@ -35,6 +38,8 @@ from qat.tflite.ops.movement import (
     StridedSlice,
     Transpose,
 )
+from qat.tflite.ops.plain import Cast
+from qat.tflite.ops.pointwise import FLOAT_ONLY
 from qat.tflite.target import Target
 
 Bounds = tuple[float, float]
@@ -47,6 +52,7 @@ class Builder:
         self.graph = Graph()
         self.target = target
         self.scope = ""  # names what is added next
+        self.pinned: QuantParams | None = None  # which other tensors have too, and so cannot move
         self._names: Counter[str] = Counter()
         self._made: dict[tuple[object, ...], Tensor] = {}
         self._joined: dict[Tensor, tuple[int, Sequence[Tensor]]] = {}  # the axis and the parts
@@ -108,10 +114,83 @@ class Builder:
     ) -> Tensor:
         """Add a node, or compute it now if it reads only constants.
 
-        The output takes the scope's name; that of a `helper` has the operator's name added.
+        The output takes the scope's name; that of a `helper` has the operator's name added. Its
+        scale may be a little off the given one, where the target's runtimes agree only then.
         """
         if quantization and (adjust := self.target.scale_adjustments.get(operator.code)):
             inputs, quantization = adjust(self, inputs, quantization)
+        if quantization is None or all(tensor.data is not None for tensor in inputs):
+            return self._emit(operator, inputs, shape, quantization, helper)
+        settled = self.settle(operator, inputs, shape, quantization)
+        if settled is None:
+            return self._emit_otherwise(operator, inputs, shape, quantization)
+        inputs = list(map(self._at_scale, inputs, settled.inputs))
+        moves_back = quantization == self.pinned != settled.output
+        result = self._emit(operator, inputs, shape, settled.output, helper or moves_back)
+        return self.requantize(result, quantization) if moves_back else result
+
+    def settle(
+        self, operator: Operator, inputs: Sequence[Tensor], shape: Sequence[int], q: QuantParams
+    ) -> Settled | None:
+        """The scales that `emit` would give a node, so that the target's runtimes agree on it."""
+        return settle(self._trial(operator, inputs, shape, q), q != self.pinned)
+
+    def _trial(
+        self, operator: Operator, inputs: Sequence[Tensor], shape: Sequence[int], q: QuantParams
+    ) -> Node:
+        output = Tensor(self.scope, tuple(shape), f"int{q.bits}", q)
+        return Node(operator, list(inputs), [output], self.target)
+
+    def _at_scale(self, tensor: Tensor, quantization: QuantParams | None) -> Tensor:
+        if tensor.data is None or tensor.quantization == quantization:
+            return self.requantize(tensor, quantization)
+        return dataclasses.replace(tensor, name=self.unique(tensor.name), quantization=quantization)
+
+    def _emit_otherwise(
+        self,
+        operator: Operator,
+        inputs: Sequence[Tensor],
+        shape: Sequence[int],
+        quantization: QuantParams,
+    ) -> Tensor:
+        """For a node that the runtimes would round differently at any scale near its own."""
+        x, *others = inputs
+        if others or not operator.elementwise or x.dtype != "int8":
+            return self._emit(operator, inputs, shape, quantization, False)  # `export` reports it
+        one = self.scalar("one", 1, QuantParams((1 / 255,), INT8_MIN))
+        if isinstance(operator, Quantize):  # XNNPACK's has only eight fraction bits, unlike its MUL
+            settled = settle(self._trial(Mul(), [x, one], shape, quantization), False)
+            if settled and settled.output == quantization:
+                inputs = [x, self._at_scale(one, settled.inputs[1])]
+                return self._emit(Mul(), inputs, x.shape, quantization, helper=True)
+        every = torch.arange(INT8_MIN, INT8_MAX + 1, dtype=torch.int8, device="cpu")
+        node = self._trial(operator, [x], shape, quantization)
+        return self.look_up(x, node.run(every)[0].to(torch.int8), quantization)
+
+    def look_up(self, x: Tensor, levels: torch.Tensor, quantization: QuantParams) -> Tensor:
+        """The entry of `levels` for each element of an int8 tensor, the least first."""
+        if not self.target.has(Gather.code, f"int{quantization.bits}"):
+            scale, high, low = quantization.scale, levels >> 8, (levels & 255) + INT8_MIN
+            parts = (high, QuantParams((256 * scale,))), (low, QuantParams((scale,), INT8_MIN))
+            found = [self.look_up(x, part.to(torch.int8), q) for part, q in parts]
+            terms = [self.requantize(part, quantization) for part in found]
+            return self.emit(Add(), terms, terms[0].shape, quantization)
+        table, key = self.constant(f"{self.scope}/table", levels, quantization), (Gather, x)
+        if key not in self._made:
+            raw = self.tensor(f"{self.scope}/cast", x.shape, None, "int32")
+            self.add(Cast(), [x], [raw])
+            inputs = [raw, self.indices("offset", [-INT8_MIN])]
+            self._made[key] = self.emit(Add(), inputs, x.shape or (1,), None, helper=True)
+        return self.emit(Gather(), [table, self._made[key]], self._made[key].shape, quantization)
+
+    def _emit(
+        self,
+        operator: Operator,
+        inputs: Sequence[Tensor],
+        shape: Sequence[int],
+        quantization: QuantParams | None,
+        helper: bool,
+    ) -> Tensor:
         name = f"{self.scope}/{operator.code.lower()}" if helper else self.scope
         plain = inputs[0].dtype if all(t.dtype in ("int32", "bool") for t in inputs) else "float32"
         output = self.tensor(name, tuple(shape), quantization, plain)
@@ -170,8 +249,20 @@ class Builder:
                 safe = shift_safe_scale(source.q.max_abs, source.q.scale)
                 if quantization.scale < safe:  # too far for one 32-bit shift
                     source = self.convert(value, quantization.widened_to(2 * safe)).tensor
+            elif quantization and source.data is None:
+                source = self._in_whole_steps(source, quantization)
             self._made[key] = self.emit(operator, [source], source.shape, quantization, helper=True)
         return value.held_in(self._made[key])
+
+    def _in_whole_steps(self, real: Tensor, q: QuantParams) -> Tensor:
+        """Rounded in float first, if the target's runtimes would each round it their own way."""
+        if len({each.rounds_int8_input_to_even for each in self.target.exact_on}) < 2:
+            return real
+        steps = [real, self.scalar("steps", xnnpack.ratio(1, q.scale), None)]
+        real = self.emit(Mul(), steps, real.shape, None, helper=True)
+        real = self.emit(FLOAT_ONLY["ROUND"](), [real], real.shape, None, helper=True)
+        inputs = [real, self.scalar("scale", q.scale, None)]
+        return self.emit(Mul(), inputs, real.shape, None, helper=True)
 
     def requantize(self, tensor: Tensor, quantization: QuantParams | None) -> Tensor:
         return self.convert(Value.stored(tensor), quantization).tensor

@@ -61,6 +61,7 @@ class Operator:
     # Whether each output element depends only on the same element of each input.
     elementwise: ClassVar[bool] = False
     only_moves: ClassVar[bool] = False  # and so runs on any type
+    uses_multiplier_type: ClassVar[bool] = False  # of its target
 
     def version(self, node: Node) -> int:
         """The oldest version of the kernel that can run `node`."""

@@ -65,6 +65,12 @@ class Target:
     interpreter: InterpreterSpec
     is_embedded: bool  # whether it takes a C array, and needs a tensor arena
 
+    # The runtimes on which its files must give the same integers, whatever that costs in ops or in
+    # scale, and those on which they should where it costs nothing. Each is described as a target.
+    exact_on: Sequence["Target"]
+    exact_if_free_on: Sequence["Target"]
+    refuses_inexact: bool  # a file that breaks the promise of `exact_on`. Otherwise it warns.
+
     # What it supports. Each function is found by an operator's code, and is given a graph node.
     missing_kernels: Sequence[Missing]
     checks: Mapping[str, Callable[..., None]]  # rules beyond the operator's own
@@ -79,6 +85,9 @@ class Target:
     # What lowering must respect.
     # (builder, inputs, output qparams) -> inputs and output qparams at scales that suit the kernel
     scale_adjustments: Mapping[str, Callable[..., tuple[Sequence[Any], QuantParams]]]
+    aligns_weight_scales: frozenset[
+        int
+    ]  # of weights of these widths; see `numerics/multipliers.py`
     bounds_int8_multipliers: bool
     needs_symmetric_matmul: bool  # of the second int8 operand
     has_per_channel_int4_dense: bool
@@ -90,6 +99,15 @@ class Target:
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
+
+    @property
+    def other_runtimes(self) -> tuple["Target", ...]:
+        return *self.exact_on, *self.exact_if_free_on
+
+    @property
+    def embedded_runtime(self) -> "Target | None":
+        """The one that a C array of its files is for."""
+        return next((each for each in (self, *self.exact_on) if each.is_embedded), None)
 
     def missing(self, kernel: Kernel) -> Missing | None:
         return next((entry for entry in self.missing_kernels if entry.covers(kernel)), None)

@@ -23,8 +23,20 @@ def test_verify_feeds_a_state_back(io, tmp_path):
     path = qat.export(model, tmp_path / "m.tflite", io=io).path
     model.register_forward_pre_hook(lambda _, args: states.append(args[1].clone()))
     report = qat.verify(model, path, [batch])
-    assert (report.elements, report.mismatches) == (2 * 2 * 16 * 8, 0)
+    assert (report.elements, report.mismatches) == (2 * 16 * 8, 0)
     assert states[-1].equal(model(*batch)[1])
+
+
+def test_a_fault_that_only_a_state_shows_is_found(tmp_path):
+    def forward(m, x, state):
+        return x + m.dense(state), x * 2
+
+    batch = torch.randn(16, 8), torch.zeros(16, 8)
+    model = calibrated(Net(forward, dense=nn.Linear(8, 8)), batch[0], 2 * batch[0])
+    path = qat.export(model, tmp_path / "m.tflite").path
+    assert qat.verify(model, path, [batch]).mismatches == 0
+    model.dense.weight.data.neg_()  # which changes no scale, and nothing for a state of zeros
+    assert qat.verify(model, path, [batch]).mismatches > 100
 
 
 def test_a_doubtful_pair_with_two_scales_gets_a_note(tmp_path):
@@ -48,4 +60,4 @@ def test_states_with_a_multiple_of_the_batch(tmp_path):
     model = calibrated(Net(clips_and_bands, **layers), *batch(4))
     path = qat.export(model, tmp_path / "m.tflite", batch(1)).path
     report = qat.verify(model, path, [batch(1), batch(3)])
-    assert (report.elements, report.mismatches) == (2 * 4 * (40 + 8 + 40), 0)
+    assert (report.elements, report.mismatches) == (4 * (40 + 8 + 40), 0)

@@ -74,7 +74,8 @@ def test_rounding_in_a_float_output_is_put_down_to_its_layer(tmp_path):
     assert "all in float outputs, first at 5." in str(report)
 
 
-def test_the_default_interpreters_distance_is_reported(model, tmp_path):
+def test_the_default_interpreters_distance_is_reported(tmp_path):
+    model = calibrated(nn.Sequential(small_cnn(), nn.LeakyReLU(0.3)), images())
     x, path = images(256), tmp_path / "model.tflite"
     step = qat.export(model, path, x).outputs[0].scale
     qat.export(model, path, x, io="float")
@@ -85,7 +86,8 @@ def test_the_default_interpreters_distance_is_reported(model, tmp_path):
     report = qat.verify(model, path, [x])
     found = report.others["xnnpack"]
     assert (found.mismatches, found.max_lsb) == ((steps > 0).sum(), steps.max())
-    assert {"reference", *report.others} == {n for n, t in TARGETS.items() if t.is_installed}
+    assert found.mismatches
+    assert report.others.keys() == {n for n in ("xnnpack", "micro") if TARGETS[n].is_installed}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tests.helpers import (
     calibrated,
     check_model,
     exported,
+    on_int8_levels,
     op_counts,
     output_scales,
     steps_apart,
@@ -78,7 +79,7 @@ def test_a_clamp_around_zero_costs_no_op(bounds):
     ],
 )
 def test_other_clamps(function, steps):
-    check_model(Net(function, fc=nn.Linear(4, 8)), torch.randn(20, 4), steps=steps)
+    check_model(Net(function, fc=nn.Linear(4, 8)), on_int8_levels(torch.randn(20, 4)), steps=steps)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tests.helpers import (
     check_model,
     exported,
     litert_outputs,
+    on_int8_levels,
     op_counts,
     randomize_norms,
     trained,
@@ -96,7 +97,7 @@ def after_a_convolution(name):
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, *MODULES])
 def test_op(name, target):
-    model, x = after_a_convolution(name), torch.randn(2, 4, 5, 6)
+    model, x = after_a_convolution(name), on_int8_levels(torch.randn(2, 4, 5, 6))
     steps = {"log": 4, "sum": 4, "maximum": 2, "log_softmax": 1}.get(name, 3)
     content = check_model(model, x, config=qat.Config(target=target), steps=steps)
     assert not [t for t in parse(content).subgraphs[0].tensors if t.dtype == "float32"]

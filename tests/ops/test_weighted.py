@@ -19,6 +19,8 @@ from tests.helpers import (
     trained,
 )
 
+NOT_ALIGNING = "xnnpack"  # a target that stores the very scales of training
+
 
 def constants(content):
     return {
@@ -84,7 +86,7 @@ def test_training_rounds_weights_as_the_folded_ones_are(per_channel):
     model[1].running_mean.zero_()
     model[1].bias.data.zero_()
     x = torch.randn(64, 40)
-    calibrated(model, x, config=qat.Config(per_channel_dense=per_channel))
+    calibrated(model, x, config=qat.Config(target=NOT_ALIGNING, per_channel_dense=per_channel))
     qat.freeze(model)
     # A channel that the file rounds away is kept alive in training, so that its gain can grow.
     alive = constants(exported(model))["0.weight"].data.any(dim=1)
@@ -97,7 +99,8 @@ def test_types_scales_and_layouts_of_constants(per_channel, dense_scales):
     model = nn.Sequential(
         nn.Conv2d(2, 4, 1), nn.Conv2d(4, 8, (2, 3), groups=4), nn.Flatten(), nn.Linear(8, 3)
     )
-    calibrated(model, torch.randn(4, 2, 2, 3), config=qat.Config(per_channel_dense=per_channel))
+    config = qat.Config(target=NOT_ALIGNING, per_channel_dense=per_channel)
+    calibrated(model, torch.randn(4, 2, 2, 3), config=config)
     found = constants(exported(model))
     expected = {
         "0": ((4, 1, 1, 2), 4, 0),
@@ -132,7 +135,9 @@ def test_a_dead_channel_puts_out_its_bias(weight, input_size, layer):
 def test_a_weight_scale_widens_in_training_too():
     model, x = nn.Linear(1, 1), torch.tensor([[1e-5], [0]], requires_grad=True)
     model.weight.data[:], model.bias.data[:] = 0.011, 0.5
-    weight = constants(exported(calibrated(model, x)))["linear.weight"]
+    weight = constants(exported(calibrated(model, x, config=qat.Config(target=NOT_ALIGNING))))[
+        "linear.weight"
+    ]
     assert 0 < weight.data < 10
     model.train()(x).sum().backward()
     assert float(x.grad[0]) == pytest.approx(int(weight.data) * weight.q.scale, rel=1e-5)

@@ -111,6 +111,9 @@ class _NodeQuantizer:
         index = self.node.inputs[position]
         return None if index is None else self.mode.qparams[index]
 
+    def output_qparams(self) -> Tensor:
+        return self.mode.qparams_of(self.node.index)
+
     def parameters(self, call: Call) -> list[Tensor | None]:
         return self.mode.parameters(self.node, call)
 

@@ -31,3 +31,18 @@ def share_qparams(plan: Plan, _: Context) -> Plan:
     return plan.with_nodes(
         replace(node, ranges=ranges.get(leader_of(node.index), ())) for node in plan.nodes
     )
+
+
+def pin_shared_scales(plan: Plan, _: Context) -> Plan:
+    """Lowering may move an output's scale a little, unless that would part it from another's."""
+    pinned = {
+        node.ranges
+        for node in plan.nodes
+        if len(node.ranges) > 1 or len(node.shares_with) > 1 or node.tie or node.state
+    }
+    return plan.with_nodes(
+        replace(node, spec=node.spec._replace(keeps_scale=True))
+        if node.spec and (node.fixed or node.is_stateful or node.ranges in pinned - {()})
+        else node
+        for node in plan.nodes
+    )

@@ -69,7 +69,7 @@ class Weights(NamedTuple):
 
 
 def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
-    """The form and the reason for it. "portable" is unrolled or a loop, by the length."""
+    """The form and the reason for it. "stepwise" is unrolled or a loop, by the length."""
     cell = spec.settings.cell
     uses = cell.peepholes, cell.cifg, cell.layer_norm, cell.projects
     lacking = [
@@ -84,6 +84,8 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
         obstacle = "there is no fused GRU"
     elif (spec.bits, spec.weight_bits) != (8, 8):
         obstacle = "the fused op takes only int8 activations and weights"
+    elif not spec.target.has(SequenceLstm.code, "int8"):
+        obstacle = f"target {spec.target.name!r} has no fused op"
     elif lacking:
         obstacle = f"the fused op of target {spec.target.name!r} cannot have {' or '.join(lacking)}"
 
@@ -98,11 +100,11 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
         return wanted, "the config asks for it"
     if cell.peepholes and cell.projects and not cell.layer_norm:
         obstacle = obstacle or "with peepholes, the fused op would need the projection padded"
-    return ("portable", obstacle) if obstacle else ("fused", "the fused op expresses it exactly")
+    return ("stepwise", obstacle) if obstacle else ("fused", "the fused op expresses it exactly")
 
 
 def form_at(spec: FusedOpSpec, steps: int) -> str:
-    if spec.form == "portable":
+    if spec.form == "stepwise":
         return "unrolled" if steps <= MOST_UNROLLED_STEPS else "loop"
     return spec.form
 

@@ -123,7 +123,7 @@ class Recurrent(Op):
 
     def export_note(self, name: str, spec: FusedOpSpec, shape: Shape, config: Config) -> str:
         form, reason = choose_form(spec, config.recurrent_lowering)
-        if form == "portable":
+        if form == "stepwise":
             reason += f", and sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
         return f"{name} is lowered as {form_at(spec, shape[0])!r}: {reason}"
 

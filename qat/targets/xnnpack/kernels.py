@@ -9,7 +9,7 @@ from torch import Tensor
 from qat.kernels.integer import Rounding
 from qat.numerics import tables, xnnpack
 from qat.numerics.fixed_point import round_away
-from qat.targets import reference
+from qat.targets import litert
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import centered, rescaling, to_output
 
@@ -31,7 +31,7 @@ def _int8(*codes: str) -> Callable[[Kernel], Kernel]:
 
 
 def sum_rounding(node: Node) -> Rounding:
-    return Rounding.FLOAT32 if node.output.dtype == "int8" else reference.sum_rounding(node)
+    return Rounding.FLOAT32 if node.output.dtype == "int8" else litert.sum_rounding(node)
 
 
 def _scale_ratio(node: Node, index: int = 0) -> float:
@@ -52,11 +52,13 @@ def _add(operator: Any, node: Node, first: Tensor, second: Tensor) -> Tensor | N
 
 
 @_int8("MUL")
-def _mul(operator: Any, node: Node, first: Tensor, second: Tensor) -> Tensor | None:
+def mul(
+    operator: Any, node: Node, first: Tensor, second: Tensor, rounding: Rounding = Rounding.FLOAT32
+) -> Tensor | None:
     if not 2**-16 <= (multiplier := _product_multiplier(node)) < 256:
         return None
     product = centered(node, 0, first) * centered(node, 1, second)
-    return operator.activate(node, rescaling(multiplier, node.output.q, Rounding.FLOAT32)(product))
+    return operator.activate(node, rescaling(multiplier, node.output.q, rounding)(product))
 
 
 @_int8("BATCH_MATMUL")
@@ -66,8 +68,8 @@ def _matmul(operator: Any, node: Node, first: Tensor, second: Tensor) -> Tensor:
 
 
 @_int8("MEAN")
-def _mean(_: Any, node: Node, x: Tensor, axes: Tensor) -> Tensor:
-    return _reduce(node, x, axes, xnnpack.ratio(1, x.numel() // node.output.size))
+def _mean(operator: Any, node: Node, x: Tensor, axes: Tensor) -> Tensor:
+    return _reduce(node, x, axes, xnnpack.ratio(1, operator.count(node)))
 
 
 def _sum(node: Node, x: Tensor, axes: Tensor) -> Tensor:
@@ -78,7 +80,7 @@ def _sum(node: Node, x: Tensor, axes: Tensor) -> Tensor:
 
 
 def _reduce(node: Node, x: Tensor, axes: Tensor, share: float) -> Tensor:
-    sums, count = x.sum(dim=axes.reshape(-1).tolist()), x.numel() // node.output.size
+    sums, count = x.sum(dim=axes.reshape(-1).tolist()), node.inputs[0].size // node.output.size
     return xnnpack.reduce(sums, count, share, node.inputs[0].q, node.output.q)
 
 

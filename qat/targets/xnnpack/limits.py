@@ -6,7 +6,7 @@ Lowering moves away from each, and the writer refuses what is left.
 import math
 from collections.abc import Sequence
 
-from qat.numerics import tables
+from qat.numerics import tables, xnnpack
 from qat.numerics.scales import QuantParams
 from qat.tflite import ops
 from qat.tflite.builder import Builder
@@ -43,7 +43,7 @@ def _adjust_sum(builder: Builder, inputs: Sequence[Tensor], total: QuantParams) 
     # XNNPACK leaves other ratios to a vector kernel that rounds otherwise, and wraps.
     terms, total = list(inputs), total.widened_to(max(tensor.q.scale for tensor in inputs) / 255)
     for index in range(2):
-        while (q := terms[index].q).scale < total.scale * 2**-10:
+        while (q := terms[index].q).scale < total.scale * 1.001 * 2**-10:  # the sum may yet move
             scale = min(128 * q.scale, total.scale * 2**-9)  # QUANTIZE has a limit too
             terms[index] = builder.requantize(terms[index], q.widened_to(scale))
     return terms, total
@@ -68,6 +68,16 @@ def _check_sum(node: Node) -> None:
         scales = [tensor.q.scale for tensor in node.inputs]
         is_aligned = all(scale == _aligned_scale(scale, node.output.q.scale) for scale in scales)
         node.require(is_aligned, "input scales of 2**n output steps on this target")
+    elif node.output.dtype == "int8" and node.operator.code == "ADD":
+        ratios = [xnnpack.ratio(tensor.q.scale, node.output.q.scale) for tensor in node.inputs]
+        fits = all(2**-10 <= ratio < _MULTIPLIER_LIMIT for ratio in ratios)
+        node.require(fits, "input scales of 1/1024 to 255 output steps on this target")
+
+
+def _check_product(node: Node) -> None:
+    if node.output.dtype == "int8":
+        fits = bool(multipliers(node).max() < _MULTIPLIER_LIMIT)
+        node.require(fits, f"a multiplier below {_MULTIPLIER_LIMIT} on this target")
 
 
 def _check_logistic(node: Node) -> None:
@@ -79,14 +89,14 @@ def _check_logistic(node: Node) -> None:
 def _check_matmul(node: Node) -> None:
     if node.output.dtype == "int8":
         node.require(node.inputs[1].q.zero_point == 0, "a second zero point of 0")
+    _check_product(node)
 
 
 def _check_weighted(node: Node) -> None:
     operator, weights = node.operator, node.inputs[1]
     if node.output.dtype != "int8":
         return
-    fits = bool(multipliers(node).max() < _MULTIPLIER_LIMIT)
-    node.require(fits, f"a multiplier below {_MULTIPLIER_LIMIT} on this target")
+    _check_product(node)
     if weights.dtype == "int4":
         is_aligned = weights.shape[1] % node.target.int4_row_alignment == 0
         node.require(is_aligned, "rows of whole bytes on this target")
@@ -112,6 +122,7 @@ CHECKS = {
     **dict.fromkeys(
         ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"), _check_weighted
     ),
+    "MUL": _check_product,
     "BATCH_MATMUL": _check_matmul,
     "RESIZE_BILINEAR": _check_resize,
 }

@@ -132,10 +132,16 @@ class Mean(Operator):
     def check(self, node: Node) -> None:
         node.require(node.inputs[0].size <= node.output.size * 2**23, "at most 2**23 terms")
 
+    def count(self, node: Node) -> int:
+        """Of the terms in each sum."""
+        return node.inputs[0].size // node.output.size
+
+    def sums(self, node: Node, x: torch.Tensor, axes: torch.Tensor) -> torch.Tensor:
+        zero = self.count(node) * node.inputs[0].q.zero_point
+        return x.sum(dim=axes.reshape(-1).tolist()) - zero
+
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        x, axes = values
-        sums = centered(node, 0, x).sum(dim=axes.reshape(-1).tolist())
-        count = x.numel() // sums.numel()
+        sums, count = self.sums(node, *values), self.count(node)
         mantissa, exponent = split_number(node.inputs[0].q.scale / node.output.q.scale)
         shift = min(31 + exponent, count.bit_length() - 1, 32)
         levels = apply_multiplier(sums, (mantissa << shift) // count, exponent - shift)
@@ -148,7 +154,7 @@ class Sum(Mean):
     int16_version = 2
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        sums = centered(node, 0, values[0]).sum(dim=values[1].reshape(-1).tolist())
+        sums = self.sums(node, *values)
         return to_output(node, rescale(sums, node.inputs[0].q.scale / node.output.q.scale))
 
 

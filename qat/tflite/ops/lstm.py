@@ -56,6 +56,7 @@ class SequenceLstm(Operator):
     """
 
     code = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+    uses_multiplier_type = True
     options_table = "UnidirectionalSequenceLSTMOptions"
     int8_version = 1
     slot_count = 24

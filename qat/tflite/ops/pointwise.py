@@ -71,6 +71,7 @@ class Prelu(Operator):
 @dataclass(frozen=True)
 class HardSwish(Pointwise):
     code = "HARD_SWISH"
+    uses_multiplier_type = True
 
     def check(self, node: Node) -> None:
         if node.output.quantization:
@@ -98,6 +99,7 @@ class Rsqrt(Pointwise):
     """A negative input fails the call, and zero gives the greatest output."""
 
     code = "RSQRT"
+    uses_multiplier_type = True
     int8_version = 2
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:

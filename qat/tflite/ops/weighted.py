@@ -20,7 +20,7 @@ def fixed_point_rounding(node: Node) -> Rounding:
 
 def multipliers(node: Node) -> torch.Tensor:
     """Each output channel's."""
-    real: Any = np.float32 if node.target.sum_rounding(node) is Rounding.FLOAT32 else np.float64
+    real: Any = np.float32 if node.target.sum_rounding(node).is_float32 else np.float64
     source = node.inputs[2 if isinstance(node.operator, TransposeConv) else 0]
     scales = np.array(node.inputs[1].q.scales, real)
     return torch.from_numpy(real(source.q.scale) * scales / real(node.output.q.scale))

@@ -164,8 +164,7 @@ def test_export_and_verify_find_the_batch_axis(kind, form, batch_first, tmp_path
     ]
     assert f"l0 is lowered as {'unrolled' if form == 'auto' else form!r}: " in report.notes[0]
     result = qat.verify(layer, report.path, [arguments])
-    elements = 4 * 8 * (6 if kind is nn.LSTM else 5)
-    assert (result.mismatches, result.elements) == (0, 2 * elements)  # again, with states fed back
+    assert (result.mismatches, result.elements) == (0, 4 * 8 * (6 if kind is nn.LSTM else 5))
     assert qat.summary(layer, [arguments]).layers[-1].snr_db > 25
     layer.weight_hh_l0.data *= 2
     assert qat.verify(layer, report.path, [arguments]).first_differing_layer.startswith("l0")

@@ -1,0 +1,63 @@
+"""Weight scales that give each channel an aligned multiplier, so that the runtimes agree on it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from qat.core.op import FusedOpSpec
+from qat.numerics.multipliers import EXCESS, following, nearest
+from qat.quantizers.weights import WeightQuantizer
+
+_UNNOTICED_GAIN = 2**-10  # a quarter of a step at the end of the range
+# The errors of many weights average out, but for a few, some scales are far luckier than others.
+_FEW_WEIGHTS = 32
+_WIDER_CHOICES = {True: 8, False: 1}
+_WIDEST_GAP = 1.6  # between aligned multipliers below 1/16
+_USUAL_INPUT = 64  # steps from zero, on the high side
+_UNNOTICED_NOISE = 0.25  # in steps of the output, whose own rounding has 0.29
+
+
+def aligns(spec: FusedOpSpec) -> bool:
+    return spec.bits == 8 and spec.weight_bits in spec.target.aligns_weight_scales
+
+
+def aligns_in_training(spec: FusedOpSpec) -> bool:
+    """int4 weights have large multipliers, which lie too far apart to be moved afterwards."""
+    return aligns(spec) and spec.weight_bits < 8
+
+
+def nearest_scales(scales: Tensor, ratio: Tensor | float) -> Tensor:
+    """`ratio` is the input's scale over the output's."""
+    return nearest(scales * ratio) * (1 + EXCESS) / ratio
+
+
+def aligned_weights(
+    spec: FusedOpSpec,
+    quantizer: WeightQuantizer,
+    rows: Tensor,
+    levels: Tensor,
+    scales: Tensor,
+    ratio: float,
+) -> tuple[Tensor, Tensor]:
+    """Levels and scales in place of those that training gives the real weights in `rows`.
+
+    A channel keeps its levels if an aligned multiplier is very near. Otherwise it is rounded again,
+    at whichever of a few nearby ones gives the least error.
+    """
+    near = nearest_scales(scales, ratio)
+    if aligns_in_training(spec):
+        return quantizer.integers(rows, near), near
+    count = _WIDER_CHOICES[rows.shape[1] <= _FEW_WEIGHTS]
+    choices = torch.cat([near[None], following(scales * ratio, count) * (1 + EXCESS) / ratio])
+    noise = choices[1] * ratio * _USUAL_INPUT * math.sqrt(rows.shape[1] / 12)
+    is_costly = (scales * ratio < 1 / 16) & (choices[1] > _WIDEST_GAP * scales)
+    if spec.target.exact_if_free_on and torch.any(is_costly & (noise > _UNNOTICED_NOISE)):
+        return levels, scales
+
+    far = ((near / scales - 1).abs() > _UNNOTICED_GAIN).nonzero().flatten()
+    real, tried = rows.reshape(len(scales), -1)[far], choices[:, far, None]
+    errors = (real / tried).round_().clamp_(-quantizer.limit, quantizer.limit) * tried - real
+    near[far] = tried[..., 0].gather(0, errors.square_().sum(2).argmin(0, keepdim=True))[0]
+    levels = levels.reshape(len(scales), -1).index_copy(0, far, quantizer.integers(real, near[far]))
+    return levels.reshape(rows.shape), near

@@ -1,0 +1,122 @@
+"""Scales near the wanted ones at which the runtimes agree on an int8 node.
+
+Layers with a weight scale for each channel are aligned as their weights are rounded. Every other
+node is settled here, mostly by a move of its output's scale.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from qat.numerics.multipliers import EXCESS, neighbours
+from qat.numerics.scales import QuantParams
+from qat.tflite import ops
+from qat.tflite.agreement.proofs import SUMS_PRODUCTS, Blank, blanks, obstacle, probe
+from qat.tflite.graph import Node, Operator
+from qat.tflite.ops.weighted import multipliers
+from qat.tflite.target import Target
+
+_RESCALES_A_SUM = ops.BatchMatMul, ops.Mean, *SUMS_PRODUCTS
+_FREE_WIDENING = 1.125  # one decibel of an output's rounding noise
+_FREE_NARROWING = 1 - 2**-9  # clips half a step
+
+
+class Settled(NamedTuple):
+    inputs: tuple[QuantParams | None, ...]  # a constant keeps its integers at its new scale
+    output: QuantParams
+    is_free: bool = True  # whether it holds on the runtimes that the target does not promise, too
+
+
+def settle(node: Node, may_move_output: bool) -> Settled | None:
+    """None if no scales near the node's keep its target's promise."""
+    operator, scales = node.operator, tuple(tensor.quantization for tensor in node.inputs)
+    is_searched = (
+        node.output.dtype == "int8"
+        and node.inputs[0].dtype != "float32"
+        and (operator.elementwise or isinstance(operator, _RESCALES_A_SUM))
+        and all(q is None or len(q.scales) == 1 for q in scales)
+    )
+    if not (is_searched and node.target.other_runtimes):
+        return Settled(scales, node.output.q)
+    ends = blanks(operator, [*node.inputs, node.output])
+    return _settle(operator, ends, node.target, may_move_output)
+
+
+@functools.lru_cache(maxsize=4096)
+def _settle(
+    operator: Operator, ends: tuple[Blank, ...], target: Target, may_move_output: bool
+) -> Settled | None:
+    node = probe(operator, target, ends)
+    wanted = Settled(tuple(t.quantization for t in node.inputs), node.output.q)
+
+    def holds(runtimes: Sequence[Target], choice: Settled) -> bool:
+        each = zip(ends, (*choice.inputs, choice.output), strict=True)
+        moved = probe(operator, target, [end._replace(quantization=q) for end, q in each])
+        return not any(obstacle(moved, runtime) for runtime in runtimes)
+
+    def is_free(choice: Settled) -> bool:
+        if choice.output == wanted.output:
+            return True
+        return may_move_output and choice.output.scale <= _FREE_WIDENING * wanted.output.scale
+
+    def choices() -> Iterator[Settled]:
+        yield wanted
+        yield from _nearby(node, wanted)
+
+    able = [runtime for runtime in target.other_runtimes if not runtime.missing(node.kernel)]
+    if found := next((c for c in filter(is_free, choices()) if holds(able, c)), None):
+        return found
+    found = next((c for c in choices() if holds(target.exact_on, c)), None)
+    return found and found._replace(is_free=False)
+
+
+def _nearby(node: Node, wanted: Settled) -> Iterator[Settled]:
+    operator, output = node.operator, wanted.output
+
+    def with_output(factor: float) -> Settled:
+        return wanted._replace(output=_times(output, factor))
+
+    def with_input(position: int, factor: float) -> Settled:
+        inputs = list(wanted.inputs)
+        inputs[position] = _times(node.inputs[position].q, factor)
+        return wanted._replace(inputs=tuple(inputs))
+
+    if isinstance(operator, ops.Add):  # about half of all scales serve
+        yield from (with_output(1 + step * 2**-17) for step in range(1, 48))
+    elif isinstance(operator, ops.Logistic):  # its output is fixed
+        yield from (with_input(0, 1 + step * 2**-12) for step in range(1, 7))
+    elif isinstance(operator, (ops.Mul, *_RESCALES_A_SUM)):
+        for position, tensor in enumerate(node.inputs if isinstance(operator, ops.Mul) else ()):
+            if tensor.data is not None:
+                steps = (sign * step for step in range(1, 17) for sign in (1, -1))
+                yield from (with_input(position, 1 + step * 2**-13) for step in steps)
+        yield from (with_output(1 + step * 2**-15) for step in (1, 2))
+        yield from map(with_output, _aligning_factors(node))
+    elif operator.elementwise and not isinstance(operator, ops.Quantize):
+        yield from (with_output(1 + step * 2**-12) for step in range(1, 7))
+
+
+def _aligning_factors(node: Node) -> Iterator[float]:
+    """Factors on the output's scale that give the node an aligned multiplier."""
+    excesses = [EXCESS]
+    if isinstance(node.operator, ops.Mean):
+        count = 1 if isinstance(node.operator, ops.Sum) else node.operator.count(node)
+        multiplier = node.inputs[0].q.scale / node.output.q.scale / count
+        # A kernel that adds the zero points in float32 needs more, as far as N leaves room for it.
+        excesses = [multiplier * share / 512 for share in (0.5, 0.25, 0.7, 0.12, 0.35, 0.06)]
+    else:
+        multiplier = float(multipliers(node))
+    start = multiplier / _FREE_NARROWING
+    for _ in range(2):
+        below = float(neighbours(torch.tensor(start, dtype=torch.float64, device="cpu"))[0])
+        if below > start:
+            return
+        yield from (multiplier / below / (1 + excess) for excess in excesses)
+        start = below * (1 - 2**-20)
+
+
+def _times(q: QuantParams, factor: float) -> QuantParams:
+    return replace(q, scales=(q.scale * factor,))

@@ -1,0 +1,42 @@
+import pytest
+import torch
+from torch import nn
+
+import qat
+from qat.targets import TARGETS
+from qat.tflite.reader import parse
+from tests.helpers import calibrated, exported, output_scales, snr_db, steps_apart, trained
+
+
+def stored_weights(model):
+    graph = parse(exported(model)).graph(TARGETS["reference"])
+    return next(node.inputs[1] for node in graph.nodes if len(node.inputs) == 3)
+
+
+@pytest.mark.parametrize("fan_in", [3, 64, 4096, 100_000])
+def test_aligned_weights_are_as_near_to_float_as_the_plain_ones(fan_in):
+    x, found = torch.randn(16, fan_in), {}
+    for target in "reference", "micro":
+        torch.manual_seed(0)
+        model = nn.Linear(fan_in, 16)
+        expected = model(x)
+        found[target] = snr_db(calibrated(model, x, config=qat.Config(target=target))(x), expected)
+    assert found["reference"] > found["micro"] - 1
+
+
+def test_training_stays_within_a_step_of_the_aligned_file():
+    model, x = nn.Linear(40, 30), torch.randn(64, 40)
+    qat.freeze(calibrated(model, x))
+    assert steps_apart(model.train()(x), model.eval()(x), *output_scales(model, x)) < 1.01
+
+
+def test_int4_training_uses_the_scales_of_the_portable_file():
+    config, x = (
+        qat.Config(weights="int4", target="portable", per_channel_dense=False),
+        torch.randn(256, 6),
+    )
+    model = trained(qat.prepare(nn.Linear(6, 8), config=config), x)
+    qat.freeze(model)
+    weights = stored_weights(model)
+    assert abs(weights.q.scale * 7 / model.weight.abs().max() - 1) > 0.005
+    assert snr_db(model.train()(x), model.eval()(x)) > 40
