@@ -18,6 +18,7 @@ def first_difference(
     file: graph.Graph,
     feeder: Feeder,
     pieces: list[list[Tensor]],
+    python: str | None = None,
 ) -> str | None:
     """Runs the file again with all its tensors kept, to name the layer."""
 
@@ -26,7 +27,7 @@ def first_difference(
             feeder.call(runtime, piece)
             yield runtime.tensors()
 
-    with isolated(target, content, keep_all=True) as child:
+    with isolated(target, content, keep_all=True, python=python) as child:
         return first_differing_layer(ours, file, traces(Runtime(child.ask)))
 
 

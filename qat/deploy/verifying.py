@@ -5,8 +5,8 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +27,7 @@ from qat.model.sharded import with_whole_weights
 from qat.targets import RUNTIMES, TARGETS
 from qat.tflite import graph
 from qat.tflite.checksum import is_intact
-from qat.tflite.isolated import RuntimeFailure, isolated
+from qat.tflite.isolated import RuntimeFailure, isolated, release_on
 from qat.tflite.ops import Softmax
 from qat.tflite.runtime import Runtime
 from qat.tflite.target import Target
@@ -56,7 +56,7 @@ class VerifyReport:
 
     `mismatches` and `max_lsb` compare `eval()` with the target. `others` compares each other
     installed runtime with the target. `snr_db` is the signal-to-noise ratio of the file's worst
-    output against the float model.
+    output against the float model. `release` names the runtime and processor of another Python.
     """
 
     elements: int
@@ -66,9 +66,12 @@ class VerifyReport:
     target: str
     others: dict[str, Distance]
     snr_db: float | None = None
+    release: str | None = None
 
     def __str__(self) -> str:
         text = f"{self.mismatches:,} of {self.elements:,} elements differ on target {self.target!r}"
+        if self.release:
+            text += f" ({self.release})"
         if self.mismatches:
             text += _extent(self.max_lsb)
         if self.first_differing_layer:
@@ -82,14 +85,23 @@ def _extent(max_lsb: int | None) -> str:
     return f", by up to {max_lsb} LSB" if max_lsb else ", all in float outputs"
 
 
+class _Main(NamedTuple):
+    """The runtime that is compared with `eval()`."""
+
+    target: Target
+    python: str | None
+    runtime: Runtime
+
+
 class _Other(contextlib.ExitStack):
     """A runtime that is not the target. Its failure is a finding, and no error."""
 
-    def __init__(self, target: Target, content: bytes) -> None:
+    def __init__(self, target: Target, content: bytes, python: str | None) -> None:
         super().__init__()
         self._difference, self._failure = Difference(), ""
         try:
-            self._runtime = Runtime(self.enter_context(isolated(target, content, foreign=True)).ask)
+            child = self.enter_context(isolated(target, content, foreign=True, python=python))
+            self._runtime = Runtime(child.ask)
         except RuntimeFailure as error:
             self._failure = str(error)
 
@@ -115,13 +127,23 @@ class _Other(contextlib.ExitStack):
 
 
 @with_whole_weights
-def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any]) -> VerifyReport:
+def verify(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    batches: Iterable[Any],
+    *,
+    python: str | os.PathLike[str] | None = None,
+) -> VerifyReport:
     """Run the file on its target, call after call with no reset, and compare it with `eval()`.
 
     Batches may have any size: they are fed to the file in pieces of its own batch size.
     A streaming file takes each sequence frame by frame. Packed sequences count as full length.
     Where `forward` takes and returns a state, each batch runs again with the state fed back.
     Each runtime has a process of its own, so one that aborts does not end the caller's.
+
+    `python` is another Python's executable, such as an emulated one or one with an older release.
+    The file then runs on the runtimes that it has. If the target's is not among them, the first
+    of them takes its place, and is the report's `target`.
     """
     from qat.tflite.reader import read  # here, because training needs no LiteRT
 
@@ -135,21 +157,30 @@ def verify(model: nn.Module, path: str | os.PathLike[str], batches: Iterable[Any
             f"{path} is damaged, or another program has written it: it lacks the checksum of "
             "qat.export. Verify the file as it was exported."
         )
-    file, target = stored.graph(prepared.target), prepared.target
+    if not isinstance(python, (str, os.PathLike, type(None))) or python == "":
+        raise QatError(f"python= is the path of a Python's executable, not {python!r}")
+    file, python = stored.graph(prepared.target), None if python is None else os.fspath(python)
+    target, *rest = _runtimes(prepared.target, python)
     try:
-        with isolated(target, stored.content) as child, contextlib.ExitStack() as stack:
-            others = {
-                name: stack.enter_context(_Other(other, stored.content))
-                for name, other in TARGETS.items()
-                if other is not target and other.is_installed and _is_a_runtime(other)
-            }
-            return _Comparison(prepared, stored, file, Runtime(child.ask), others).run(batches)
+        with contextlib.ExitStack() as stack:
+            child = stack.enter_context(isolated(target, stored.content, python=python))
+            others = {r.name: stack.enter_context(_Other(r, stored.content, python)) for r in rest}
+            main = _Main(target, python, Runtime(child.ask))
+            report = _Comparison(prepared, stored, file, main, others).run(batches)
     except RuntimeFailure as error:
-        raise QatError(f"{error}{_likely_cause(file, stored.metadata, target)}") from None
+        raise QatError(f"{error}{_likely_cause(file, stored.metadata, prepared.target)}") from None
+    return replace(report, release=python and release_on(python, target))
 
 
-def _is_a_runtime(target: Target) -> bool:
-    return any(runtime.name == target.name for runtime in RUNTIMES)
+def _runtimes(own: Target, python: str | None) -> list[Target]:
+    """Those to run the file on, the one to compare with `eval()` first."""
+    known = {runtime.name for runtime in RUNTIMES}
+    others = [other for name, other in TARGETS.items() if other is not own and name in known]
+    if python is None:
+        return [own, *(other for other in others if other.is_installed)]
+    if found := [each for each in (own, *others) if release_on(python, each)]:
+        return found
+    raise QatError(f"{python} has no runtime. It needs {own.interpreter.how_to_install}")
 
 
 def _likely_cause(file: graph.Graph, metadata: dict[str, Any], target: Target) -> str:
@@ -172,11 +203,11 @@ class _Comparison:
         prepared: Prepared,
         stored: "StoredModel",
         file: graph.Graph,
-        target: Runtime,
+        main: _Main,
         others: dict[str, _Other],
     ) -> None:
         self.prepared, self.stored, self.file = prepared, stored, file
-        self.target, self.others = target, others
+        self.main, self.others = main, others
         self.feeder = Feeder(file, stored.metadata, prepared.target)
         self.moved_ranks = stored.metadata["channels_last_ranks"]
         self.difference, self.to_float = Difference(), OutputNoise()
@@ -197,7 +228,7 @@ class _Comparison:
             mismatches=self.difference.mismatches,
             max_lsb=self.difference.max_lsb,
             first_differing_layer=self.first_layer,
-            target=prepared.config.target,
+            target=self.main.target.name,
             others={name: other.distance() for name, other in self.others.items()},
             snr_db=self.to_float.snr_db,
         )
@@ -230,14 +261,15 @@ class _Comparison:
         ]
         pieces = feeder.split(values, feeder.with_folded_axes(values, stated))
         expected = file_outputs(lowered, results)
-        actual = feeder.run(self.target, pieces, list(expected.values()))
+        actual = feeder.run(self.main.runtime, pieces, list(expected.values()))
         before = self.difference.mismatches
         self.difference.add(list(expected.values()), actual, scales, is_repeat)
         for other in self.others.values():
             other.compare(feeder, pieces, actual, scales, is_repeat)
         if self.difference.mismatches > before and self.first_layer is None:
+            target, python, _ = self.main
             self.first_layer = first_difference(
-                self.prepared.target, self.stored.content, lowered.graph, self.file, feeder, pieces
+                target, self.stored.content, lowered.graph, self.file, feeder, pieces, python
             )
         return dict(zip(expected, actual, strict=True))
 

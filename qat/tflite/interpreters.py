@@ -1,31 +1,51 @@
 """The real interpreters on NumPy arrays. Each is called again and again with no reset.
 
 As a script, this serves one of them to `isolated.py`. It imports neither `qat` nor PyTorch, which
-would take seconds to start.
+would take seconds to start, and it may run on another Python, with older packages.
 """
 
+from __future__ import annotations
+
 import contextlib
+import importlib
+import importlib.util
 import os
 import pickle
+import platform
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 GREETING = b"ready to interpret\n"
+_FORMER_NAMES = {"ai_edge_litert": "tflite_runtime"}
+
+
+def installed_as(package: str) -> str | None:
+    """The name under which this Python has the package."""
+    names = package, _FORMER_NAMES.get(package, package)
+    return next((name for name in names if importlib.util.find_spec(name)), None)
+
+
+def describe(package: str) -> str | None:
+    """Its name, its release and the processor, if it is installed."""
+    if (name := installed_as(package)) is None:
+        return None
+    release = getattr(importlib.import_module(name), "__version__", "of an unknown release")
+    return f"{name} {release} on {platform.machine()}"
 
 
 class LiteRt:
     """`resolver` names an `OpResolverType`."""
 
     def __init__(self, content: bytes, keep_all: bool, resolver: str) -> None:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-        self._interpreter = Interpreter(
+        package = installed_as("ai_edge_litert") or "ai_edge_litert"
+        module = importlib.import_module(f"{package}.interpreter")
+        self._interpreter = module.Interpreter(
             model_content=content,
-            experimental_op_resolver_type=OpResolverType[resolver],
+            experimental_op_resolver_type=module.OpResolverType[resolver],
             experimental_preserve_all_tensors=keep_all,
         )
         self._interpreter.allocate_tensors()
@@ -53,7 +73,8 @@ class Micro:
         from tflite_micro import runtime
 
         if arena is None:  # room for every tensor at once, and for each kernel's own data
-            parts = runtime.convert_bytearray_to_object(content).subgraphs
+            reader = getattr(runtime, "flatbuffer_utils", runtime)  # as older releases have it
+            parts = reader.convert_bytearray_to_object(content).subgraphs
             self._main = parts[0]
             arena = 2**16 + sum(8 * _size(t) + 1024 for part in parts for t in part.tensors)
         kinds = runtime.InterpreterConfig
@@ -85,6 +106,19 @@ def load(kind: str, content: bytes, options: Mapping[str, Any]) -> LiteRt | Micr
     return {"LiteRt": LiteRt, "Micro": Micro}[kind](content, **options)
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """NumPy's own pickles name private modules, which its releases do not share."""
+        if isinstance(obj, np.ndarray):
+            return np.ndarray, (obj.shape, obj.dtype.str, bytearray(obj.tobytes()))
+        return NotImplemented
+
+
+def send(message: Any, stream: IO[bytes]) -> None:
+    _Pickler(stream, protocol=5).dump(message)
+    stream.flush()
+
+
 def _serve() -> None:
     """Answer each request, a method and its arguments, with an error's text and the result."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
@@ -106,13 +140,14 @@ def _serve() -> None:
                 interpreter = load(*arguments)
             elif method == "unload":
                 interpreter = None
+            elif method == "describe":
+                result = describe(*arguments)
             else:
                 result = getattr(interpreter, method)(*arguments)
         except Exception as error:
             failure = str(error) or type(error).__name__
         del arguments
-        pickle.dump((failure, result), replies)
-        replies.flush()
+        send((failure, result), replies)
 
 
 if __name__ == "__main__":

@@ -25,17 +25,22 @@ class RuntimeFailure(QatError):
 
 
 class Child:
-    def __init__(self, target: Target) -> None:
-        self._title = target.title
-        path = os.pathsep.join(str(entry) for entry in sys.path if entry)
+    """On this Python with its packages, or on another `python` with that one's own."""
+
+    def __init__(self, target: Target, python: str | None = None) -> None:
+        self._title = f"{target.title} of {python}" if python else target.title
+        environment = {**os.environ, "PYTHONSAFEPATH": "1", "OPENBLAS_NUM_THREADS": "1"}
+        environment["PYTHONPATH"] = os.pathsep.join(str(entry) for entry in sys.path if entry)
+        for name in ("PYTHONPATH", "PYTHONHOME") if python else ():
+            environment.pop(name, None)
         try:
             self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             self.process = subprocess.Popen(
-                [sys.executable, "-P", interpreters.__file__],
+                [python or sys.executable, interpreters.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
-                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                env=environment,
             )
         except OSError as error:
             raise RuntimeFailure(f"cannot start a process for {self._title}: {error}") from error
@@ -44,12 +49,15 @@ class Child:
         self.stop = weakref.finalize(self, _stop, self.process, self._log)
         for line in self._replies:  # a site's start-up code may print first
             if line.endswith(interpreters.GREETING):
-                break
+                return
+        if python:
+            last = "".join(self.printed().strip().splitlines()[-1:]) or "it printed nothing"
+            self.stop()
+            raise RuntimeFailure(f"{python} is not a Python with NumPy: {last}")
 
     def ask(self, method: str, *arguments: Any) -> Any:
         try:
-            pickle.dump((method, arguments), self._requests)
-            self._requests.flush()
+            interpreters.send((method, arguments), self._requests)
             failure, result = pickle.load(self._replies)
         except (OSError, EOFError, pickle.UnpicklingError):
             code = self.process.wait()
@@ -59,7 +67,7 @@ class Child:
             return result
         said = [line for line in self.printed().splitlines() if not line.startswith("INFO")]
         details = " ".join("; ".join([failure.strip(" .\n"), *filter(None, said[:3])]).split())
-        verb = "load" if method == "load" else "run"
+        verb = "load" if method in ("load", "describe") else "run"
         raise RuntimeFailure(f"{self._title} cannot {verb} the file: {details}")
 
     def printed(self) -> str:
@@ -78,7 +86,21 @@ def _stop(process: subprocess.Popen[bytes], log: IO[bytes]) -> None:
 
 
 # A start takes 0.2 s, so a child that is still sound is kept for the next file.
-_idle: dict[tuple[int, Target, bool], Child] = {}
+_idle: dict[tuple[int, Target, bool, str | None], Child] = {}
+
+
+def _take(target: Target, foreign: bool, python: str | None) -> tuple[Any, Child]:
+    key = os.getpid(), target, foreign, python  # a fork must not talk to its parent's children
+    child = _idle.pop(key, None)
+    return key, child if child and child.process.poll() is None else Child(target, python)
+
+
+def release_on(python: str, target: Target) -> str | None:
+    """The target's package as another Python has it, such as "ai_edge_litert 2.4.1 on aarch64"."""
+    key, child = _take(target, False, python)
+    release: str | None = child.ask("describe", target.interpreter.package)
+    _idle[key] = child
+    return release
 
 
 @contextlib.contextmanager
@@ -88,6 +110,7 @@ def isolated(
     *,
     foreign: bool = False,
     keep_all: bool = False,
+    python: str | None = None,
     **options: Any,
 ) -> Iterator[Child]:
     """A child with the file loaded. `options` go to the interpreter.
@@ -95,11 +118,9 @@ def isolated(
     A `foreign` file was made for another target. It may corrupt the runtime's memory without a
     crash, so it never shares a child with files that are at home.
     """
-    target.require_installed()
-    key = os.getpid(), target, foreign  # a fork must not talk to its parent's children
-    child = _idle.pop(key, None)
-    if child is None or child.process.poll() is not None:
-        child = Child(target)
+    if python is None:
+        target.require_installed()
+    key, child = _take(target, foreign, python)
     try:
         options = {**target.interpreter.options, "keep_all": keep_all, **options}
         child.ask("load", target.interpreter.kind, content, options)
