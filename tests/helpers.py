@@ -17,6 +17,7 @@ from qat.intercept.pytrees import map_tensors, tensors_in
 from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from qat.tflite.runtime import open_on
+from tests.other_pythons import assert_same_on_arm
 
 
 class Net(nn.Module):
@@ -137,7 +138,7 @@ def litert_outputs(content, inputs, target="reference"):
             value = np.clip(rounded + zero, limits.min, limits.max)
         values.append(torch.as_tensor(value.astype(detail["dtype"])))
     runtime, outputs = open_on(TARGETS[target], content), []
-    runtime(values)
+    assert_same_on_arm(target, content, values, runtime(values))
     for detail, value in zip(described.get_output_details(), runtime(values), strict=True):
         value, (scale, zero) = value.numpy(), detail["quantization"]
         if scale:

@@ -4,8 +4,10 @@ import os
 
 import pytest
 
-from qat.targets import RUNTIMES
+from qat.targets import RUNTIMES, TARGETS
+from qat.tflite.agreement.proofs import obstacles
 from qat.tflite.isolated import isolated
+from qat.tflite.reader import parse
 from qat.tflite.runtime import Runtime
 
 
@@ -26,3 +28,14 @@ ON_ARM = {each.name.split()[0]: each for each in RUNTIMES if each.name.endswith(
 def run_on(python, runtime, content, inputs, foreign=False):
     with isolated(runtime, content, python=python, foreign=foreign) as child:
         return Runtime(child.ask)(inputs)
+
+
+def assert_same_on_arm(target, content, inputs, expected):
+    """On each Python that is named, unless the file's report would say that it is not exact."""
+    runtime = ON_ARM.get("xnnpack" if target == "portable" else target)
+    if not (ARM_PYTHONS and runtime):
+        return
+    if not any(obstacles(parse(content).graph(TARGETS[target]), runtime)):
+        for python in ARM_PYTHONS:
+            pairs = zip(run_on(python, runtime, content, inputs), expected, strict=True)
+            assert all(found.equal(wanted) for found, wanted in pairs), python

@@ -10,6 +10,7 @@ from torch import nn
 
 import qat
 from tests.helpers import output_scales, steps_apart
+from tests.other_pythons import ARM_PYTHONS
 from tests.test_wild_models import (
     NO_INT16,
     UNAVAILABLE_ON_PORTABLE,
@@ -69,7 +70,12 @@ def test_one_file_is_exact_on_every_runtime(seed, tmp_path):
         model, x = made
         report = qat.export(model, tmp_path / "m.tflite", x, check=False)
         assert set(report.runtimes.values()) == {"exact"}
-        found = qat.verify(model, report.path, [x, -x, 3 * x.flip(0), x.roll(1, -1)])
+        batches = [x, -x, 3 * x.flip(0), x.roll(1, -1)]
+        found = qat.verify(model, report.path, batches)
         assert found.mismatches == 0
         others = {name: each.mismatches for name, each in found.others.items()}
         assert others == {"reference": 0, "xnnpack": 0, "micro": 0}, found
+        for python in ARM_PYTHONS:
+            found = qat.verify(model, report.path, batches, python=python)
+            assert found.release.endswith("aarch64")
+            assert (found.mismatches, found.others["reference"].mismatches) == (0, 0), found

@@ -12,7 +12,8 @@ site=$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("pure
 python3 -m pip install --quiet --upgrade --target "$site" --no-deps --no-compile \
     "$release" 'numpy<2' flatbuffers
 if [[ $release == tflite-micro* ]]; then
-    # It imports all of TensorFlow for a module that opens files, and `verify` hands it bytes.
-    mkdir -p "$site/tensorflow/python/platform"
+    # Releases of 2024 import all of TensorFlow for two helpers, which no kernel uses.
+    mkdir -p "$site"/tensorflow/python/{platform,util}
     touch "$site/tensorflow/python/platform/gfile.py"
+    echo 'def remove_undocumented(*_): pass' > "$site/tensorflow/python/util/all_util.py"
 fi

@@ -125,43 +125,70 @@ def int16_tanh(scale: float) -> Tensor:
     return upper.where(~is_negative, -upper)
 
 
-def _knotted(
-    function: Callable[[Tensor], Tensor], least: Tensor, greatest: Tensor, gain: Tensor | float
+def multiply_add(a: Tensor, b: Tensor | float, c: Tensor | float, fused: bool) -> Tensor:
+    """In the type of `a`. Compilers for Arm fuse the two steps, so that they are rounded once."""
+    return (a.double() * b + c).to(a.dtype) if fused else a * b + c
+
+
+def _knots(
+    function: Callable[[Tensor], Tensor],
+    least: Tensor,
+    greatest: Tensor,
+    gain: Tensor | float,
+    fused: bool = False,
+    error: Callable[[Tensor], Tensor] = torch.zeros_like,
 ) -> Tensor:
-    """513 knots in the type of `least`, each moved by half the error at the middle of its span."""
+    """513 knots in the type of `least`, each moved by half the error at the middle of its span.
+
+    They are as high as they can be if each of the function's values is off by up to `error`, or
+    as low if that is negative.
+    """
     step = (greatest - least) / 512
-    places = least + torch.arange(513, device="cpu") * step
-    exact, middles = function(places) * gain, round_away(function(places[:-1] + step / 2) * gain)
-    knots = round_away(exact[:-1])
-    knots -= round_away((round_away((exact[1:] + knots) / 2) - middles) / 2)
-    knots = torch.cat([knots, round_away(function(greatest[None]) * gain)])
-    knots = knots.clamp(INT16_MIN, INT16_MAX).long()
+    places = multiply_add(torch.arange(513, device="cpu").to(least), step, least, fused)
+    values, off, centres = function(places), error(places), places[:-1] + step / 2
+    knots = round_away((values + off)[:-1] * gain)
+    chords = round_away(multiply_add((values - off)[1:], gain, knots, fused) / 2)
+    knots -= round_away((chords - round_away((function(centres) + error(centres)) * gain)) / 2)
+    last = round_away((function(greatest[None]) + error(greatest[None])) * gain)
+    return torch.cat([knots, last]).clamp(INT16_MIN, INT16_MAX).long()
+
+
+def _interpolated(knots: Tensor) -> Tensor:
     index, fraction = 256 + (_every_int16() >> 7), _every_int16() & 127
     return knots[index] + (((knots[index + 1] - knots[index]) * fraction + 64) >> 7)
 
 
-def _between(
-    function: Callable[[Tensor], Tensor], source: float, result: float, zero_point: int = 0
+def int16_knots(
+    function: Callable[[Tensor], Tensor],
+    source: float,
+    result: float,
+    zero_point: int = 0,
+    *,
+    fused: bool = False,
+    error: Callable[[Tensor], Tensor] = torch.zeros_like,
 ) -> Tensor:
-    """A table from one int16 scale to another, made in float32."""
+    """Of a table from one int16 scale to another, made in float32."""
     scales = torch.tensor([source, result], dtype=torch.float32, device="cpu")
     ends = scales.new_tensor([INT16_MIN, INT16_MAX])
     (least, greatest), (lowest, highest) = scales[0] * (ends - zero_point), scales[1] * ends
-    return _knotted(function, least, greatest, scales.new_tensor(65536) / (highest - lowest))
+    gain = scales.new_tensor(65536) / (highest - lowest)
+    return _knots(function, least, greatest, gain, fused, error)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=128)
 def int16_table(function: Callable[[Tensor], Tensor], source: float, result: float) -> Tensor:
-    return _between(function, source, result)
+    return _interpolated(int16_knots(function, source, result))
 
 
 @functools.lru_cache(maxsize=64)
-def int16_rsqrt(source: float, result: float) -> Tensor:
+def rsqrt_onto(result: float) -> Callable[[Tensor], Tensor]:
+    """Up to zero, it gives the greatest value of an int16 at that scale."""
+
     def rsqrt(x: Tensor) -> Tensor:
         root = _apply("sqrtf", x.clamp(min=0))  # PyTorch's is not always correctly rounded
         return (torch.ones_like(x) / root).where(x > 0, x.new_tensor(result) * INT16_MAX)
 
-    return _between(rsqrt, source, result)
+    return rsqrt
 
 
 @functools.cache
@@ -172,12 +199,13 @@ def int16_softmax(in_float32: bool) -> tuple[Tensor, Tensor]:
         return (1 + x).reciprocal()
 
     if in_float32:
-        return (
-            _between(exp, 10 / 65535, 2 / 65535, INT16_MAX),
-            _between(reciprocal, 1 / 65535, 2 / 65535, INT16_MIN),
-        )
-    least, zero, one = torch.tensor([-10, 0, 1], dtype=torch.float64, device="cpu")
-    return _knotted(exp_in_float64, least, zero, 32768), _knotted(reciprocal, zero, one, 32768)
+        first = int16_knots(exp, 10 / 65535, 2 / 65535, INT16_MAX)
+        second = int16_knots(reciprocal, 1 / 65535, 2 / 65535, INT16_MIN)
+    else:
+        least, zero, one = torch.tensor([-10, 0, 1], dtype=torch.float64, device="cpu")
+        first = _knots(exp_in_float64, least, zero, 32768)
+        second = _knots(reciprocal, zero, one, 32768)
+    return _interpolated(first), _interpolated(second)
 
 
 def _interpolated_logistic(scale: float, bits: int) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qat.numerics.scales import INT8_MAX, INT8_MIN, QuantParams
-from qat.numerics.tables import exp_in_float64
+from qat.numerics.tables import exp_in_float64, multiply_add
 
 
 def ratio(source: float, result: float, factor: float = 1) -> float:
@@ -37,11 +37,22 @@ def weighted_sum(first: Tensor, second: Tensor, factors: tuple[float, float]) ->
     return (first.long() * a + second.long() * b + (1 << (shift - 1))) >> shift
 
 
-def reduce(sums: Tensor, count: int, share: float, source: QuantParams, q: QuantParams) -> Tensor:
-    """Sums of `count` raw values, times `share`, as raw values on `q`."""
-    scale = np.float32(ratio(source.scale, q.scale)) * np.float32(share)
-    offset = np.float32(q.zero_point) - np.float32(count * source.zero_point) * scale
-    return _saturated(sums.float() * float(scale) + float(offset))
+def reduce(
+    sums: Tensor,
+    count: int,
+    share: float,
+    source: QuantParams,
+    q: QuantParams,
+    fused: tuple[bool, bool] = (False, False),
+) -> Tensor:
+    """Sums of `count` raw values, times `share`, as raw values on `q`.
+
+    `fused` is for the two multiply-adds: that of the offset, and that of each sum.
+    """
+    scale = ratio(ratio(source.scale, q.scale), 1, share)
+    zeros = torch.tensor(-count * source.zero_point, dtype=torch.float32, device="cpu")
+    offset = float(multiply_add(zeros, scale, q.zero_point, fused[0]))
+    return _saturated(multiply_add(sums.float(), scale, offset, fused[1]))
 
 
 def table(function: Callable[[Tensor], Tensor], source: QuantParams, q: QuantParams) -> Tensor:

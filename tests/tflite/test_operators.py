@@ -21,6 +21,7 @@ from qat.tflite.ops.common import Padding
 from qat.tflite.reader import parse
 from qat.tflite.runtime import open_on
 from qat.tflite.writer import serialize
+from tests.other_pythons import assert_same_on_arm
 
 
 class Case(Builder):
@@ -415,6 +416,7 @@ def test_operator_equals_the_runtime(code, bits, target, device):
         content, compared = serialize(case.graph), compared + 1
         inputs = list(map(random_input, case.graph.inputs.values()))
         (expected,) = open_on(TARGETS[target], content)(inputs)
+        assert_same_on_arm(target, content, inputs, [expected])
         for graph in case.graph, parse(content).graph(TARGETS[target]):
             (actual,) = execute(graph, [x.to(device) for x in inputs])
             assert actual.cpu().equal(expected), f"seed {seed}"
@@ -466,7 +468,9 @@ def test_an_int16_scale_near_a_power_of_two_is_taken_for_it(operator, octaves, r
 
 
 def count_differences(case, inputs):
-    (expected,) = open_on(case.target, serialize(case.graph))(inputs)
+    content = serialize(case.graph)
+    (expected,) = open_on(case.target, content)(inputs)
+    assert_same_on_arm(case.target.name, content, inputs, [expected])
     return int((execute(case.graph, inputs)[0] != expected).sum())
 
 

@@ -47,7 +47,7 @@ XNNPACK_ON_X86 = Target(
 XNNPACK_ON_ARM = replace(
     XNNPACK_ON_X86,
     name="xnnpack on Arm",
-    checks=with_table_checks(CHECKS),
+    checks={**with_table_checks(CHECKS), **arm.CHECKS},
     kernels={**KERNELS, **arm.KERNELS},
     sum_rounding=arm.sum_rounding,
 )

@@ -5,6 +5,7 @@ Lowering moves away from each, and the writer refuses what is left.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from qat.numerics import tables, xnnpack
 from qat.numerics.scales import QuantParams
@@ -63,6 +64,18 @@ def _adjust_logistic(builder: Builder, inputs: Sequence[Tensor], output: QuantPa
     return [x], output
 
 
+def with_short_scale(q: QuantParams) -> QuantParams:
+    """With 16 significant bits, so that its product with an int8 is exact in float32."""
+    fraction, exponent = math.frexp(q.scale)
+    return replace(q, scales=(math.ldexp(math.ceil(fraction * 2**16), exponent - 16),))
+
+
+def _adjust_log_softmax(builder: Builder, inputs: Sequence[Tensor], q: QuantParams) -> Adjusted:
+    """Arm fuses the kernel's products with its sums, which changes nothing if they are exact."""
+    (x,) = inputs
+    return [builder.requantize(x, with_short_scale(x.q))], q
+
+
 def _check_sum(node: Node) -> None:
     if node.output.dtype == "int16":
         scales = [tensor.q.scale for tensor in node.inputs]
@@ -114,6 +127,7 @@ SCALE_ADJUSTMENTS = {
     "ADD": _adjust_sum,
     "SUB": _adjust_difference,
     "MUL": _adjust_product,
+    "LOG_SOFTMAX": _adjust_log_softmax,
     **dict.fromkeys(("LOGISTIC", "TANH"), _adjust_logistic),
 }
 CHECKS = {

@@ -178,15 +178,22 @@ def agree_at_thresholds(
 
 
 def _reductions_agree(node: Node, other: Node) -> bool:
+    axes = torch.tensor([2], device="cpu")
+    return reduces_like(node, [lambda sums: other.run(sums[..., None], axes)[0]])
+
+
+def reduces_like(node: Node, others: Sequence[Callable[[torch.Tensor], torch.Tensor]]) -> bool:
+    """Whether an int8 MEAN or SUM agrees with other functions of the sum of its raw values."""
     count, source, q = node.inputs[0].size // node.output.size, node.inputs[0].q, node.output.q
     multiplier = source.scale / q.scale / (1 if isinstance(node.operator, ops.Sum) else count)
     axes = torch.tensor([2], device="cpu")
 
-    def rule(each: Node) -> Callable[[torch.Tensor], torch.Tensor]:
-        return lambda sums: each.run((sums + count * source.zero_point)[..., None], axes)[0]
+    def centered(rule: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return lambda sums: rule(sums + count * source.zero_point)
 
+    rules = list(map(centered, [lambda sums: node.run(sums[..., None], axes)[0], *others]))
     reals = torch.tensor([multiplier], dtype=torch.float64, device="cpu")
-    return _agree_around_steps([rule(node), rule(other)], reals, q.zero_point, q.limits)
+    return _agree_around_steps(rules, reals, q.zero_point, q.limits)
 
 
 def _agree_around_steps(

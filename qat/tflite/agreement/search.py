@@ -1,4 +1,4 @@
-"""Scales near the wanted ones at which the runtimes agree on an int8 node.
+"""Scales near the wanted ones at which the runtimes agree on an int8 node, or an int16 table.
 
 Layers with a weight scale for each channel are aligned as their weights are rounded. Every other
 node is settled here, mostly by a move of its output's scale.
@@ -16,6 +16,7 @@ from qat.numerics.scales import QuantParams
 from qat.tflite import ops
 from qat.tflite.agreement.proofs import SUMS_PRODUCTS, Blank, blanks, obstacle, probe
 from qat.tflite.graph import Node, Operator
+from qat.tflite.ops.pointwise import Knotted
 from qat.tflite.ops.weighted import multipliers
 from qat.tflite.target import Target
 
@@ -34,7 +35,7 @@ def settle(node: Node, may_move_output: bool) -> Settled | None:
     """None if no scales near the node's keep its target's promise."""
     operator, scales = node.operator, tuple(tensor.quantization for tensor in node.inputs)
     is_searched = (
-        node.output.dtype == "int8"
+        (node.output.dtype == "int8" or isinstance(operator, Knotted))
         and node.inputs[0].dtype != "float32"
         and (operator.elementwise or isinstance(operator, _RESCALES_A_SUM))
         and all(q is None or len(q.scales) == 1 for q in scales)
@@ -66,7 +67,9 @@ def _settle(
         yield wanted
         yield from _nearby(node, wanted)
 
-    able = [runtime for runtime in target.other_runtimes if not runtime.missing(node.kernel)]
+    # No scale reconciles an int16 table with a kernel of another kind.
+    hoped = target.other_runtimes if node.output.dtype == "int8" else target.exact_on
+    able = [runtime for runtime in hoped if not runtime.missing(node.kernel)]
     if found := next((c for c in filter(is_free, choices()) if holds(able, c)), None):
         return found
     found = next((c for c in choices() if holds(target.exact_on, c)), None)
@@ -84,7 +87,9 @@ def _nearby(node: Node, wanted: Settled) -> Iterator[Settled]:
         inputs[position] = _times(node.inputs[position].q, factor)
         return wanted._replace(inputs=tuple(inputs))
 
-    if isinstance(operator, ops.Add):  # about half of all scales serve
+    if output.bits == 16:  # of a table's scales, a tenth or more serve
+        yield from (with_output(1 + step * 2**-14) for step in range(1, 200))
+    elif isinstance(operator, ops.Add):  # about half of all scales serve
         yield from (with_output(1 + step * 2**-17) for step in range(1, 48))
     elif isinstance(operator, ops.Logistic):  # its output is fixed
         yield from (with_input(0, 1 + step * 2**-12) for step in range(1, 7))

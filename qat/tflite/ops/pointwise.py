@@ -79,7 +79,16 @@ class HardSwish(Pointwise):
             node.require(fits, "an output scale above 1/128 of its input's")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        real, x = node.target.multiplier_type, 128 * centered(node, 0, values[0]).long()
+        return self.compute(node, values[0], shift_right, "trunc")
+
+    def compute(
+        self,
+        node: Node,
+        values: torch.Tensor,
+        shifted: Callable[[torch.Tensor, int], torch.Tensor],
+        product_rounding: str,
+    ) -> torch.Tensor:
+        real, x = node.target.multiplier_type, 128 * centered(node, 0, values).long()
         fine = real(node.inputs[0].q.scale / 128)
 
         def times(divisor: float, shift: Callable[[int], int]) -> tuple[torch.Tensor, int]:
@@ -88,25 +97,43 @@ class HardSwish(Pointwise):
             return high_multiply(saturate(x << shift(exponent), 16), short, 16), exponent
 
         gate, exponent = times(3 / 32768, lambda exponent: max(exponent - 1, 0))
-        gate = saturate(2 * gate, 16) if exponent > 0 else shift_right(gate, -exponent)
+        gate = saturate(2 * gate, 16) if exponent > 0 else shifted(gate, -exponent)
         scaled, exponent = times(node.output.q.scale, lambda _: 0)
-        product = (((gate + 2**15) >> 1) * scaled).div(2**15, rounding_mode="trunc")
-        return to_output(node, shift_right(product, -exponent))
+        product = (((gate + 2**15) >> 1) * scaled).div(2**15, rounding_mode=product_rounding)
+        return to_output(node, shifted(product, -exponent))
 
 
 @dataclass(frozen=True)
-class Rsqrt(Pointwise):
+class Knotted(Pointwise):
+    """For int16, LiteRT interpolates between 513 knots, which it computes as it loads the file."""
+
+    def real_function(self, node: Node) -> Callable[[torch.Tensor], torch.Tensor]:
+        raise NotImplementedError
+
+    def knots(self, node: Node, **arithmetic: Any) -> torch.Tensor:
+        scales = node.inputs[0].q.scale, node.output.q.scale
+        return tables.int16_knots(self.real_function(node), *scales, **arithmetic)
+
+    def run_int16(self, node: Node, x: torch.Tensor) -> torch.Tensor:
+        scales = node.inputs[0].q.scale, node.output.q.scale
+        return tables.look_up(tables.int16_table(self.real_function(node), *scales), x).short()
+
+
+@dataclass(frozen=True)
+class Rsqrt(Knotted):
     """A negative input fails the call, and zero gives the greatest output."""
 
     code = "RSQRT"
     uses_multiplier_type = True
     int8_version = 2
 
+    def real_function(self, node: Node) -> Callable[[torch.Tensor], torch.Tensor]:
+        return tables.rsqrt_onto(node.output.q.scale)
+
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        source, result = node.inputs[0].q, node.output.q
-        if source.bits == 8:
+        if node.output.dtype == "int8":
             return fixed_point_rsqrt(node, values[0])
-        return tables.look_up(tables.int16_rsqrt(source.scale, result.scale), values[0]).short()
+        return self.run_int16(node, values[0])
 
 
 def fixed_point_rsqrt(node: Node, values: torch.Tensor) -> torch.Tensor:
@@ -154,7 +181,7 @@ class Elu(Tabulated):
 
 
 @dataclass(frozen=True)
-class Gelu(Tabulated):
+class Gelu(Tabulated, Knotted):
     code = "GELU"
     options_table = "GeluOptions"
     int8_version = 2
@@ -162,14 +189,14 @@ class Gelu(Tabulated):
 
     approximate: bool = False
 
+    def real_function(self, node: Node) -> Callable[[torch.Tensor], torch.Tensor]:
+        return tables.tanh_gelu if self.approximate else tables.gelu
+
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        function = tables.tanh_gelu if self.approximate else tables.gelu
         if node.output.dtype == "int16":
-            table = tables.int16_table(function, node.inputs[0].q.scale, node.output.q.scale)
-            return tables.look_up(table, values[0]).short()
-        return tables.look_up(
-            tables.int8_table(function, node.inputs[0].q, node.output.q), values[0]
-        )
+            return self.run_int16(node, values[0])
+        table = tables.int8_table(self.real_function(node), node.inputs[0].q, node.output.q)
+        return tables.look_up(table, values[0])
 
 
 # Those that we only ever write in float, where the executor does not follow.
