@@ -15,3 +15,5 @@ qat:
   lr: 3e-4
   clip_norm: 1
   freeze_epochs: 0
+quantization:
+  target: portable

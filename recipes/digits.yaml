@@ -10,3 +10,5 @@ qat:
   epochs: 4
   lr: 3e-4
   freeze_epochs: 1
+quantization:
+  target: portable

@@ -13,3 +13,5 @@ qat:
   epochs: 1
   lr: 3e-4
   freeze_epochs: 0
+quantization:
+  target: portable

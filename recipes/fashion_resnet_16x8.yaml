@@ -15,3 +15,4 @@ qat:
   freeze_epochs: 0
 quantization:
   activations: int16
+  target: portable

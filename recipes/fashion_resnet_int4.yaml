@@ -15,3 +15,4 @@ qat:
   freeze_epochs: 0
 quantization:
   weights: int4
+  target: portable

@@ -11,3 +11,5 @@ qat:
   epochs: 5
   lr: 2e-4
   freeze_epochs: 2
+quantization:
+  target: portable

@@ -13,3 +13,4 @@ qat:
   freeze_epochs: 2
 quantization:
   activations: int16
+  target: portable

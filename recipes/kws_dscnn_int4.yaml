@@ -13,3 +13,4 @@ qat:
   freeze_epochs: 2
 quantization:
   weights: int4
+  target: portable

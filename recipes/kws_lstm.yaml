@@ -15,3 +15,5 @@ qat:
   epochs: 4
   lr: 1e-4
   clip_norm: 1
+quantization:
+  target: portable

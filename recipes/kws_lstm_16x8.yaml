@@ -17,3 +17,4 @@ qat:
   clip_norm: 1
 quantization:
   activations: int16
+  target: portable

@@ -34,11 +34,11 @@ def expected_refusals(model, config):
         activations, weights = types_of(config, index)
         for path, module in layer.named_modules(prefix=f"layers.{index}"):
             op = type(module).__name__.lower().replace("transpose", "_transpose")
-            is_dense = op == "linear" and activations == "int8" and not config.per_channel_dense
+            has_int4 = op in ("linear", "conv1d", "conv2d") and activations == "int8"
             has_matrix = isinstance(module, (nn.Linear, nn.RNNBase)) or op.startswith("conv")
             if op == "prelu" and activations == "int16":
                 found.add(("prelu has no int16 kernel", repr(path)))
-            elif has_matrix and weights == "int4" and not is_dense:
+            elif has_matrix and weights == "int4" and not has_int4:
                 found.add((f"{op} has no int", repr(path)))
     return found
 

@@ -1,13 +1,18 @@
 """Weight scales that give each channel an aligned multiplier, so that the runtimes agree on it."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from qat.core.op import FusedOpSpec
 from qat.numerics.multipliers import EXCESS, following, nearest
+from qat.numerics.scales import INT8_MAX, INT8_MIN, QuantParams
 from qat.quantizers.weights import WeightQuantizer
+from qat.tflite import graph, ops
+from qat.tflite.builder import Builder
 
 _UNNOTICED_GAIN = 2**-10  # a quarter of a step at the end of the range
 # The errors of many weights average out, but for a few, some scales are far luckier than others.
@@ -61,3 +66,28 @@ def aligned_weights(
     near[far] = tried[..., 0].gather(0, errors.square_().sum(2).argmin(0, keepdim=True))[0]
     levels = levels.reshape(len(scales), -1).index_copy(0, far, quantizer.integers(real, near[far]))
     return levels.reshape(rows.shape), near
+
+
+def emit_convolution(
+    builder: Builder,
+    spec: FusedOpSpec,
+    operator: graph.Operator,
+    inputs: Sequence[graph.Tensor],
+    shape: Sequence[int],
+    output: QuantParams | None,
+) -> graph.Tensor:
+    """Aligned int4 convolutions agree only from zero up, so others are raised and lowered again."""
+    if not (output and aligns_in_training(spec) and output.zero_point > INT8_MIN):
+        return builder.emit_clamped(operator, inputs, shape, output, spec.activation_range)
+    (x, weights, bias), least = inputs, output.scale * output.row[1]
+    assert bias.data is not None
+    raised = bias.data - (least / torch.tensor(bias.q.scales).double()).round().to(bias.data)
+    inputs, unsigned = (
+        [x, weights, replace(bias, data=raised)],
+        replace(output, zero_point=INT8_MIN),
+    )
+    terms = [
+        builder.emit(operator, inputs, shape, unsigned, helper=True),
+        builder.scalar("least", least, replace(output, zero_point=INT8_MAX)),
+    ]
+    return builder.emit_clamped(ops.Add(), terms, shape, output, spec.activation_range)

@@ -18,6 +18,7 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import per_axis, register_op
+from qat.ops.aligning import emit_convolution
 from qat.ops.folding import layer_constants, training_scales
 from qat.ops.spatial import Slide, from_nhwc, padded, to_nhwc, two_axes
 from qat.tflite.builder import Builder
@@ -106,7 +107,7 @@ class Linear(Weighted):
             weights, bias, output = layer_constants(builder, job, lambda w: w[:, None, None], 0)
             shape = 1, 1, math.prod(x.shape[:-1]), bias.size
             inputs = [builder.arrange(x.reshaped((*shape[:3], x.shape[-1]))), weights, bias]
-            result = builder.emit_clamped(Conv2d(), inputs, shape, output, bounds)
+            result = emit_convolution(builder, spec, Conv2d(), inputs, shape, output)
             return Value.stored(result).reshaped((*x.shape[:-1], bias.size))
         padding = -x.shape[-1] % target.int4_row_alignment if is_int4 and spec.bits == 8 else 0
         weights, bias, output = layer_constants(builder, job, lambda w: F.pad(w, (0, padding)), 0)
@@ -174,9 +175,7 @@ class Convolution(Weighted):
             else Conv2d(**options)
         )
         shape = (x.shape[0], slides[0].windows, slides[1].windows, bias.size)
-        result = builder.emit_clamped(
-            operator, [x, weights, bias], shape, output, job.spec.activation_range
-        )
+        result = emit_convolution(builder, job.spec, operator, [x, weights, bias], shape, output)
         return from_nhwc(result, job.operands[0], self.rank)
 
     def parse(

@@ -40,3 +40,15 @@ def test_int4_training_uses_the_scales_of_the_portable_file():
     weights = stored_weights(model)
     assert abs(weights.q.scale * 7 / model.weight.abs().max() - 1) > 0.005
     assert snr_db(model.train()(x), model.eval()(x)) > 40
+
+
+@pytest.mark.parametrize("groups", [1, 16])
+@pytest.mark.parametrize("activation", [nn.Identity, nn.ReLU, nn.Hardtanh])
+def test_an_int4_convolution_is_exact_on_every_runtime(groups, activation, tmp_path):
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, groups=groups), activation())
+    x, config = torch.randn(2, 16, 12, 12), qat.Config(weights="int4", target="portable")
+    report = qat.export(calibrated(model, x, config=config), tmp_path / "m.tflite")
+    found = qat.verify(model, report.path, [x])
+    assert {found.mismatches, *(each.mismatches for each in found.others.values())} == {0}
+    assert found.snr_db > 20
+    assert ("ADD" in report.ops) == (activation is not nn.ReLU)

@@ -28,7 +28,6 @@ XNNPACK_ON_X86 = Target(
     missing_kernels=(
         *LITERT.missing_kernels,
         Missing(("SOFTMAX",), ("int8",), reason=_VARIES),
-        Missing(("CONV_2D", "DEPTHWISE_CONV_2D"), ("int8",), (INT4_WEIGHTS,), _VARIES),
     ),
     checks=CHECKS,
     kernels=KERNELS,
@@ -51,4 +50,12 @@ XNNPACK_ON_ARM = replace(
     kernels={**KERNELS, **arm.KERNELS},
     sum_rounding=arm.sum_rounding,
 )
-XNNPACK = register_target(replace(XNNPACK_ON_X86, exact_on=(XNNPACK_ON_ARM,)))
+# They are exact only with aligned multipliers, which this target does not choose.
+_INT4_CONVOLUTIONS = Missing(("CONV_2D", "DEPTHWISE_CONV_2D"), ("int8",), (INT4_WEIGHTS,), _VARIES)
+XNNPACK = register_target(
+    replace(
+        XNNPACK_ON_X86,
+        exact_on=(XNNPACK_ON_ARM,),
+        missing_kernels=(*XNNPACK_ON_X86.missing_kernels, _INT4_CONVOLUTIONS),
+    )
+)

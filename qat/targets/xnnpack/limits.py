@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qat.numerics import tables, xnnpack
+from qat.numerics.multipliers import alignment
 from qat.numerics.scales import QuantParams
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Node, Tensor
-from qat.tflite.ops.common import Padding
+from qat.tflite.ops.common import Fusing, Padding
 from qat.tflite.ops.resampling import require_inside
 from qat.tflite.ops.weighted import multipliers
 
@@ -110,7 +111,15 @@ def _check_weighted(node: Node) -> None:
     if node.output.dtype != "int8":
         return
     _check_product(node)
-    if weights.dtype == "int4":
+    if weights.dtype == "int4" and not isinstance(operator, ops.FullyConnected):
+        # XNNPACK leaves it to LiteRT's optimized kernels, of which some round negative ties up.
+        is_aligned = not alignment(multipliers(node).double(), True).isnan().any()
+        node.require(is_aligned, "aligned multipliers with int4 weights on this target")
+        is_unsigned = (
+            isinstance(operator, Fusing) and operator.limits(node)[0] >= node.output.q.zero_point
+        )
+        node.require(is_unsigned, "no negative result with int4 weights on this target")
+    elif weights.dtype == "int4":
         is_aligned = weights.shape[1] % node.target.int4_row_alignment == 0
         node.require(is_aligned, "rows of whole bytes on this target")
     if isinstance(operator, ops.TransposeConv) and operator.padding == Padding.SAME:
