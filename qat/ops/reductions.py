@@ -17,6 +17,7 @@ from qat.core.op import (
 )
 from qat.core.registry import register_decomposition, register_op
 from qat.numerics.scales import QuantParams, shift_safe_scale
+from qat.ops.aligning import aligns
 from qat.ops.arithmetic import MAXIMUM, MINIMUM
 from qat.ops.shape import Dim
 from qat.ops.weighted_sum import lower_as_weighted_sum
@@ -61,15 +62,14 @@ class Reduction(Op):
             builder.indices("axes", sorted(map(order.index, axes))),
         ]
         operator, bounds = self.operator(keep), job.spec.activation_range
-        settled = output and builder.settle(operator, inputs, stored, output)
-        if output and not (settled and settled.is_free):
+        if output and self.rule is not ScaleRule.SAME and aligns(job.spec):
             factor = 1 / count if self.operator is ops.Mean else 1
             if other := lower_as_weighted_sum(builder, x, axes, factor, output, bounds):
                 return other.reshaped([1 if a in axes else x.shape[a] for a in sorted(left)])
-        if output and not (settled and builder.target.has(operator.code, inputs[0].dtype)):
-            result = builder.clamp(
-                _by_int16_mean(builder, operator, inputs, stored, output), bounds
-            )
+        has_kernel = builder.target.has(operator.code, job.spec.dtype)
+        if output and not (has_kernel and builder.settle(operator, inputs, stored, output)):
+            result = _by_int16_mean(builder, operator, inputs, stored, output)
+            result = builder.clamp(result, bounds)
         else:
             result = builder.emit_clamped(operator, inputs, stored, output, bounds)
         return Value.stored(result, tuple(map(sorted(left).index, left)))

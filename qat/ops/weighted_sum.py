@@ -1,7 +1,7 @@
 """An int8 mean or sum as a layer whose weights are all equal.
 
-XNNPACK's MEAN and SUM add the zero points in float32, so over many terms no scale makes them agree
-with the reference kernels. A layer with weights can be aligned.
+No scale makes the runtimes agree on MEAN: XNNPACK adds the zero points in float32, and the reference
+kernel's multiplier loses a bit to the division. A layer with weights can be aligned.
 """
 
 import math
@@ -16,6 +16,8 @@ from qat.tflite.builder import Bounds, Builder
 from qat.tflite.layout import Shape, Value, cheapest_order
 
 _MOST_WEIGHTS = 2**13  # bytes
+_TALLEST_KERNEL = 64  # that Ethos-U takes
+_MOST_LANES = 32
 _UNNOTICED_GAIN = 2**-9
 
 
@@ -38,8 +40,15 @@ def lower_as_weighted_sum(
     channels = math.prod(x.shape[axis] for axis in order[places[-1] + 1 :])
     operator: graph.Operator
     shapes: Sequence[Shape]  # of the input, the weights and the output
-    if places[-1] - places[0] < len(places) and 1 < channels <= _MOST_WEIGHTS // count:
-        height, rows = x.shape[order[places[0]]], x.tensor.size // (count * channels)
+    lanes = max(n for n in range(1, _MOST_LANES + 1) if channels % n == 0)
+    is_block = places[-1] - places[0] < len(places) and channels > 1
+    rows, height = x.tensor.size // (count * channels), x.shape[order[places[0]]]
+    if is_block and count <= _TALLEST_KERNEL and lanes > 1:
+        # The channels are folded into the width, so that few of them need weights.
+        channels, width = lanes, channels // lanes
+        image, kernel = (rows, count, width, lanes), (1, count, 1, lanes)
+        operator, shapes = ops.DepthwiseConv2d(), (image, kernel, (rows, 1, width, lanes))
+    elif is_block and count * channels <= _MOST_WEIGHTS:
         image = rows, height, count // height, channels
         operator, shapes = ops.DepthwiseConv2d(), (image, (1, *image[1:]), (rows, 1, 1, channels))
     else:

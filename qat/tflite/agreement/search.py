@@ -28,7 +28,6 @@ _FREE_NARROWING = 1 - 2**-9  # clips half a step
 class Settled(NamedTuple):
     inputs: tuple[QuantParams | None, ...]  # a constant keeps its integers at its new scale
     output: QuantParams
-    is_free: bool = True  # whether it holds on the runtimes that the target does not promise, too
 
 
 def settle(node: Node, may_move_output: bool) -> Settled | None:
@@ -72,8 +71,7 @@ def _settle(
     able = [runtime for runtime in hoped if not runtime.missing(node.kernel)]
     if found := next((c for c in filter(is_free, choices()) if holds(able, c)), None):
         return found
-    found = next((c for c in choices() if holds(target.exact_on, c)), None)
-    return found and found._replace(is_free=False)
+    return next((c for c in choices() if holds(target.exact_on, c)), None)
 
 
 def _nearby(node: Node, wanted: Settled) -> Iterator[Settled]:
@@ -93,33 +91,26 @@ def _nearby(node: Node, wanted: Settled) -> Iterator[Settled]:
         yield from (with_output(1 + step * 2**-17) for step in range(1, 48))
     elif isinstance(operator, ops.Logistic):  # its output is fixed
         yield from (with_input(0, 1 + step * 2**-12) for step in range(1, 7))
-    elif isinstance(operator, (ops.Mul, *_RESCALES_A_SUM)):
+    elif isinstance(operator, (ops.Mul, ops.BatchMatMul, *SUMS_PRODUCTS)):
         for position, tensor in enumerate(node.inputs if isinstance(operator, ops.Mul) else ()):
             if tensor.data is not None:
                 steps = (sign * step for step in range(1, 17) for sign in (1, -1))
                 yield from (with_input(position, 1 + step * 2**-13) for step in steps)
         yield from (with_output(1 + step * 2**-15) for step in (1, 2))
         yield from map(with_output, _aligning_factors(node))
-    elif operator.elementwise and not isinstance(operator, ops.Quantize):
+    elif not isinstance(operator, ops.Quantize):
         yield from (with_output(1 + step * 2**-12) for step in range(1, 7))
 
 
 def _aligning_factors(node: Node) -> Iterator[float]:
     """Factors on the output's scale that give the node an aligned multiplier."""
-    excesses = [EXCESS]
-    if isinstance(node.operator, ops.Mean):
-        count = 1 if isinstance(node.operator, ops.Sum) else node.operator.count(node)
-        multiplier = node.inputs[0].q.scale / node.output.q.scale / count
-        # A kernel that adds the zero points in float32 needs more, as far as N leaves room for it.
-        excesses = [multiplier * share / 512 for share in (0.5, 0.25, 0.7, 0.12, 0.35, 0.06)]
-    else:
-        multiplier = float(multipliers(node))
+    multiplier = float(multipliers(node))
     start = multiplier / _FREE_NARROWING
     for _ in range(2):
         below = float(neighbours(torch.tensor(start, dtype=torch.float64, device="cpu"))[0])
         if below > start:
             return
-        yield from (multiplier / below / (1 + excess) for excess in excesses)
+        yield multiplier / below / (1 + EXCESS)
         start = below * (1 - 2**-20)
 
 
