@@ -72,11 +72,11 @@ def export(
         raise QatError(f"the second argument is the file's path, not {type(path).__name__}")
     if is_source(path) and not prepared.target.embedded_runtime:
         embedded = next(target for target in TARGETS.values() if target.is_embedded)
-        names = " or ".join(repr(name) for name, each in TARGETS.items() if each.embedded_runtime)
+        names = [f"Config(target={n!r})" for n, each in TARGETS.items() if each.embedded_runtime]
         raise QatError(
             f"a C array is for {embedded.title}, where a file made for target "
             f"{prepared.target.name!r} rounds differently or crashes. Prepare the model with "
-            f"Config(target=...) of {names}, or export a .tflite file."
+            f"{' or '.join(names)}, or export a .tflite file."
         )
     require_data(prepared)
     if example_inputs is None:

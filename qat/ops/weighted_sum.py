@@ -1,7 +1,7 @@
 """An int8 mean or sum as a layer whose weights are all equal.
 
-No scale makes the runtimes agree on MEAN: XNNPACK adds the zero points in float32, and the reference
-kernel's multiplier loses a bit to the division. A layer with weights can be aligned.
+Hardly any scale makes the runtimes agree on MEAN: XNNPACK adds the zero points in float32, and the
+reference multiplier loses a bit to the division. A layer with weights can be aligned.
 """
 
 import math
