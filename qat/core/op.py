@@ -13,7 +13,7 @@ from qat.config import Config
 from qat.core.constants import fake_quantize_constant, lower_constant
 from qat.core.masks import Intent
 from qat.kernels.fake_quant import UNBOUNDED
-from qat.numerics.scales import QScheme, QuantParams
+from qat.numerics.scales import INT8_MIN, QScheme, QuantParams
 from qat.quantizers.weights import WeightQuantizer
 from qat.registries import register_once
 from qat.tflite.builder import Bounds, Builder
@@ -27,8 +27,26 @@ InnerValues = Mapping[str, list[Tensor]]  # what the range of each inner tensor 
 
 OPS: dict[str, Op] = {}
 INDEX_TYPES = torch.int32, torch.int64  # both are int32 in a file
+# Pixels and samples. `forward` may take them as they are, and their values are their own levels.
+RAW_TYPES = {
+    torch.uint8: QuantParams((1.0,), INT8_MIN),
+    torch.int8: QuantParams((1.0,)),
+    torch.int16: QuantParams((1.0,), bits=16),
+}
 # An added or filled-in value at or below this is meant as minus infinity.
 BLOCKING = -1e4
+
+
+def is_real(x: Tensor) -> bool:
+    """Whether it holds data, and not indices or truth values."""
+    return x.is_floating_point() or x.dtype in RAW_TYPES
+
+
+class Affine(NamedTuple):
+    """`gain * x + offset`. A tensor has one value, or one for each channel."""
+
+    gain: Tensor | float = 1.0
+    offset: Tensor | float = 0.0
 
 
 class UnsupportedOp(Exception):
@@ -89,6 +107,7 @@ class Lowering(NamedTuple, Generic[Settings]):
     output: QuantParams | None  # None if the op runs in float
     inner: Mapping[str, QuantParams]
     weight_quantizer: WeightQuantizer
+    input_center: Tensor | None = None  # taken from the input first; shaped to fit the weights
 
 
 class FakeQuantizer(Protocol):
@@ -275,6 +294,26 @@ class Op:
         """`producer` with this op fused into it. Its result may be reshaped before it is taken."""
         return None
 
+    def affine_role(self, settings: Any, position: int) -> str | None:
+        """Whether it is a "gain" or an "offset" on this operand, if the other is constant."""
+        return None
+
+    def affine(self, call: Call, position: int) -> Affine:
+        """For an op that has an `affine_role`."""
+        raise NotImplementedError
+
+    def axis_after(self, settings: Any, axis: int) -> int | None:
+        """Where a movement puts an axis of its operand, if it keeps that whole and in order."""
+        return None
+
+    def absorbing_affine(self, spec: FusedOpSpec, rank: int) -> tuple[FusedOpSpec, int] | None:
+        """The spec that folds an `Affine` before it into its weights, and the channels' axis."""
+        return None
+
+    def with_affine(self, call: Call, affine: Affine) -> Call:
+        """For the op of such a spec: the call on the values from before the `Affine`."""
+        raise NotImplementedError
+
     def fixed_at(self, bits: int) -> QuantParams | None:
         return self.fixed and (INT16_UNIT if bits == 16 else self.fixed)
 
@@ -356,6 +395,21 @@ class Movement(Op):
     takes_integers = only_copies = True
 
 
+class Deferred(Movement):
+    """A gain or offset that a later layer folds in. The file passes the integers on as they are.
+
+    Its settings are the call that the user made, whose result `forward` still gets.
+    """
+
+    is_listed = False
+
+    def compute(self, call: Call[Call]) -> Tensor:
+        return call.settings.op.compute_safely(call.settings)
+
+    def lower(self, builder: Builder, job: Lowering) -> Value:
+        return job.operands[0]
+
+
 class Requantize(Op):
     """A change of type between two layers. Passes insert it, and it has no spelling."""
 
@@ -374,7 +428,7 @@ class Requantize(Op):
         return builder.convert(job.operands[0], job.output)
 
 
-REQUANTIZE = Requantize("requantize")
+DEFERRED, REQUANTIZE = Deferred("folded"), Requantize("requantize")
 
 
 class Program(Protocol):

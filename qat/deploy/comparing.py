@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from qat.checks.rows import copied
+from qat.core.op import is_real
 from qat.execute.modes.export import Lowered, file_order
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import plain_tensors
@@ -59,7 +60,7 @@ def evaluated(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
 
 
 def in_file_order(x: Tensor, moved_ranks: Sequence[int]) -> Tensor:
-    x = x.float() if x.is_floating_point() else x
+    x = x.float() if is_real(x) else x
     return x.cpu().permute(file_order(x.dim(), moved_ranks))
 
 

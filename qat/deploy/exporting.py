@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.batches import fit_example, float_type, last_seen, resized
+from qat.core.op import is_real
 from qat.deploy.baked_values import (
     notes_on_arguments,
     notes_on_labels,
@@ -24,7 +25,7 @@ from qat.deploy.self_check import NOT_CHECKED, check_file
 from qat.deploy.streaming import Timeline, find_timeline
 from qat.errors import ForwardError, QatError, QatWarning
 from qat.execute.interpreter import Interpreter
-from qat.execute.modes.export import ExportMode, Lowered, file_order
+from qat.execute.modes.export import Ends, ExportMode, Lowered, file_order
 from qat.files import write_atomically
 from qat.graph.trace import Trace
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward
@@ -39,6 +40,8 @@ from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
 from qat.torch_compat.modules import has_forward_hooks
 
+_USUAL_ENDS = Ends()
+
 
 @with_whole_weights
 def export(
@@ -51,23 +54,27 @@ def export(
     streaming: bool = False,
     dynamic_batch: bool = False,
     check: bool = True,
+    outputs: Sequence[str | int] | Mapping[str | int, str] | None = None,
 ) -> ExportReport:
     """Write the file that computes what `model.eval()` does, and return a report.
 
     Shapes are the example's; with none, those last seen, at batch 1. Inputs and outputs keep
     PyTorch's order and shapes, unless `channels_last` moves the channels of feature maps to the
-    last axis. `io="float"` adds QUANTIZE and DEQUANTIZE at the ends. With `streaming`, the file
+    last axis. `io` is "int", "uint8" or "float". With `streaming`, the file
     takes one frame, and the recurrent layers' states are its last inputs and outputs.
     `dynamic_batch` lets LiteRT resize the batch. A path that ends in `.h` or `.cc` gets the file
     as a C array, with its op resolver for TensorFlow Lite Micro.
+
+    `outputs` lists the results to keep, by name or by position, or maps each to a new name.
 
     The float model, `eval()` and the target's runtime are compared on a few rows of the latest
     training or calibration calls, unless `check` is False. A file that differs from `eval()` is
     refused, and a layer that loses the signal gets a `QatWarning`.
     """
     prepared = prepared_state(model)
-    if io not in ("int", "float"):
-        raise QatError(f"io={io!r} is not supported. Use 'int' or 'float'.")
+    if io not in ("int", "uint8", "float"):
+        raise QatError(f"io={io!r} is not supported. Use 'int', 'uint8' or 'float'.")
+    ends = Ends(io, channels_last, _wanted_outputs(outputs))
     if not isinstance(path, (str, os.PathLike)):
         raise QatError(f"the second argument is the file's path, not {type(path).__name__}")
     if is_source(path) and not prepared.target.embedded_runtime:
@@ -85,9 +92,7 @@ def export(
         example = fit_example(prepared, example_inputs)
 
     def build(arguments: Arguments) -> tuple[Lowered, bytes]:
-        return build_file(
-            prepared, arguments, timeline, io == "float", channels_last, dynamic_batch
-        )
+        return build_file(prepared, arguments, timeline, ends, dynamic_batch)
 
     try:
         as_traced = _as_the_model_takes(prepared, example)
@@ -112,19 +117,31 @@ def export(
     own_notes += notes_on_arguments(prepared, example, traced, lowered)
     report = replace(report, notes=(*report.notes, *own_notes))
     if is_source(path):
-        ends = [*(f"input {t}" for t in report.inputs), *(f"output {t}" for t in report.outputs)]
-        content = to_source(path, content, report.ops, report.arena_bytes, [*ends, *report.notes])
+        lines = [*(f"input {t}" for t in report.inputs), *(f"output {t}" for t in report.outputs)]
+        content = to_source(path, content, report.ops, report.arena_bytes, [*lines, *report.notes])
     write_atomically(path, content)
     notes = *report.notes, *checked.warnings, *checked.notes
     return replace(report, notes=notes, mismatches=checked.mismatches, snr_db=checked.snr_db)
+
+
+def _wanted_outputs(outputs: Any) -> dict[str, str] | None:
+    if outputs is None:
+        return None
+    keys = list(outputs) if isinstance(outputs, (list, tuple, Mapping)) else [outputs]
+    names = list(outputs.values()) if isinstance(outputs, Mapping) else []
+    are_keys = keys and all(type(key) in (str, int) for key in keys)
+    if not (are_keys and all(name and isinstance(name, str) for name in names)):
+        raise QatError(
+            f"outputs must list names or positions, or map them to new names, not {outputs!r}"
+        )
+    return dict(zip(map(str, keys), names or [""] * len(keys), strict=True))
 
 
 def build_file(
     prepared: Prepared,
     arguments: Arguments,
     timeline: Timeline | None = None,
-    float_io: bool = False,
-    channels_last: bool = False,
+    ends: Ends = _USUAL_ENDS,
     dynamic_batch: bool = False,
 ) -> tuple[Lowered, bytes]:
     """With a `timeline`, the file streams."""
@@ -132,7 +149,7 @@ def build_file(
 
     if timeline:
         arguments = resized(prepared, arguments, timeline.arguments, 1)
-    options = float_io, channels_last, timeline is not None
+    options = ends, timeline is not None
     if dynamic_batch:
         axes, given = prepared.batch_axes(arguments), prepared.root.plain_tensors(arguments)
         lowered, other = (
@@ -146,6 +163,10 @@ def build_file(
         "target": prepared.config.target,
         "channels_last_ranks": lowered.moved_ranks,
     }
+    if ends.io != "int":
+        metadata["io"] = ends.io
+    if ends.outputs is not None:
+        metadata["outputs"] = list(ends.outputs.items())
     if timeline:
         metadata["stream"] = _stream(lowered, timeline)._asdict()
     return lowered, serialize(lowered.graph, metadata)
@@ -181,8 +202,7 @@ def require_data(prepared: Prepared) -> None:
 def lower(
     prepared: Prepared,
     arguments: Arguments,
-    float_io: bool = False,
-    channels_last: bool = False,
+    ends: Ends = _USUAL_ENDS,
     streaming: bool = False,
 ) -> Lowered:
     """The model's graph at the shapes of `arguments`."""
@@ -198,7 +218,7 @@ def lower(
             )
         prepared.observer.require_known(plan.required_ranges)
         shapes = {name: tuple(x.shape) for name, x in root.plain_tensors(arguments).items()}
-        mode = ExportMode(prepared, plan, shapes, float_io, channels_last, streaming)
+        mode = ExportMode(prepared, plan, shapes, ends, streaming)
         for name, x in root.leaves(arguments):
             if isinstance(x, Tensor) and name not in plan.modules[""].arguments:
                 mode.masks.start(name, x)
@@ -245,11 +265,10 @@ def _other_data(prepared: Prepared, example: Arguments) -> Arguments:
     generator = torch.Generator().manual_seed(0)
 
     def noise(_: str, x: Tensor) -> Tensor:
-        return (
-            torch.rand(x.shape, generator=generator, device="cpu").to(x)
-            if x.is_floating_point()
-            else x
-        )
+        if not is_real(x):
+            return x
+        values = torch.rand(x.shape, generator=generator, device="cpu")
+        return (values if x.is_floating_point() else values * 128).to(x)
 
     return prepared.root.map(noise, example)
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +19,7 @@ from qat.deploy.exporting import lower, require_data
 from qat.deploy.feedback import fed_back_pairs
 from qat.deploy.feeding import Feeder
 from qat.errors import QatError, QatWarning
-from qat.execute.modes.export import Lowered, file_order
+from qat.execute.modes.export import Ends, Lowered, file_order
 from qat.intercept.forward import Arguments
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
@@ -218,7 +218,7 @@ class _Comparison:
         calls = each_batch(prepared, batches, self.file.inputs)
         for arguments, axes in _with_axes(prepared, calls, self.feeder):
             lowered = lowered or _lower_like(
-                self.feeder, prepared, arguments, axes, self.moved_ranks
+                self.feeder, prepared, arguments, axes, self.stored.metadata
             )
             _require_usable(prepared, lowered, arguments)
             with warnings.catch_warnings(action="ignore", category=QatWarning):
@@ -313,10 +313,10 @@ def _lower_like(
     prepared: Prepared,
     arguments: Arguments,
     axes: dict[str, int],
-    moved_ranks: Sequence[int],
+    metadata: dict[str, Any],
 ) -> Lowered:
     """The model's graph at the file's batch size and, if it streams, on one frame."""
-    given = prepared.root.plain_tensors(arguments)
+    given, moved_ranks = prepared.root.plain_tensors(arguments), metadata["channels_last_ranks"]
     sizes = {
         t.name: dict(zip(file_order(len(t.shape), moved_ranks), t.shape, strict=True))
         for t in feeder.inputs
@@ -341,7 +341,9 @@ def _lower_like(
         }
         arguments = resized(prepared, arguments, frame, 1)
     float_io = all(tensor.quantization is None for tensor in (*feeder.inputs, *feeder.outputs))
-    lowered = lower(prepared, arguments, float_io, bool(moved_ranks), bool(feeder.stream))
+    io = metadata.get("io", "float" if float_io else "int")  # early files do not say
+    ends = Ends(io, bool(moved_ranks), dict(metadata.get("outputs", ())) or None)
+    lowered = lower(prepared, arguments, ends, bool(feeder.stream))
     for kind in "inputs", "outputs":
         wanted = [tensor.shape for tensor in (*getattr(feeder, kind), *feeder.states)]
         found = [tensor.shape for tensor in getattr(lowered.graph, kind).values()]

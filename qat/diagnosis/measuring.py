@@ -63,7 +63,8 @@ class Measurement:
         def compare(node: PlanNode, value: Tensor | None) -> None:
             real, name = reference.pop(node.index), names[node.index]
             usable = real.isfinite() if value is None else real.isfinite() & value.isfinite()
-            if node.op and node.op.is_mask:  # its rows are shifted, which only the softmax undoes
+            # A mask's rows are shifted, which only the softmax undoes.
+            if node.is_deferred or (node.op and node.op.is_mask):
                 if scores := self.layers.get(names[node.inputs[0] or 0]):
                     self.layers[name] = scores
                 return

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.core.op import Call, UnsupportedOp
+from qat.core.op import RAW_TYPES, Call, UnsupportedOp
 from qat.core.registry import SPELLINGS, decomposes, parse
 from qat.execute.autocast import is_autocast_on, without_autocast
 from qat.execute.lazy import LazyTensors
 from qat.execute.matching import Match, Matcher
 from qat.execute.mode import FastPath, Mode, PlanHistory
+from qat.execute.normalization import Normalizations
 from qat.graph.plan import CallSite, PlanNode
 from qat.graph.trace import is_training_input
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward
@@ -55,6 +56,7 @@ class Interpreter(Interceptor):
         self.matcher = Matcher(mode.plan, mode.is_strict)
         self.watch: Callable[[PlanNode, Tensor], None] | None = None  # gets each node's output
         self._lazy = LazyTensors(self.history.materialized)
+        self._normalizations = Normalizations(mode.plan)
         weight = next(forward.module.parameters(), mode.model.observer.table)
         self._device_type = weight.device.type
         # The site of every covered op so far, and where among them a repeated run has got to.
@@ -156,7 +158,9 @@ class Interpreter(Interceptor):
         lazy = self._lazy.get(call.operands[0])
         if not (lazy and site and not site.first and lazy.node == site.node.index):
             self._lazy.materialize(func, (args, kwargs))
-        if site is not None:
+        if site is not None and self._normalizations.is_unknown_at(site):
+            result = self._run_other(func, args, kwargs)
+        elif site is not None:
             self.mode.observations.match = None if match is None else match.key
             result = self._run_site(site, self._as_planned(site, call))
             result = self._lazy.overwrite(call.operands[0], result) if call.inplace else result
@@ -188,8 +192,14 @@ class Interpreter(Interceptor):
         """The call as its node takes it, after any nodes that the plan puts before the operands."""
         if site.mask_position is not None:
             call = call.op.with_mask(call, site.mask_position)
+        if site.first and site.node.affine_from is not None:
+            call = self._normalizations.folded(site.node, call)
         for position, index in enumerate(site.node.inputs if site.first else ()):
             source = None if index is None else self.plan.nodes[index]
+            if source and call.operands[position].dtype in RAW_TYPES and not site.node.moves_input:
+                operands = list(call.operands)
+                operands[position] = operands[position].float()
+                call = call._replace(operands=tuple(operands))
             if source is not None and source.spec is not None and not source.traced:
                 operands = list(call.operands)
                 implied = Call(source.spec.op, (operands[position],), source.spec.settings)

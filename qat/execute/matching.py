@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qat.core.op import INDEX_TYPES, Call
+from qat.core.op import INDEX_TYPES, Call, is_real
 from qat.errors import QatError
 from qat.graph.plan import CallSite, Plan, SiteKey
 from qat.graph.trace import constant_kind
@@ -81,9 +81,7 @@ class Matcher:
         """Note an op that is not a site."""
         tags = [tag for tag in map(self.tags.get, operands) if tag is not None]
         read = [x for x in operands if self.tags.get(x) is not None]
-        is_mask = results[0].dtype not in INDEX_TYPES and not any(
-            x.is_floating_point() for x in read
-        )
+        is_mask = results[0].dtype not in INDEX_TYPES and not any(map(is_real, read))
         if is_mask and not any(tag.is_loss for tag in tags):
             return  # to the plan, a mask made from token numbers is a constant
         if tags:

@@ -49,6 +49,10 @@ class PlanNode:
     rounds: bool = False  # whether training must fake-quantize the output
     feeds_only_loss: bool = False  # a probability that no other node reads
 
+    # A mean and a standard deviation that the first layer folds in; see `passes/normalization.py`.
+    is_deferred: bool = False  # whether its values are still to be normalized in the file
+    affine_from: int | None = None  # the input, or the gain or offset, that this one continues
+
     # The op's inner tensors, by name. The first state of a stateful op is the node itself.
     inner: tuple[tuple[str, int], ...] = ()
     state: str = ""  # "given" or "final" for a state on its way in or out
@@ -60,6 +64,11 @@ class PlanNode:
     @property
     def is_quantized(self) -> bool:
         return self.spec is not None and self.spec.quantized
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether it is an input of pixels or samples."""
+        return bool(self.traced and self.traced[0].raw_qparams)
 
     @property
     def is_stateful(self) -> bool:

@@ -10,6 +10,7 @@ from qat.graph.passes.feedback import find_feedback, tie_feedback
 from qat.graph.passes.fuse import fuse
 from qat.graph.passes.given_ranges import check_given_ranges, give_ranges, share_headroom
 from qat.graph.passes.masks import check_masks, keep_masks_unrounded, match_any_mask
+from qat.graph.passes.normalization import fold_normalization
 from qat.graph.passes.precision import assign_precision, keep_moves_in_float
 from qat.graph.passes.prune import prune
 from qat.graph.passes.qparams import assign_qparams, observe_after_packing
@@ -30,6 +31,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     give_ranges,
     type_given_states,
     find_feedback,
+    fold_normalization,
     assign_qparams,
     observe_after_packing,
     mark_states,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qat.core.op import Op
 from qat.errors import QatError
+from qat.numerics.scales import QuantParams
 from qat.tflite.layout import Shape
 
 Address = tuple[str, str]  # a module's path and the name of its parameter or buffer
@@ -49,6 +50,7 @@ class TraceNode:
     shape: Shape = ()
     operand_shapes: tuple[Shape, ...] = ()
     is_integer: bool = False
+    raw_qparams: QuantParams | None = None  # of an input of pixels or samples
     is_loss: bool = False
     from_integers: bool = False  # whether it comes from integer inputs alone, through no weights
     masking: Masking | None = field(default=None, repr=False)

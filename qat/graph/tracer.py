@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.core.op import INDEX_TYPES, Call, UnsupportedOp
+from qat.core.op import INDEX_TYPES, RAW_TYPES, Call, Movement, UnsupportedOp, is_real
 from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
 from qat.errors import QatError
 from qat.graph.masking import makes_mask, masking_of
@@ -40,6 +40,7 @@ _ESCAPES = {
     *("__bool__", "__float__", "__int__", "__index__", "__array__", "__dlpack__"),
 }
 _OUT_OF_PLACE = "Build a new tensor instead of writing to a part of one, as torch.cat does."
+_AS_FLOAT = "Convert the input with .float() first."
 _NOISE = "Draw random numbers only `if self.training`, or pass them in as an argument."
 
 
@@ -146,10 +147,10 @@ class _Tracer(Interceptor):
         return copy
 
     def start(self, name: str, tensor: Tensor) -> TraceNode:
-        is_integer, problem = not tensor.is_floating_point(), None
+        is_integer, problem = not is_real(tensor), None
         if is_integer and tensor.dtype not in INDEX_TYPES:
             problem = Problem(
-                f"the input {name!r} is {tensor.dtype}, and not float, int32 or int64",
+                f"the input {name!r} is {tensor.dtype}, and not float or an integer",
                 "Convert that input before the call.",
             )
         node = TraceNode(
@@ -157,6 +158,7 @@ class _Tracer(Interceptor):
             name,
             shape=tuple(tensor.shape),
             is_integer=is_integer,
+            raw_qparams=RAW_TYPES.get(tensor.dtype),
             is_loss=is_training_input(name, self.training_inputs),
             from_integers=is_integer,
             problem=problem,
@@ -251,7 +253,7 @@ class _Tracer(Interceptor):
             self._new_node(name, [*known.values()], problem),
             shape=tuple(first.shape),
             operand_shapes=shapes,
-            is_integer=not first.is_floating_point(),
+            is_integer=not is_real(first),
             masking=masking,
         )
         self.nodes.append(node := self._with_call(node, call, known) if call else node)
@@ -328,7 +330,7 @@ class _Tracer(Interceptor):
         origins = set(known.values())
         for node in reversed(self.nodes):
             origins.update(node.sources if node in origins else ())
-        if not all(node.is_integer for node in origins):
+        if not all(node.is_integer or node.raw_qparams for node in origins):
             raise error
         self.escapes.append((origins, error))
 
@@ -355,8 +357,12 @@ def _problem_of(
         call.op.check_call(call, [x not in known for x in call.operands])
     except UnsupportedOp as reason:
         return Problem(str(reason))
-    if call.op.is_alias and known[call.operands[0]].is_integer == result.is_floating_point():
+    if call.op.is_alias and known[call.operands[0]].is_integer == is_real(result):
         return Problem(f"{name} of integers to float is not covered yet")
+    if call.op.is_alias or isinstance(call.op, Movement):
+        return None
+    if is_raw := [x.dtype for x in tensors_in(result)[:1] if x.dtype in RAW_TYPES]:
+        return Problem(f"{name} that gives {is_raw[0]} is not covered", _AS_FLOAT)
     return None
 
 

@@ -15,6 +15,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from qat.config import Config
+from qat.core.op import RAW_TYPES
 from qat.errors import ForwardError, QatError
 from qat.execute.mode import PlanHistory
 from qat.fastpaths.program_cache import ProgramCache
@@ -334,5 +335,5 @@ def patched_forward(module: nn.Module) -> PatchedForward | None:
 def _flag(leaf: Any) -> Any:
     """What about an argument may change the path that `forward` takes, its shape apart."""
     if isinstance(leaf, Tensor):
-        return leaf.dim(), leaf.is_floating_point()
+        return leaf.dim(), leaf.dtype if leaf.dtype in RAW_TYPES else leaf.is_floating_point()
     return leaf if isinstance(leaf, PLAIN_TYPES) else type(leaf).__name__

@@ -39,6 +39,7 @@ class QuantParams:
     zero_point: int = 0
     axis: int = 0
     bits: int = 8  # of an activation
+    is_unsigned: bool = False  # as only an input or output of a file may be
 
     def __post_init__(self) -> None:
         # Files hold float32, and all arithmetic must start from what the file holds.
@@ -53,7 +54,7 @@ class QuantParams:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.int8 if self.bits == 8 else torch.int16
+        return torch.uint8 if self.is_unsigned else torch.int8 if self.bits == 8 else torch.int16
 
     @property
     def max_abs(self) -> int:
@@ -62,7 +63,8 @@ class QuantParams:
 
     @property
     def limits(self) -> tuple[int, int]:
-        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+        least = 0 if self.is_unsigned else -(2 ** (self.bits - 1))
+        return least, least + 2**self.bits - 1
 
     @property
     def scale(self) -> float:
@@ -73,6 +75,11 @@ class QuantParams:
     def row(self) -> tuple[float, float, float]:
         least, greatest = self.limits
         return self.scale, float(least - self.zero_point), float(greatest - self.zero_point)
+
+    def with_sign(self, is_unsigned: bool) -> Self:
+        """The same levels as int8 or as uint8."""
+        shift = INT8_MIN * (self.is_unsigned - is_unsigned)
+        return replace(self, zero_point=self.zero_point + shift, is_unsigned=is_unsigned)
 
     def widened_to(self, scale: float) -> Self:
         return self if self.scale >= scale else replace(self, scales=(scale,))

@@ -11,6 +11,7 @@ from qat.core.constants import lower_constant
 from qat.core.masks import Intent
 from qat.core.op import (
     BLOCKING,
+    Affine,
     Call,
     Lowering,
     Op,
@@ -45,6 +46,9 @@ class Binary(Op):
         """The least output scale that the kernel can reach from these inputs."""
         return least_sum_scale(first, second)
 
+    def other_term(self, call: Call[Scalar | None], position: int) -> Tensor | float:
+        return call.operands[1 - position] if call.settings is None else call.settings.value
+
     def compute(self, call: Call[Scalar | None]) -> Tensor:
         terms: list[Any] = list(call.operands)
         if call.settings is not None:
@@ -76,6 +80,9 @@ class Sum(Binary):
 
     effect: Effect
 
+    def affine_role(self, settings: Scalar | None, position: int) -> str:
+        return "offset"
+
     def mask_operand(
         self, call: Call, from_integers: Sequence[bool | None]
     ) -> tuple[int, Intent] | None:
@@ -101,6 +108,9 @@ class Add(Sum):
     def combine(self, first: Any, second: Any) -> Tensor:
         return first + second
 
+    def affine(self, call: Call[Scalar | None], position: int) -> Affine:
+        return Affine(offset=self.other_term(call, position))
+
 
 class Sub(Sum):
     operator = runtime.Sub()
@@ -109,6 +119,11 @@ class Sub(Sum):
     def combine(self, first: Any, second: Any) -> Tensor:
         return first - second
 
+    def affine(self, call: Call[Scalar | None], position: int) -> Affine:
+        is_first = position == 0 if call.settings is None else call.settings.position == 1
+        other = self.other_term(call, position)
+        return Affine(offset=-1.0 * other) if is_first else Affine(-1.0, other)
+
 
 class Mul(Binary):
     operator = runtime.Mul()
@@ -116,6 +131,12 @@ class Mul(Binary):
 
     def combine(self, first: Any, second: Any) -> Tensor:
         return first * second
+
+    def affine_role(self, settings: Scalar | None, position: int) -> str | None:
+        return "gain" if settings is None or 0 < abs(settings.value) < math.inf else None
+
+    def affine(self, call: Call[Scalar | None], position: int) -> Affine:
+        return Affine(self.other_term(call, position))
 
     def least_scale(self, first: QuantParams, second: QuantParams) -> float:
         return shift_safe_scale(first.max_abs**2, first.scale * second.scale)

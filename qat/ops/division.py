@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qat.core.masks import Intent
 from qat.core.op import (
+    Affine,
     Call,
     FakeQuantizer,
     FusedOpSpec,
@@ -43,6 +44,12 @@ class Div(Op):
 
     def with_mask(self, call: Call, position: int) -> Call:
         return masking_call(call.operands[0], call.operands[1], Effect.DIVIDES)
+
+    def affine_role(self, settings: Scalar | None, position: int) -> str | None:
+        return "gain" if settings is None and position == 0 else None
+
+    def affine(self, call: Call[Scalar | None], position: int) -> Affine:
+        return Affine(call.operands[1].float().reciprocal())
 
     def inner_tensors(self, spec: FusedOpSpec) -> Mapping[str, QScheme]:
         return {"reciprocal": QScheme.INT8}

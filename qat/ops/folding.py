@@ -75,6 +75,10 @@ def layer_constants(
     rows = original.detach().double().flatten(1)
     gain, bias = fold_terms(rows, rest, spec.norm_eps)
     rows = rows if gain is None else rows * gain[:, None]
+    centers = None
+    if job.input_center is not None:
+        centers = job.input_center.to(rows).expand(original.shape).flatten(1)
+        bias = bias - (rows * centers).sum(1)
     require_finite(builder, rows.sum() + bias.sum())
 
     output, weight_qparams, bias_qparams = job.output, None, None
@@ -96,6 +100,8 @@ def layer_constants(
             levels, scales = aligned_weights(spec, quantizer, rows, levels, scales, ratio)
             scales = scales.float().double()
             sum_scales = scales * input_scale
+        if centers is not None:  # so that the weights' rounding errors meet centered values
+            bias = bias + ((rows - levels * scales[:, None]) * centers).sum(1)
         bias = round_away(bias / sum_scales)
         rows, bias = levels.to(torch.int8), bias.long() if output.bits == 16 else bias.int()
         weight_qparams = QuantParams(tuple(scales.tolist()), axis=channel_axis)

@@ -79,6 +79,9 @@ class Permute(Movement):
     def source_axis(self, settings: Dims, axis: int) -> int:
         return settings.dims[axis]
 
+    def axis_after(self, settings: Dims, axis: int) -> int:
+        return settings.dims.index(axis)
+
     def lower(self, builder: Builder, job: Lowering[Dims]) -> Value:
         return transposed(builder, job.operands[0], job.settings.dims)
 

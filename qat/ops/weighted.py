@@ -42,6 +42,14 @@ class TransposedConvSettings(NamedTuple):
     output_padding: tuple[int, ...]
 
 
+class CenteredSettings(NamedTuple):
+    layer: Any  # its own settings
+    center: Tensor | None  # for each input channel
+
+
+CENTERED: dict[Op, Op] = {}  # each layer's twin in `centered.py`
+
+
 class Weighted(Op):
     """Parameters are the weight and the bias."""
 
@@ -58,6 +66,12 @@ class Weighted(Op):
 
     def features(self, settings: Any) -> tuple[str, ...]:
         return ()
+
+    def absorbing_affine(self, spec: FusedOpSpec, rank: int) -> tuple[FusedOpSpec, int] | None:
+        if self not in CENTERED:
+            return None
+        settings = CenteredSettings(spec.settings, None)
+        return spec._replace(op=CENTERED[self], settings=settings), self.channel_axis(rank)
 
     def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
         (weight, bias), weight_quantizer = call.parameters, quantizer.weight_quantizer()
@@ -258,11 +272,11 @@ class TransposedConvolution(Weighted):
         return Call(self, (input,), settings, (weight, bias))
 
 
-LINEAR = Linear("linear")
+LINEAR, CONV1D, CONV2D = Linear("linear"), Convolution(1), Convolution(2)
 register_op(torch.conv_transpose1d)(TransposedConvolution(1).parse)
 register_op(torch.conv_transpose2d)(TransposedConvolution(2).parse)
-register_op(torch.conv1d)(Convolution(1).parse)
-register_op(torch.conv2d)(Convolution(2).parse)
+register_op(torch.conv1d)(CONV1D.parse)
+register_op(torch.conv2d)(CONV2D.parse)
 
 
 @register_op(F.linear)

@@ -72,7 +72,7 @@ class Builder:
         self, name: str, shape: Shape, quantization: QuantParams | None, plain: str = "float32"
     ) -> Tensor:
         """A tensor to be computed. `plain` is its type if it has no quantization."""
-        dtype = f"int{quantization.bits}" if quantization else plain
+        dtype = str(quantization.dtype).removeprefix("torch.") if quantization else plain
         return Tensor(self.unique(name), shape, dtype, quantization)
 
     def input(
@@ -253,6 +253,12 @@ class Builder:
                 source = self._in_whole_steps(source, quantization)
             self._made[key] = self.emit(operator, [source], source.shape, quantization, helper=True)
         return value.held_in(self._made[key])
+
+    def with_sign(self, x: Tensor, is_unsigned: bool) -> Tensor:
+        """From uint8 to int8, or back. No runtime has anything to round."""
+        result = self.tensor(f"{self.scope}/quantize", x.shape, x.q.with_sign(is_unsigned))
+        self.add(Quantize(), [x], [result])
+        return result
 
     def _in_whole_steps(self, real: Tensor, q: QuantParams) -> Tensor:
         """Rounded in float first, if the target's runtimes would each round it their own way."""

@@ -28,7 +28,7 @@ from qat.tflite.schema import (
 )
 from qat.tflite.target import Target
 
-_RUNNABLE_TYPES = ("bool", "int4", "int8", "int16", "int32", "int64", "float32")
+_RUNNABLE_TYPES = ("bool", "int4", "int8", "uint8", "int16", "int32", "int64", "float32")
 # What the generated classes and NumPy raise on bytes that are not what they should be.
 _DAMAGE = struct.error, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
@@ -167,7 +167,9 @@ class _Parser:
         if (q := stored.Quantization()) and (scales := self._numbers(q, "Scale")):
             zero_point, *_ = self._numbers(q, "ZeroPoint") or [0]
             axis, bits = q.QuantizedDimension(), 16 if dtype == "int16" else 8
-            tensor.quantization = QuantParams(tuple(scales), zero_point, axis, bits)
+            tensor.quantization = QuantParams(
+                tuple(scales), zero_point, axis, bits, dtype == "uint8"
+            )
         if stored.Buffer() and buffers[stored.Buffer()]:
             self._constants[tensor] = buffers[stored.Buffer()]
         return tensor

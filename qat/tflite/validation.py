@@ -61,8 +61,10 @@ def _check_tensor(tensor: Tensor) -> None:
         if len(q.scales) != 1:
             fits = data is not None and tensor.shape[q.axis :][:1] == (len(q.scales),)
             _require(tensor, fits, "one scale, or as a constant one for each channel")
-        if tensor.dtype == "int8":
-            _require(tensor, -128 <= q.zero_point < 128, "a zero point from -128 to 127")
+        if tensor.dtype in ("int8", "uint8"):
+            least, greatest = q.limits
+            rule = f"a zero point from {least} to {greatest}"
+            _require(tensor, least <= q.zero_point <= greatest, rule)
         else:
             _require(tensor, q.zero_point == 0, f"a zero point of 0 as {tensor.dtype}")
 

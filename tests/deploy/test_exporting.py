@@ -134,7 +134,7 @@ def test_per_channel_dense_reaches_the_file(config, scales):
         (lambda m: m, {}, "not prepared"),
         (qat.prepare, {}, "seen no data"),
         (lambda m: qat.prepare(m, images()), {}, "seen no data"),
-        (lambda m: calibrated(m, images()), {"io": "uint8"}, "Use 'int' or 'float'"),
+        (lambda m: calibrated(m, images()), {"io": "int4"}, "Use 'int', 'uint8' or 'float'"),
         (lambda m: calibrated(m, images()), {"streaming": True}, "needs an LSTM or GRU"),
     ],
 )

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qat.core.op import Call, Lowering, UnsupportedOp
 from qat.core.program import lower_node, make_job
-from qat.errors import QatError
+from qat.errors import QatError, unknown_name
 from qat.execute.mask_chains import MaskChains
 from qat.execute.mask_tracer import MaskTracer
 from qat.execute.mode import Mode, Model
@@ -17,10 +18,20 @@ from qat.graph.passes.masks import mask_arguments
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.intercept.tags import name_of
 from qat.numerics.scales import QuantParams
+from qat.tflite import graph as tflite
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Graph, Node
 from qat.tflite.layout import Order, Shape, Value, channels_last_order, permuted, plain_order
 from qat.tflite.simplify import simplify
+
+
+class Ends(NamedTuple):
+    """What the caller of `export` has asked of the file's inputs and outputs."""
+
+    io: str = "int"
+    channels_last: bool = False
+    # The results to keep, in order, each with its new name or with "" for the usual one.
+    outputs: Mapping[str, str] | None = None
 
 
 @dataclass
@@ -50,19 +61,18 @@ class ExportMode(Mode):
         model: Model,
         plan: Plan,
         input_shapes: Mapping[str, Shape],
-        float_io: bool,
-        channels_last: bool,
+        ends: Ends,
         streaming: bool,
     ) -> None:
         super().__init__(model, plan)
-        self.input_shapes, self.float_io, self.streaming = input_shapes, float_io, streaming
+        self.input_shapes, self.ends, self.streaming = input_shapes, ends, streaming
         self.qparams = [
             None if row is None else QuantParams.from_row(row.tolist())
             for row in model.observer.calculate_qparams(plan.nodes)
         ]
         # Three axes may as well be batch, time and features, so they move only in a 1-D network.
         is_1d = any(node.op and node.op.spatial_rank == 1 for node in plan.nodes)
-        moved_ranks = ((3, 4) if is_1d else (4,)) if channels_last else ()
+        moved_ranks = ((3, 4) if is_1d else (4,)) if ends.channels_last else ()
         self.builder = Builder(model.target)
         self.masks = MaskTracer(
             self.builder, mask_arguments(plan), lambda rank: file_order(rank, moved_ranks)
@@ -73,25 +83,29 @@ class ExportMode(Mode):
         self._carried: dict[str, Value] = {}  # by the input that takes it at the next call
 
     def run_input(self, node: PlanNode, x: Tensor) -> Tensor:
-        builder, qparams, shape = (
-            self.builder,
-            self.qparams[node.index],
-            self.input_shapes[node.name],
-        )
-        builder.scope = node.name
-        if self.float_io and qparams:
-            self._require_portable_rounding(node, "Export with io='int'.")
-        order = file_order(len(shape), self.lowered.moved_ranks)
-        tensor = builder.input(
-            node.name,
-            permuted(shape, order),
-            None if self.float_io else qparams,
-            "int32" if node.is_integer else "float32",
-        )
-        self.lowered.values[node.index] = builder.convert(Value.stored(tensor, order), qparams)
+        io = self.ends.io
+        if node.is_raw:  # the file takes what `forward` does
+            io = "uint8" if x.dtype == torch.uint8 else "int"
+        self._add_input(node.name, self.input_shapes[node.name], node, self.qparams[node.index], io)
         x = x.clone()
         self.masks.start(node.name, x)
         return x
+
+    def _add_input(
+        self, name: str, shape: Shape, node: PlanNode, qparams: QuantParams | None, io: str
+    ) -> None:
+        builder, order = self.builder, file_order(len(shape), self.lowered.moved_ranks)
+        builder.scope, stored = name, qparams
+        if qparams and io == "float":
+            self._require_portable_rounding(node, "Export with io='int'.")
+            stored = None
+        elif qparams and io == "uint8":
+            stored = _unsigned(name, qparams)
+        plain = "int32" if node.is_integer else "float32"
+        tensor = builder.input(name, permuted(shape, order), stored, plain)
+        if stored and stored.is_unsigned:
+            tensor = builder.with_sign(tensor, False)
+        self.lowered.values[node.index] = builder.convert(Value.stored(tensor, order), qparams)
 
     def _require_portable_rounding(self, node: PlanNode, remedy: str) -> None:
         target = self.builder.target
@@ -172,10 +186,10 @@ class ExportMode(Mode):
         graph, outputs = self.builder.graph, self.plan.outputs
         if self.streaming:  # the file's own states replace those that forward returns
             outputs = {n: i for n, i in outputs.items() if not self.plan.nodes[i].state} or outputs
-        for position, (name, index) in enumerate(outputs.items()):
-            public = name if name and not name[0].isdigit() else f"output_{position}"
-            self._add_output(public, self.lowered.values[index].reshaped(results[name].shape))
-            self.lowered.results[public] = name
+        self.lowered.results = _chosen(list(outputs), self.ends.outputs)
+        for public, name in self.lowered.results.items():
+            value = self.lowered.values[outputs[name]]
+            self._add_output(public, value.reshaped(results[name].shape))
         for name, value in self._carried.items():
             self.lowered.states[name] = f"next_{name}"
             self._add_output(f"next_{name}", value, is_state=True)
@@ -186,14 +200,60 @@ class ExportMode(Mode):
             for name in (*argument_names, *self._carried)
             if name in graph.inputs and readers[graph.inputs[name]]
         }
+        if self.ends.outputs is not None:
+            named = {name: graph.outputs[name] for name in self.lowered.results}
+            if taken := sorted(named.keys() & {*graph.inputs, *self.lowered.states.values()}):
+                raise QatError(f"the file has another {taken[0]!r}. Give the output a new name.")
+            _name_tensors(graph, named, self.builder)
         return self.lowered
 
     def _add_output(self, name: str, value: Value, is_state: bool = False) -> None:
         builder, graph = self.builder, self.builder.graph
         builder.scope = name
         tensor = builder.arrange(value, file_order(len(value.shape), self.lowered.moved_ranks))
-        if self.float_io and not is_state:
+        if self.ends.io == "float" and not is_state:
             tensor = builder.requantize(tensor, None)
+        elif self.ends.io == "uint8" and tensor.quantization and not is_state:
+            tensor = builder.with_sign(tensor, _unsigned(name, tensor.q).is_unsigned)
         if tensor in (*graph.inputs.values(), *graph.outputs.values()):
             tensor = builder.copy(tensor, tensor.shape)  # each end needs memory of its own
         graph.outputs[name] = tensor
+
+
+def _unsigned(name: str, qparams: QuantParams) -> QuantParams:
+    if qparams.bits != 8:
+        raise QatError(
+            f"{name} is int{qparams.bits}, which uint8 cannot hold. Export with io='int'."
+        )
+    return qparams.with_sign(True)
+
+
+def _chosen(results: Sequence[str], wanted: Mapping[str, str] | None) -> dict[str, str]:
+    """The results to export, by their names in the file."""
+    usual = {r: r if r and not r[0].isdigit() else f"output_{i}" for i, r in enumerate(results)}
+    if wanted is None:
+        return {public: result for result, public in usual.items()}
+    chosen: dict[str, str] = {}
+    for key, name in wanted.items():
+        found = [r for r in results if key in (r, usual[r])][:1]
+        found = found or [r for r in results if r.startswith(f"{key}.")]  # a tuple or dict
+        if not found:
+            raise QatError(
+                f"outputs matches nothing: {unknown_name('output', key, usual.values())}"
+            )
+        for result in found:
+            inner = "" if key in (result, usual[result]) else result.removeprefix(key)
+            public = f"{name}{inner}" if name else usual[result]
+            if public in chosen or result in chosen.values():
+                raise QatError(f"outputs has {public if public in chosen else key!r} twice")
+            chosen[public] = result
+    return chosen
+
+
+def _name_tensors(graph: Graph, names: Mapping[str, tflite.Tensor], builder: Builder) -> None:
+    """Not every program reads the signature, so the tensors get these names too."""
+    for tensor in graph.tensors():
+        if tensor.name in names:
+            tensor.name = builder.unique(tensor.name)
+    for name, tensor in names.items():
+        tensor.name = name

@@ -86,7 +86,7 @@ def _pairs(plan: Plan, shapes: Mapping[str, Shape]) -> Iterator[_Pair]:
     # States usually have the same place among the results as among the arguments.
     step = -1 if data is arguments[0] else 1
     free = dict(list(plan.outputs.items())[::step])
-    states = [node for node in arguments[::step] if node is not data and not node.is_integer]
+    states = [n for n in arguments[::step] if not (n is data or n.is_integer or n.is_raw)]
     for argument in sorted(states, key=lambda node: node not in named):
         readers = {index for index in plan.ends if upstream[index] > {argument.index}}
         found = []

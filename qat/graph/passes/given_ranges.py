@@ -41,11 +41,11 @@ def _of_inputs(plan: Plan, context: Context) -> Iterator[tuple[PlanNode, Range]]
         is_passed = any(_is_within(each, top) for each in given)
         if not own and (is_passed or top not in context.trace.parameter_names):
             raise _matches_nothing(name, list(given))
-        if own and all(given[each].is_integer for each in own):
+        if own and all(given[each].is_integer or given[each].raw_qparams for each in own):
             raise QatError(f"input_ranges names {name!r}, whose integer type fixes its range")
     for node in plan.nodes:
         names = [name for name in ranges if _is_within(node.name, name)]
-        if names and node.spec is None and not node.is_integer:
+        if names and node.spec is None and not (node.is_integer or node.is_raw):
             yield node, ranges[max(names, key=len)]
 
 
@@ -64,7 +64,7 @@ def _of_rules(plan: Plan, context: Context) -> Iterator[tuple[PlanNode, Range]]:
         if not (rule and rule.output_range and selects(rule, path, context.modules[path])):
             continue
         results = [owner_of_range(plan, node_at[p]) for p in sorted(visit.results & set(node_at))]
-        usable = [n for n in results if not n.is_integer and n.selected_state is None]
+        usable = [n for n in results if not (n.is_integer or n.is_raw) and n.selected_state is None]
         if results and not usable:
             raise QatError(f"{describe(path)} returns nothing that could have an output_range")
         yield from ((node, rule.output_range) for node in usable)

@@ -38,6 +38,7 @@ def prune(plan: Plan, context: Context) -> Plan:
                 for x in (traced.sources if traced.masking else traced.operands)
             ),
             is_integer=traced.is_integer,
+            fixed=traced.raw_qparams,
         )
         for traced in live
     ]

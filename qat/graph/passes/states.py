@@ -35,7 +35,7 @@ def type_given_states(plan: Plan, _: Context) -> Plan:
             if source is None:
                 continue
             *moves, origin = moves_behind(nodes, source)
-            if origin.spec is None and not origin.state:
+            if origin.spec is None and not (origin.state or origin.is_raw):
                 origin = replace(origin, state="given")
                 if source == node.inputs[1]:  # the first state is the node's own output
                     origin = replace(origin, given_range=origin.given_range or node.given_range)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from qat.numerics.scales import INT8_MIN
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import centered, rescaling
 
@@ -20,7 +21,8 @@ class Quantize(Operator):
         if x.is_floating_point():
             return node.target.quantize(x, node.output.q)
         ratio = node.inputs[0].q.scale / node.output.q.scale
-        return rescaling(ratio, node.output.q)(centered(node, 0, x))
+        result = rescaling(ratio, node.output.q.with_sign(False))(centered(node, 0, x))
+        return (result.int() - INT8_MIN).to(torch.uint8) if node.output.q.is_unsigned else result
 
 
 @dataclass(frozen=True)
