@@ -10,7 +10,7 @@ release=${2:?usage: $0 FOLDER PACKAGE==RELEASE}
 python3 -m venv --without-pip "$folder"
 site=$("$folder/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 python3 -m pip install --quiet --upgrade --target "$site" --no-deps --no-compile \
-    "$release" 'numpy<2' flatbuffers
+    "$release" 'numpy<2' flatbuffers 'setuptools<80'
 if [[ $release == tflite-micro* ]]; then
     # Releases of 2024 import all of TensorFlow for two helpers, which no kernel uses.
     mkdir -p "$site"/tensorflow/python/{platform,util}
