@@ -15,6 +15,7 @@ from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
 from qat.targets import RUNTIMES, TARGETS
 from qat.tflite import graph
+from qat.tflite.agreement.proofs import faults
 from qat.tflite.agreement.report import EXACT, describe_exactness, exactness
 from qat.tflite.arena import measure_arena
 from qat.tflite.c_array import is_source, prefix
@@ -54,6 +55,7 @@ class ExportReport:
 
     `arena_bytes` is TensorFlow Lite Micro's tensor arena, if that is the target and is installed.
     It is measured with this host's 64-bit pointers, so a 32-bit device needs somewhat less.
+    `device_arena_bytes` adds CMSIS-NN's scratch space, and is the size that a C array states.
 
     `mismatches` and `snr_db` come from the check on a few real rows: the elements in which the file
     differs from `eval()`, and the worst output's signal-to-noise ratio against the float model.
@@ -75,13 +77,17 @@ class ExportReport:
     mismatches: int | None = None
     snr_db: float | None = None
     runtimes: dict[str, str] = field(default_factory=dict)
+    device_arena_bytes: int | None = None
 
     def __str__(self) -> str:
         example = _easiest_runtime(self.target, self.runtimes).interpreter.example
         opener = [line.format(path=self.path, arena=self.arena_bytes) for line in example]
         if is_source(self.path):
             opener = [line.format(prefix(self.path)) for line in _SOURCE_OPENER]
-        arena = f"  arena  {self.arena_bytes or 0:,} bytes with 64-bit pointers; less with 32-bit"
+        arena = (
+            f"  arena  {self.device_arena_bytes or 0:,} bytes with CMSIS-NN, "
+            f"{self.arena_bytes or 0:,} bytes without"
+        )
         found = [] if self.mismatches is None else [f"{self.mismatches:,} mismatches with eval()"]
         found += [] if self.snr_db is None else [describe_distance(self.snr_db)]
         return "\n".join(
@@ -133,15 +139,18 @@ def make_report(
         states=dict(lowered.states),
         arena_bytes=arena,
         runtimes=verdicts,
+        device_arena_bytes=arena and arena + _extra_arena(prepared.target, lowered.graph),
     )
 
 
 def _check_promise(target: Target, lowered: Lowered, verdicts: dict[str, str]) -> None:
-    """The promise ends at a layer that is kept in float. A mask's float ops do not break it."""
+    """A layer that is kept in float ends the promise, faults aside. A mask's float ops do not."""
     doubted = [runtime for runtime in target.exact_on if verdicts.get(runtime.name) != EXACT]
     promised = exactness(lowered.graph, doubted, with_float=False)
     broken = {name: verdict for name, verdict in promised.items() if verdict != EXACT}
-    if broken and all(node.spec.quantized for node in lowered.plan.nodes if node.spec):
+    if not all(node.spec.quantized for node in lowered.plan.nodes if node.spec):
+        broken = {r.name: broken[r.name] for r in doubted if any(faults(lowered.graph, r))}
+    if broken:
         text = (
             f"a file for target {target.name!r} should be exact on {describe_exactness(broken)[0]}"
         )
@@ -156,6 +165,10 @@ def _arena(target: Target | None, content: bytes) -> tuple[int | None, list[str]
     if not target.is_installed:
         return None, [f"the arena is not measured: that needs {target.interpreter.how_to_install}"]
     return measure_arena(target, content), []
+
+
+def _extra_arena(target: Target, file: graph.Graph) -> int:
+    return max((each.extra_arena(file) for each in target.exact_on if each.extra_arena), default=0)
 
 
 def _op_notes(prepared: Prepared, lowered: Lowered) -> list[str]:

@@ -118,7 +118,8 @@ def export(
     report = replace(report, notes=(*report.notes, *own_notes))
     if is_source(path):
         lines = [*(f"input {t}" for t in report.inputs), *(f"output {t}" for t in report.outputs)]
-        content = to_source(path, content, report.ops, report.arena_bytes, [*lines, *report.notes])
+        arena = report.device_arena_bytes
+        content = to_source(path, content, report.ops, arena, [*lines, *report.notes])
     write_atomically(path, content)
     notes = *report.notes, *checked.warnings, *checked.notes
     return replace(report, notes=notes, mismatches=checked.mismatches, snr_db=checked.snr_db)

@@ -96,7 +96,7 @@ def fit_stored(
         )
     if prepared.observer.learned:  # only a plan can rename the scales of version 1
         prepared.replan()
-    loaded = LoadedRanges(stored.is_single_path, is_checked=False)
+    loaded = LoadedRanges(stored.is_single_path, is_checked=False, is_stored=True)
     return loaded.fit(stored, prepared.plans(), prepared.modules), loaded
 
 

@@ -10,11 +10,15 @@ from qat.graph.plan import Plan
 from qat.model import version_1
 from qat.model.checkpoint import Stored
 from qat.model.folded_norms import inherit_ranges
+from qat.model.widened_states import ranges_after_states
 from qat.quantizers.observer import Observer
 
 
 class LoadedRanges:
-    def __init__(self, is_single_path: bool = False, is_checked: bool = True) -> None:
+    def __init__(
+        self, is_single_path: bool = False, is_checked: bool = True, is_stored: bool = False
+    ) -> None:
+        self.is_stored = is_stored  # whether there was a checkpoint or a pickle at all
         self.is_single_path = is_single_path  # as the checkpoint has said
         self.is_checked = is_checked
         # The new names of version 1's ranges. Another path may have a third name for the same one.
@@ -35,6 +39,8 @@ class LoadedRanges:
             # A state and its next value may have had a scale each, where they now share one.
             for old in (old for candidates in names.values() for old in candidates):
                 learned.pop(old, None)
+        for plan in plans:
+            ranges |= ranges_after_states(plan, ranges)
         if plans:
             self._check([name for name, row in ranges.items() if row[2] > 0], plans)
         return stored._replace(ranges=ranges, learned=learned)
@@ -43,6 +49,10 @@ class LoadedRanges:
         """The same for a plan that is made after the checkpoint was loaded."""
         if self.migrated or any(map(version_1.is_marked, observer.rows)):
             self._migrate(plan, version_1.old_names(plan, modules), observer)
+        if self.is_stored and not observer.table.is_meta:
+            rows = observer.as_dict()
+            if inherited := ranges_after_states(plan, rows):
+                observer.load({**rows, **inherited})
         if self.is_checked:
             inherit_ranges(plan, modules, observer)
         elif not observer.table.is_meta:

@@ -119,7 +119,7 @@ class Prepared(ModelState):
         stored = checkpoint.decode({key: as_tensor(x) for key, x in state["state"].items()})
         if stored.learned:
             self.observer.learned = LearnedScales(stored.learned, state["parameters"])
-        self.restore(stored, LoadedRanges(stored.is_single_path))
+        self.restore(stored, LoadedRanges(stored.is_single_path, is_stored=True))
         self.observed.arguments = state["last_arguments"] and Arguments(*state["last_arguments"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Prepared:

@@ -18,6 +18,7 @@ from qat.tflite.layout import Shape, Value, cheapest_order
 _MOST_WEIGHTS = 2**13  # bytes
 _TALLEST_KERNEL = 64  # that Ethos-U takes
 _MOST_LANES = 32
+_MOST_BUFFERED_TAPS = 9  # each takes about 500 bytes of a Cortex-M55's arena
 _UNNOTICED_GAIN = 2**-9
 
 
@@ -43,14 +44,19 @@ def lower_as_weighted_sum(
     lanes = max(n for n in range(1, _MOST_LANES + 1) if channels % n == 0)
     is_block = places[-1] - places[0] < len(places) and channels > 1
     rows, height = x.tensor.size // (count * channels), x.shape[order[places[0]]]
+    # Dilation does nothing along an axis of one tap, but keeps CMSIS-NN from buffering the window.
+    dilation = 2 if builder.target.embedded_runtime and count > _MOST_BUFFERED_TAPS else 1
     if is_block and count <= _TALLEST_KERNEL and lanes > 1:
         # The channels are folded into the width, so that few of them need weights.
         channels, width = lanes, channels // lanes
         image, kernel = (rows, count, width, lanes), (1, count, 1, lanes)
-        operator, shapes = ops.DepthwiseConv2d(), (image, kernel, (rows, 1, width, lanes))
+        operator = ops.DepthwiseConv2d(dilation_w_factor=dilation)
+        shapes = image, kernel, (rows, 1, width, lanes)
     elif is_block and count * channels <= _MOST_WEIGHTS:
+        height = height if dilation == 1 else 1
         image = rows, height, count // height, channels
-        operator, shapes = ops.DepthwiseConv2d(), (image, (1, *image[1:]), (rows, 1, 1, channels))
+        operator = ops.DepthwiseConv2d(dilation_h_factor=dilation)
+        shapes = image, (1, *image[1:]), (rows, 1, 1, channels)
     else:
         order = (*(a for a in order if a not in axes), *(a for a in order if a in axes))
         rows, channels = x.tensor.size // count, 1

@@ -394,7 +394,7 @@ class Builder:
     def _transpose(self, tensor: Tensor, order: Order) -> Tensor:
         if len(order) > MOST_AXES:
             return self.reshape(
-                self._transpose_in_steps(tensor, order), permuted(tensor.shape, order)
+                self.transpose_in_steps(tensor, order), permuted(tensor.shape, order)
             )
         key = Transpose, tensor, order
         if key not in self._made:
@@ -404,11 +404,13 @@ class Builder:
             )
         return self._made[key]
 
-    def _transpose_in_steps(self, tensor: Tensor, order: Order) -> Tensor:
+    def transpose_in_steps(
+        self, tensor: Tensor, order: Order, most_axes: int = MOST_AXES
+    ) -> Tensor:
         """With axes that stay together merged, and then one at a time while there are too many."""
         wanted = layout_of(tensor.shape, order)
         axes = sorted(wanted, key=lambda axis: -axis[1])
-        if 1 < len(axes) <= MOST_AXES:
+        if 1 < len(axes) <= most_axes:
             merged = self.reshape(tensor, tuple(size for size, _ in axes))
             return self._transpose(merged, tuple(map(axes.index, wanted)))
         for place, axis in enumerate(wanted):

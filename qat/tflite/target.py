@@ -46,6 +46,18 @@ class Missing(NamedTuple):
         return f"no {dtype} kernel{features} on target {target.name!r}{reason}"
 
 
+class Fault(NamedTuple):
+    """Nodes that a runtime gets wrong for their shapes or options, at any scale."""
+
+    codes: tuple[str, ...]
+    applies: Callable[..., bool]  # to a node with one of those codes
+    reason: str
+    rewrite: Callable[..., Any] | None  # from `rewrites.py`, if there is a way round
+
+    def strikes(self, node: Any) -> bool:
+        return node.operator.code in self.codes and self.applies(node)
+
+
 class InterpreterSpec(NamedTuple):
     """How to run a file: a class in `interpreters.py`, its options, and the package it needs."""
 
@@ -64,6 +76,7 @@ class Target:
     title: str
     interpreter: InterpreterSpec
     is_embedded: bool  # whether it takes a C array, and needs a tensor arena
+    extra_arena: Callable[..., int] | None  # for a graph, beyond what `interpreter` measures
 
     # The runtimes on which its files must give the same integers, whatever that costs in ops or in
     # scale, and those on which they should where it costs nothing. Each is described as a target.
@@ -74,6 +87,7 @@ class Target:
     # What it supports. Each function is found by an operator's code, and is given a graph node.
     missing_kernels: Sequence[Missing]
     checks: Mapping[str, Callable[..., None]]  # rules beyond the operator's own
+    faults: Sequence[Fault]  # avoided by the targets that have it in `exact_on`
 
     # Its arithmetic. A kernel that returns None leaves the node to the operator's reference one.
     kernels: Mapping[str, Callable[..., Tensor | list[Tensor] | None]]

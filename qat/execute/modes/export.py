@@ -20,6 +20,7 @@ from qat.intercept.tags import name_of
 from qat.numerics.scales import QuantParams
 from qat.tflite import graph as tflite
 from qat.tflite.builder import Builder
+from qat.tflite.faults import avoid_faults
 from qat.tflite.graph import Graph, Node
 from qat.tflite.layout import Order, Shape, Value, channels_last_order, permuted, plain_order
 from qat.tflite.simplify import simplify
@@ -194,6 +195,7 @@ class ExportMode(Mode):
             self.lowered.states[name] = f"next_{name}"
             self._add_output(f"next_{name}", value, is_state=True)
         simplify(graph)
+        avoid_faults(self.builder)
         readers = graph.readers()
         graph.inputs = {
             name: graph.inputs[name]

@@ -12,7 +12,7 @@ from qat.core.op import (
 )
 from qat.numerics.scales import INT8_STEPS, QScheme, QuantParams
 from qat.quantizers.weights import WeightQuantizer
-from qat.tflite.ops.lstm import LSTM_FEATURES, SequenceLstm
+from qat.tflite.ops.lstm import CARRIED_STATE, LSTM_FEATURES, SequenceLstm
 from qat.tflite.target import Kernel
 
 # The portable form's sums, at which LOGISTIC and TANH rescale by exactly 4, and its cell. At these
@@ -100,6 +100,10 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
         return wanted, "the config asks for it"
     if cell.peepholes and cell.projects and not cell.layer_norm:
         obstacle = obstacle or "with peepholes, the fused op would need the projection padded"
+    # Whether the file will stream is not known yet, and `eval()` must equal it either way.
+    for runtime in spec.target.exact_on:
+        if runtime.missing(Kernel(SequenceLstm.code, "int8", (CARRIED_STATE,))):
+            obstacle = obstacle or f"the fused op could not stream on {runtime.name}"
     return ("stepwise", obstacle) if obstacle else ("fused", "the fused op expresses it exactly")
 
 

@@ -41,10 +41,15 @@ class Blank(NamedTuple):
 
 def obstacles(graph: Graph, runtime: Target) -> Iterator[tuple[Node, str]]:
     """The nodes that `runtime` may compute otherwise, and why."""
+    yield from faults(graph, runtime)  # first, since they are worse than any rounding
     writers = {node.output: node for node in graph.nodes}
     for node in graph.walk():
         if not _rounds_whole_numbers(node, writers) and (reason := obstacle(node, runtime)):
             yield node, reason
+
+
+def faults(graph: Graph, runtime: Target) -> Iterator[tuple[Node, str]]:
+    return ((n, fault.reason) for n in graph.walk() for fault in runtime.faults if fault.strikes(n))
 
 
 def obstacle(node: Node, runtime: Target) -> str | None:

@@ -44,6 +44,7 @@ class Slot(IntEnum):
 
 
 LSTM_FEATURES = "peepholes", "cifg", "layer_norm", "a projection"
+CARRIED_STATE = "a state that is given or returned"  # a feature of its use, not of the node
 PEEPHOLE_SLOTS = {INPUT: Slot.PEEPHOLES, FORGET: Slot.PEEPHOLES + 1, OUTPUT: Slot.PEEPHOLES + 2}
 
 
