@@ -1,31 +1,52 @@
 """The distance to the float model, as a signal-to-noise ratio."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qat.checks.isolation import isolated
 from qat.checks.rows import copied
-from qat.intercept.forward import Arguments
+from qat.core.op import UnsupportedOp
+from qat.core.registry import SPELLINGS, parse
+from qat.intercept.forward import Arguments, Interceptor
 from qat.intercept.pytrees import plain_tensors
+from qat.intercept.snapshot import on_copies
 from qat.model.prepared import Prepared
+
+_HIGHEST_MASK = -1000
+_MASK_GAP = 100  # times the greatest magnitude among the other elements
+
+
+def masked(real: Tensor) -> Tensor:
+    """The elements that a mask has made huge and negative, far from all the others."""
+    real = real.nan_to_num(0, 0, 0)
+    is_low = real < min(_HIGHEST_MASK, float(real.min()) / 2) if real.numel() else real.bool()
+    if is_low.all() or not is_low.any():
+        return torch.zeros_like(is_low)
+    return is_low & bool(0 < real[~is_low].abs().max() * _MASK_GAP < -real.min())
 
 
 @dataclass
 class Noise:
-    """Sums of squares, over the elements that are finite in float."""
+    """Sums of squares, over the elements that are finite in float.
+
+    Those that are masked on both sides are left out too, or they would drown all the others.
+    """
 
     signal: float = 0.0
     noise: float = 0.0
     elements: int = 0
 
     def add(self, real: Tensor, quantized: Tensor) -> None:
-        usable = real.isfinite()
-        real, quantized = real[usable].double(), quantized.to(real.device)[usable].double()
+        quantized = quantized.to(real.device)
+        usable = real.isfinite() & ~(masked(real) & (quantized < real / 2))
+        real, quantized = real[usable].double(), quantized[usable].double()
         self.signal += float(real.square().sum())
         self.noise += float((quantized.nan_to_num(0, 0, 0) - real).square().sum())
         self.elements += len(real)
@@ -54,11 +75,23 @@ class OutputNoise:
         return min((each.snr_db for each in self._outputs.values() if each.signal), default=None)
 
 
+class _AtFullLength(Interceptor):
+    """The float model, with sequences packed at full length as in a file."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        with contextlib.suppress(UnsupportedOp, TypeError):  # as `parse` raises for other uses
+            if func in SPELLINGS and (call := parse(func, args, kwargs or {})).op.takes_lengths:
+                return call.op.compute(call.op.at_full_length(call))
+        return func(*args, **(kwargs or {}))
+
+
 def float_results(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
-    root = prepared.root
+    root, mode = prepared.root, _AtFullLength(prepared)
     arguments = copied(prepared, root.without(prepared.training_inputs, arguments))
-    with isolated(prepared), prepared.as_in_a_file():
-        results = plain_tensors(prepared.run_in_float(root, arguments))
+    with isolated(prepared), prepared.as_in_a_file(), on_copies(root, arguments) as copies:
+        results = plain_tensors(mode.intercept(mode.enter, root, copies))
         return {name: torch.clone(value) for name, value in results.items()}
 
 

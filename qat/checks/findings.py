@@ -61,6 +61,10 @@ def _cause(prepared: Prepared, evidence: Evidence) -> tuple[str, str, str]:
             return "stale range", text, _CALIBRATE
         return f"saturated {state.name}", text, _in_float(node)
 
+    if evidence.holds_mask:
+        text = f"{values}, and no range holds both a mask and the values beside it"
+        return "mask as data", text, f"Only a softmax takes masked scores. {_in_float(node)}"
+
     if evidence.is_clipped:
         share = evidence.clipped / evidence.total.elements
         if node.given_range:
@@ -91,9 +95,17 @@ def _cause(prepared: Prepared, evidence: Evidence) -> tuple[str, str, str]:
     return "too few levels", text, _wider(prepared, node)
 
 
-def crowded_inputs(prepared: Prepared, plan: Plan, names: dict[int, str]) -> Iterator[Finding]:
-    """Inputs of a concatenation that its one scale leaves few levels. It needs no data."""
+def crowded_inputs(
+    prepared: Prepared, plan: Plan, names: dict[int, str], is_healthy: bool
+) -> Iterator[Finding]:
+    """Inputs of a concatenation that its one scale leaves few levels. It needs no data.
+
+    Healthy outputs prove that harmless, unless the quiet part is still apart in one of them.
+    """
     joins = [n for n in plan.nodes if n.op and n.op.only_copies and len(n.inputs) > 1]
+    if is_healthy:
+        unmixed = _after_the_last_weights(plan)
+        joins = [node for node in joins if node.index in unmixed]
     qparams = prepared.observer.calculate_qparams(joins) if joins else []
     for node, row in zip(joins, qparams, strict=True):
         for source in (plan.nodes[index] for index in node.inputs if index is not None):
@@ -105,6 +117,15 @@ def crowded_inputs(prepared: Prepared, plan: Plan, names: dict[int, str]) -> Ite
                 )
                 remedy = _wider(prepared, node, source)
                 yield Finding(names[source.index], "shared scale", text, remedy)
+
+
+def _after_the_last_weights(plan: Plan) -> set[int]:
+    """The nodes that reach an output through no layer with weights."""
+    found = set(plan.ends)
+    for node in reversed(plan.nodes):
+        if node.index in found and not (node.op and node.op.has_weights):
+            found.update(index for index in node.inputs if index is not None)
+    return found
 
 
 def _span(prepared: Prepared, plan: Plan, node: PlanNode) -> float:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qat.checks.distance import Noise
+from qat.checks.distance import Noise, masked
 from qat.core.op import Call, InnerValues
 from qat.execute.mode import Mode, Model
 from qat.execute.modes.fake_quant import FakeQuantMode
@@ -44,6 +44,7 @@ class Evidence:
     clipping_noise: float = 0.0
     rounding_noise: float = 0.0
     saturation: Saturation | None = None
+    holds_mask: bool = False
 
     @property
     def is_clipped(self) -> bool:
@@ -63,6 +64,7 @@ class Evidence:
         self.ends = lowest * self.scale, highest * self.scale
         self.least = min(self.least, float(real.min()))
         self.greatest = max(self.greatest, float(real.max()))
+        self.holds_mask |= bool(masked(real).any())
         inside = real.clamp(*self.ends)
         self.total.add(real, exact)
         self.clipped += int(((real - inside).abs() > self.scale).sum())

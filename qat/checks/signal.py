@@ -49,10 +49,11 @@ def check_signal(prepared: Prepared, calls: Sequence[Arguments], plan: Plan | No
             to_standard.add(real, exact)
 
         findings: list[Finding] = []
-        for each in {id(each): each for each in (*plans, plan) if each}.values():
-            findings += crowded_inputs(prepared, each, names.of(each))
         worst, weakest = -math.inf if to_standard.snr_db is None else to_standard.snr_db, None
-        if limit := max((layer for layer, output in _LIMITS if worst < output), default=0):
+        limit = max((layer for layer, output in _LIMITS if worst < output), default=0)
+        for each in {id(each): each for each in (*plans, plan) if each}.values():
+            findings += crowded_inputs(prepared, each, names.of(each), is_healthy=not limit)
+        if limit:
             layers = _judged(prepared, rows, plans, names)
             crowded = {finding.layer for finding in findings}
             weak = [e for n, e in layers.items() if e.total.snr_db < limit and n not in crowded]
@@ -86,9 +87,11 @@ def _is_telling(evidence: Evidence) -> bool:
 
 def _is_caused_by(weak: list[Evidence], evidence: Evidence) -> bool:
     """Whether it only reads a weak layer, or has values that an earlier one's clipping shrinks."""
+    others = [each for each in weak if each.plan is evidence.plan]
+    if any(each.holds_mask and each.node.index in evidence.node.inputs for each in others):
+        return True
     if evidence.is_clipped or evidence.saturation:
         return False
-    others = [each for each in weak if each.plan is evidence.plan]
     if evidence.is_from_inputs and any(each.node.index in evidence.node.inputs for each in others):
         return True
     affected = {each.node.index for each in others if each.is_clipped}

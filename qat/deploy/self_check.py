@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qat.checks.isolation import isolated as leaving_no_trace
-from qat.checks.rows import copied
+from qat.checks.rows import as_exported, can_take, copied, window
 from qat.checks.signal import check_signal
 from qat.deploy.comparing import Difference, evaluated, file_inputs, file_outputs, output_scales
 from qat.deploy.divergence import first_difference
@@ -38,7 +38,10 @@ NOT_CHECKED = Checked(notes=("the file is unchecked, as check=False asks",))
 
 def check_file(prepared: Prepared, content: bytes, lowered: Lowered, example: Arguments) -> Checked:
     """Raises if the file differs from `eval()` where it must not."""
-    signal = check_signal(prepared, prepared.observed.recent.calls, lowered.plan)
+    with leaving_no_trace(prepared), warnings.catch_warnings():
+        warnings.simplefilter("ignore", QatWarning)
+        calls = as_exported(prepared, prepared.observed.recent.calls, example)
+    signal = check_signal(prepared, calls, lowered.plan)
     notes, mismatches = [], None
     if signal.weakest:
         notes.append(
@@ -120,16 +123,12 @@ def _in_the_files_shapes(
                 return torch.zeros_like(x)
             if source is None or source.dim() != x.dim() or not source.numel():
                 return x.clone()
-            return _part(source, x.shape, turn).to(x)
+            return window(source, x.shape, turn).to(x)
 
-        yield root.map(filled, like, unpack=True)
+        arguments = root.map(filled, like, unpack=True)
+        if not can_take(prepared, arguments):  # such as positions beyond a shorter example's end
+            yield like
+            return
+        yield arguments
         if all(real[n].shape == x.shape for n, x in root.plain_tensors(like).items() if n in real):
             return
-
-
-def _part(x: Tensor, shape: torch.Size, turn: int) -> Tensor:
-    """The `turn`th window of that shape, going round where `x` ends."""
-    for axis, size in enumerate(shape):
-        positions = torch.arange(turn * size, (turn + 1) * size, device=x.device)
-        x = x.index_select(axis, positions % x.shape[axis])
-    return x

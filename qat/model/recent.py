@@ -5,8 +5,11 @@ They are kept in memory only, and are no part of a checkpoint or a pickle.
 
 from collections.abc import Callable, Mapping
 from enum import Enum
+from pathlib import PurePath
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +19,8 @@ MOST_CALLS = 4
 BYTES_PER_CALL = 2**20  # a larger batch is cut down to this, or to one row
 MOST_BYTES = 2**26  # for all calls together
 _TRAINING_INTERVAL = 8  # after the first calls, so that copying costs a step next to nothing
-_PLAIN = (type(None), bool, int, float, str, Enum, torch.dtype, torch.device)
+FLAG_TYPES = (type(None), bool, int, float, np.generic, str, bytes, slice, range, Enum, PurePath)
+_PLAIN = (*FLAG_TYPES, torch.dtype, torch.device, BuiltinFunctionType)
 
 
 class RecentCalls(NamedTuple):

@@ -76,6 +76,14 @@ def counting_cell():
     return Net(lambda m, x: m.lstm(x)[0], lstm=lstm), (x,)
 
 
+def masked_logits():
+    def logits(m, x, mask):
+        return m.head(x) + mask
+
+    mask = -1e9 * (torch.rand(64, 4) < torch.tensor([0.5, 0.5, 0.5, 0]))
+    return Net(logits, head=nn.Linear(8, 4)), (torch.randn(64, 8), mask)
+
+
 def loud_channel():
     def quiet_part(m, x):
         return m.head(m.wide(x)[:, 1:])
@@ -93,6 +101,7 @@ def loud_channel():
         (long_attention, "softmax", "too few levels"),
         (boxes_and_scores, "sigmoid", "shared scale"),
         (counting_cell, "lstm", "saturated cell"),
+        (masked_logits, "add", "mask as data"),
         (loud_channel, "head", "too few levels"),
     ],
 )
@@ -139,6 +148,12 @@ def test_an_edit_after_calibration(edit, tmp_path):
     edit(checked(model, torch.randn(64, 8)), louder)
     (message,) = told(qat.export, model, tmp_path / "m.tflite")
     assert re.match(r"(head|mul) loses the signal \(stale range\)", message)
+
+
+def test_a_quiet_input_of_a_concatenation_that_does_no_harm(tmp_path):
+    model = Net(lambda m, x: m.head(torch.cat([x, x * 0.02], 1)), head=nn.Linear(16, 4))
+    checked(model.eval(), torch.randn(64, 8))
+    assert told(qat.export, model, tmp_path / "m.tflite") == []
 
 
 def test_clipped_outliers():
