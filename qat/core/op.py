@@ -86,6 +86,7 @@ class FusedOpSpec(NamedTuple):
     norm_eps: float | None = None
     activation_range: Bounds = UNBOUNDED
     keeps_scale: bool = False  # whether other tensors must have the qparams of its output
+    shares_weights: bool = False  # with another call
     form: str = ""  # for an op that has several lowerings
 
     @property

@@ -15,7 +15,7 @@ from qat.graph.passes.precision import assign_precision, keep_moves_in_float
 from qat.graph.passes.prune import prune
 from qat.graph.passes.qparams import assign_qparams, observe_after_packing
 from qat.graph.passes.refuse import refuse_problems
-from qat.graph.passes.share import pin_shared_scales, share_qparams
+from qat.graph.passes.share import mark_shared_weights, pin_shared_scales, share_qparams
 from qat.graph.passes.sites import index_sites, key_programs
 from qat.graph.passes.states import mark_states, type_given_states
 from qat.graph.plan import Context, Plan
@@ -40,6 +40,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     check_given_ranges,
     share_headroom,
     pin_shared_scales,
+    mark_shared_weights,
     key_programs,
     keep_masks_unrounded,
     index_sites,

@@ -57,10 +57,13 @@ def aligned_weights(
     choices = torch.cat([near[None], following(scales * ratio, count) * (1 + EXCESS) / ratio])
     noise = choices[1] * ratio * _USUAL_INPUT * math.sqrt(rows.shape[1] / 12)
     is_costly = (scales * ratio < 1 / 16) & (choices[1] > _WIDEST_GAP * scales)
-    if spec.target.exact_if_free_on and torch.any(is_costly & (noise > _UNNOTICED_NOISE)):
+    far = ((near / scales - 1).abs() > _UNNOTICED_GAIN).nonzero().flatten()
+    needs_a_copy = spec.shares_weights and len(far) > 0
+    if spec.target.exact_if_free_on and (
+        needs_a_copy or torch.any(is_costly & (noise > _UNNOTICED_NOISE))
+    ):
         return levels, scales
 
-    far = ((near / scales - 1).abs() > _UNNOTICED_GAIN).nonzero().flatten()
     real, tried = rows.reshape(len(scales), -1)[far], choices[:, far, None]
     errors = (real / tried).round_().clamp_(-quantizer.limit, quantizer.limit) * tried - real
     near[far] = tried[..., 0].gather(0, errors.square_().sum(2).argmin(0, keepdim=True))[0]

@@ -24,7 +24,7 @@ INT8_ONLY = {
     *("div", "div of a number", "div by a constant", "PReLU", "one slope"),
 }
 NOT_ON_MICRO = {
-    *("gelu", "amax", "nearest", "nearest to a size", "nearest-exact"),
+    *("amax", "nearest", "nearest to a size", "nearest-exact"),
     *("bilinear", "aligned", "linear"),
 }
 

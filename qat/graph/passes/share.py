@@ -1,6 +1,6 @@
 """Nodes that must have the same qparams get the union of their ranges."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from qat.graph.plan import Context, Plan
@@ -43,6 +43,19 @@ def pin_shared_scales(plan: Plan, _: Context) -> Plan:
     return plan.with_nodes(
         replace(node, spec=node.spec._replace(keeps_scale=True))
         if node.spec and (node.fixed or node.is_stateful or node.ranges in pinned - {()})
+        else node
+        for node in plan.nodes
+    )
+
+
+def mark_shared_weights(plan: Plan, _: Context) -> Plan:
+    """The file holds a layer's weights once, as long as each of its calls rounds them alike."""
+    layers = [node for node in plan.nodes if node.op and node.op.has_weight_matrix and node.traced]
+    calls = Counter(node.traced[0].constants for node in layers)
+    shared = {node.index for node in layers if calls[node.traced[0].constants] > 1}
+    return plan.with_nodes(
+        replace(node, spec=node.spec._replace(shares_weights=True))
+        if node.spec and node.index in shared
         else node
         for node in plan.nodes
     )
