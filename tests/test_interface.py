@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import qat
-from qat.deploy.export_report import ExportReport, TensorInfo
+from qat.deploy.export_report import ExportReport, Signature, TensorInfo
 from qat.deploy.verifying import Distance, VerifyReport
 from qat.diagnosis.table import LayerSummary, Summary
 
@@ -50,7 +50,7 @@ def test_the_options_of_the_recurrent_modules():
 
 def test_the_attributes_of_results():
     rows = PAGE.partition("| Of | Attributes |")[2].split("\n\n")[0].splitlines()[2:]
-    kinds = ExportReport, TensorInfo, VerifyReport, Distance, Summary, LayerSummary
+    kinds = ExportReport, Signature, TensorInfo, VerifyReport, Distance, Summary, LayerSummary
     for kind, row in zip(kinds, rows, strict=True):
         names = {*vars(kind), *(field.name for field in dataclasses.fields(kind))}
         assert {n for n in names if n[0] != "_"} == set(re.findall(r"`(\w+)`", row.split("|")[2]))

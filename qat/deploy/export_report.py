@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from qat.model.prepared import Prepared
 from qat.targets import RUNTIMES, TARGETS
 from qat.tflite import graph
 from qat.tflite.agreement.proofs import faults
-from qat.tflite.agreement.report import EXACT, describe_exactness, exactness
+from qat.tflite.agreement.report import EXACT, describe_exactness, exactness, without_embedded
 from qat.tflite.arena import measure_arena
 from qat.tflite.c_array import is_source, prefix
 from qat.tflite.ops.activations import SOFTMAX_SUM_LIMIT, Softmax
@@ -47,6 +47,12 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
+@dataclass(frozen=True)
 class ExportReport:
     """What `export` wrote. `ops` counts the file's operators by name.
 
@@ -63,6 +69,9 @@ class ExportReport:
 
     `runtimes` has "exact" for each runtime that provably gives the integers of `eval()` on every
     input, and otherwise the first layer that prevents it.
+
+    `signatures` has the inputs and outputs of each, if `export` was given some. The report's own
+    are then the first one's.
     """
 
     path: str
@@ -78,6 +87,7 @@ class ExportReport:
     snr_db: float | None = None
     runtimes: dict[str, str] = field(default_factory=dict)
     device_arena_bytes: int | None = None
+    signatures: dict[str, Signature] = field(default_factory=dict)
 
     def __str__(self) -> str:
         example = _easiest_runtime(self.target, self.runtimes).interpreter.example
@@ -90,11 +100,15 @@ class ExportReport:
         )
         found = [] if self.mismatches is None else [f"{self.mismatches:,} mismatches with eval()"]
         found += [] if self.snr_db is None else [describe_distance(self.snr_db)]
+        ends = []
+        for key, each in (self.signatures or {"": Signature(self.inputs, self.outputs)}).items():
+            ends += [f"  signature {key}"] if key else []
+            ends += [f"  input  {tensor}" for tensor in each.inputs]
+            ends += [f"  output {tensor}" for tensor in each.outputs]
         return "\n".join(
             [
                 f"{self.path}: {self.bytes:,} bytes",
-                *(f"  input  {tensor}" for tensor in self.inputs),
-                *(f"  output {tensor}" for tensor in self.outputs),
+                *ends,
                 *(
                     f"  state  {new} feeds {old}; start at its zero point"
                     for old, new in self.states.items()
@@ -121,16 +135,20 @@ def _easiest_runtime(target: str, verdicts: dict[str, str]) -> Target:
 def make_report(
     path: str, content: bytes, prepared: Prepared, lowered: Lowered, example: Arguments
 ) -> ExportReport:
-    verdicts = exactness(lowered.graph, RUNTIMES)
-    _check_promise(prepared.target, lowered, verdicts)
-    arena, arena_notes = _arena(prepared.target.embedded_runtime, content)
+    graphs = {key: each.graph for key, each in lowered.signatures.items()}
+    first, *_ = written = list(graphs.values()) or [lowered.graph]
+    file = replace(first, nodes=[node for each in written for node in each.nodes])
+    verdicts = exactness(file, RUNTIMES)
+    _check_promise(prepared.target, replace(lowered, graph=file), verdicts)
+    verdicts = without_embedded(verdicts, RUNTIMES) if len(graphs) > 1 else verdicts
+    arena, arena_notes = _arena(None if graphs else prepared.target.embedded_runtime, content)
     return ExportReport(
         path=path,
         bytes=len(content),
         target=prepared.config.target,
-        inputs=tuple(_info(*item) for item in lowered.graph.inputs.items()),
-        outputs=tuple(_info(*item) for item in lowered.graph.outputs.items()),
-        ops=dict(Counter(node.operator.code for node in lowered.graph.walk())),
+        inputs=_signature(first).inputs,
+        outputs=_signature(first).outputs,
+        ops=dict(Counter(node.operator.code for node in file.walk())),
         notes=(
             *_op_notes(prepared, lowered),
             *_notes(prepared, lowered, example),
@@ -140,6 +158,7 @@ def make_report(
         arena_bytes=arena,
         runtimes=verdicts,
         device_arena_bytes=arena and arena + _extra_arena(prepared.target, lowered.graph),
+        signatures={key: _signature(each) for key, each in graphs.items()},
     )
 
 
@@ -178,6 +197,11 @@ def _op_notes(prepared: Prepared, lowered: Lowered) -> list[str]:
         if node.spec
     ]
     return list(dict.fromkeys(filter(None, notes)))
+
+
+def _signature(file: graph.Graph) -> Signature:
+    ends = file.inputs, file.outputs
+    return Signature(*(tuple(_info(*item) for item in each.items()) for each in ends))
 
 
 def _info(name: str, tensor: graph.Tensor) -> TensorInfo:

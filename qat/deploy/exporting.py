@@ -1,5 +1,6 @@
 """`export`: a prepared model to a `.tflite` file."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,10 +19,13 @@ from qat.deploy.baked_values import (
     refuse_carried_state,
     with_array,
 )
+from qat.deploy.describing import Description, ignored_normalization, make_metadata
 from qat.deploy.export_report import ExportReport, make_report
 from qat.deploy.feeding import Stream
 from qat.deploy.optional_states import derive_ranges
+from qat.deploy.parts import cut_to
 from qat.deploy.self_check import NOT_CHECKED, check_file
+from qat.deploy.signatures import batch_size, describe_signatures, wanted_signatures
 from qat.deploy.streaming import Timeline, find_timeline
 from qat.errors import ForwardError, QatError, QatWarning
 from qat.execute.interpreter import Interpreter
@@ -40,7 +44,7 @@ from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
 from qat.torch_compat.modules import has_forward_hooks
 
-_USUAL_ENDS = Ends()
+_USUAL_ENDS, _NO_DESCRIPTION = Ends(), Description()
 
 
 @with_whole_weights
@@ -55,6 +59,9 @@ def export(
     dynamic_batch: bool = False,
     check: bool = True,
     outputs: Sequence[str | int] | Mapping[str | int, str] | None = None,
+    signatures: Sequence[str] | Mapping[str, str] | None = None,
+    labels: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    normalization: Any = None,
 ) -> ExportReport:
     """Write the file that computes what `model.eval()` does, and return a report.
 
@@ -66,6 +73,9 @@ def export(
     as a C array, with its op resolver for TensorFlow Lite Micro.
 
     `outputs` lists the results to keep, by name or by position, or maps each to a new name.
+    `signatures` lists submodules or methods that `forward` calls, or maps a name to each. The file
+    then has a signature for each, and they chain exactly. `labels` and `normalization=(mean, std)`
+    are written as TFLite metadata.
 
     The float model, `eval()` and the target's runtime are compared on a few rows of the latest
     training or calibration calls, unless `check` is False. A file that differs from `eval()` is
@@ -85,6 +95,10 @@ def export(
             f"{prepared.target.name!r} rounds differently or crashes. Prepare the model with "
             f"{' or '.join(names)}, or export a .tflite file."
         )
+    description, parts = Description(labels, normalization), None
+    if signatures is not None:
+        parts = wanted_signatures(prepared, signatures, streaming)
+        _check_signatures(prepared, parts, ends, description, is_source(path))
     require_data(prepared)
     if example_inputs is None:
         example = last_seen(prepared)
@@ -92,7 +106,7 @@ def export(
         example = fit_example(prepared, example_inputs)
 
     def build(arguments: Arguments) -> tuple[Lowered, bytes]:
-        return build_file(prepared, arguments, timeline, ends, dynamic_batch)
+        return build_file(prepared, arguments, timeline, ends, dynamic_batch, parts, description)
 
     try:
         as_traced = _as_the_model_takes(prepared, example)
@@ -111,6 +125,8 @@ def export(
     _check_hooks(prepared, example)
     report = make_report(os.fspath(path), content, prepared, lowered, example)
     checked = check_file(prepared, content, lowered, example) if check else NOT_CHECKED
+    ignored = ignored_normalization(lowered.graph, description)
+    checked = checked._replace(warnings=(*checked.warnings, *ignored))
     for message in checked.warnings:
         warnings.warn(message, QatWarning, stacklevel=3)
     own_notes += notes_on_labels(prepared, example_inputs, example)
@@ -138,28 +154,46 @@ def _wanted_outputs(outputs: Any) -> dict[str, str] | None:
     return dict(zip(map(str, keys), names or [""] * len(keys), strict=True))
 
 
+def _check_signatures(
+    prepared: Prepared, parts: dict[str, str], ends: Ends, description: Description, is_c: bool
+) -> None:
+    if is_c or prepared.target.is_embedded:
+        raise QatError("TensorFlow Lite Micro has no signatures. Export the whole model.")
+    if description.is_given:
+        raise QatError("labels and normalization are for a file without signatures=")
+    if ends.outputs is not None and all(parts.values()):
+        raise QatError(
+            "outputs= chooses among the whole model's, and no signature is '', the whole"
+        )
+
+
 def build_file(
     prepared: Prepared,
     arguments: Arguments,
     timeline: Timeline | None = None,
     ends: Ends = _USUAL_ENDS,
     dynamic_batch: bool = False,
+    parts: Mapping[str, str] | None = None,
+    description: Description = _NO_DESCRIPTION,
 ) -> tuple[Lowered, bytes]:
-    """With a `timeline`, the file streams."""
+    """With a `timeline`, the file streams. With `parts`, it has a signature for each."""
     from qat.tflite.writer import serialize  # here, because training needs no LiteRT
 
     if timeline:
         arguments = resized(prepared, arguments, timeline.arguments, 1)
-    options = ends, timeline is not None
-    if dynamic_batch:
-        axes, given = prepared.batch_axes(arguments), prepared.root.plain_tensors(arguments)
-        lowered, other = (
+
+    def graph_of(part: str) -> Lowered:
+        options = ends._replace(outputs=None) if part else ends, timeline is not None, part
+        if not dynamic_batch:
+            return lower(prepared, arguments, *options)
+        axes = prepared.batch_axes(arguments)
+        two, three = (
             lower(prepared, resized(prepared, arguments, axes, n), *options) for n in (2, 3)
         )
-        size = next((given[name].shape[axis] for name, axis in axes.items()), 1)
-        make_resizable(lowered.graph, other.graph, size)
-    else:
-        lowered = lower(prepared, arguments, *options)
+        make_resizable(two.graph, three.graph, batch_size(prepared, arguments))
+        return two
+
+    lowered = lower(prepared, arguments, ends) if parts else graph_of("")
     metadata: dict[str, Any] = {
         "target": prepared.config.target,
         "channels_last_ranks": lowered.moved_ranks,
@@ -170,6 +204,16 @@ def build_file(
         metadata["outputs"] = list(ends.outputs.items())
     if timeline:
         metadata["stream"] = _stream(lowered, timeline)._asdict()
+    if parts:
+        lowered.signatures = {key: graph_of(part) for key, part in parts.items()}
+        metadata["signatures"] = describe_signatures(parts, lowered)
+        metadata["batch"] = batch_size(prepared, arguments)
+        graphs = {key: replace(each.graph, name=key) for key, each in lowered.signatures.items()}
+        return lowered, serialize(graphs, metadata)
+    if description.is_given:
+        return lowered, serialize(
+            lowered.graph, metadata, make_metadata(lowered.graph, description)
+        )
     return lowered, serialize(lowered.graph, metadata)
 
 
@@ -205,8 +249,9 @@ def lower(
     arguments: Arguments,
     ends: Ends = _USUAL_ENDS,
     streaming: bool = False,
+    part: str = "",
 ) -> Lowered:
-    """The model's graph at the shapes of `arguments`."""
+    """The graph of the model, or of a part of it, at the shapes of the model's `arguments`."""
     root = prepared.root
     given = _as_the_model_takes(prepared, arguments)
     with prepared.as_in_a_file(), on_copies(root, given) as arguments:
@@ -225,7 +270,8 @@ def lower(
                 mode.masks.start(name, x)
         interpreter = Interpreter(mode, root)
         names = [name for name, _ in root.leaves(arguments)]  # before `forward` changes them
-        result = interpreter.run_in_place(arguments)
+        with cut_to(prepared, part, interpreter, mode) if part else contextlib.nullcontext():
+            result = interpreter.run_in_place(arguments)
         if not interpreter.followed_plan(result):
             raise QatError("forward took two different paths on the same input, in eval mode")
         return mode.finish(names, plain_tensors(result))

@@ -1,13 +1,14 @@
 """`qat inspect`: the ops, types, scales and bytes of any TFLite file."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from tabulate import tabulate
 
 from qat.targets import RUNTIMES, TARGETS
-from qat.tflite.agreement.report import describe_exactness, exactness
-from qat.tflite.checksum import is_intact
-from qat.tflite.graph import Tensor
+from qat.tflite.agreement.report import describe_exactness, exactness, without_embedded
+from qat.tflite.graph import Graph, Tensor
+from qat.tflite.metadata import COLOR_SPACES, TensorMetadata
 from qat.tflite.reader import StoredModel, StoredSubgraph
 
 
@@ -18,9 +19,12 @@ def describe_file(model: StoredModel) -> str:
     return "\n\n".join(
         [
             *(_describe_subgraph(model, subgraph) for subgraph in model.subgraphs),
+            *filter(
+                None, map("\n".join, (_signatures(model), _variables(model), _metadata(model)))
+            ),
+            *_describe_exactness(model),
             f"{codes.total()} ops: {counts}\n"
             f"{len(model.content):,} bytes, of which {constant_bytes:,} are constants",
-            *_describe_exactness(model),
         ]
     )
 
@@ -28,12 +32,59 @@ def describe_file(model: StoredModel) -> str:
 def _describe_exactness(model: StoredModel) -> list[str]:
     """Only of our own files, whose every option is one that the proofs know."""
     target = TARGETS.get(str(model.metadata.get("target")))
-    if target is None or not is_intact(model.content):
+    if target is None or not model.is_as_exported:
         return []
-    lines = describe_exactness(exactness(model.graph(target), RUNTIMES))
+    numbers = [signature.subgraph for signature in model.signatures.values()] or [0]
+    verdicts = exactness(
+        Graph([n for i in numbers for n in model.graph(target, i).nodes]), RUNTIMES
+    )
+    lines = describe_exactness(without_embedded(verdicts, RUNTIMES) if numbers[1:] else verdicts)
     return [
         "\n".join([f"Made for target {target.name!r}.", *(f"  {_printable(x)}" for x in lines)])
     ]
+
+
+def _signatures(model: StoredModel) -> list[str]:
+    lines = []
+    for key, signature in model.signatures.items():
+        lines.append(f"signature {_name(key)}")
+        for kind, ends in ("takes", signature.inputs), ("gives", signature.outputs):
+            for name, tensor in ends.items():
+                free = f", axis {tensor.free_axes[0]} is free" if tensor.free_axes else ""
+                free = f", axes {tensor.free_axes} are free" if tensor.free_axes[1:] else free
+                lines.append(f"  {kind} {_name(name)}: {_type(tensor)}{free}")
+    return lines
+
+
+def _variables(model: StoredModel) -> list[str]:
+    kept = [tensor for each in model.subgraphs for tensor in each.tensors if tensor.is_variable]
+    return [f"variable {_name(tensor.name)}: {_type(tensor)}" for tensor in kept]
+
+
+def _metadata(model: StoredModel) -> list[str]:
+    lines = []
+    for name, data in model.entries.items():
+        text = data.rstrip(b"\0 ").decode(errors="replace")
+        is_text = text and text.isprintable() and len(text) <= 60
+        lines.append(f"metadata {_name(name)}: {text if is_text else f'{len(data):,} bytes'}")
+    if found := model.for_tools():
+        for kind, tensors in ("input", found.inputs), ("output", found.outputs):
+            facts = ((each.name, _facts(each, found.files)) for each in tensors)
+            lines += [f"  {kind} {_name(name)}: {text}" for name, text in facts if text]
+    return lines
+
+
+def _facts(tensor: TensorMetadata, files: Mapping[str, bytes]) -> str:
+    facts = []
+    if tensor.color_space in COLOR_SPACES.values():
+        facts.append("RGB image" if tensor.color_space == COLOR_SPACES[3] else "grayscale image")
+    for name, values in ("mean", tensor.mean), ("std", tensor.std):
+        facts += [f"{name} {' '.join(f'{x:g}' for x in values)}"] if values else []
+    if tensor.label_file:
+        labels = files.get(tensor.label_file, b"").decode(errors="replace").splitlines()
+        shown = f"{len(labels):,} labels ({_name(', '.join(labels[:30]))})" if labels else "labels"
+        facts.append(f"{shown} in {_name(tensor.label_file)}")
+    return ", ".join(facts)
 
 
 def _describe_subgraph(model: StoredModel, subgraph: StoredSubgraph) -> str:

@@ -14,6 +14,7 @@ from qat.checks.signal import check_signal
 from qat.deploy.comparing import Difference, evaluated, file_inputs, file_outputs, output_scales
 from qat.deploy.divergence import first_difference
 from qat.deploy.feeding import Feeder
+from qat.deploy.signatures import signature_calls
 from qat.errors import QatError, QatWarning
 from qat.execute.modes.export import Lowered
 from qat.intercept.forward import Arguments
@@ -57,7 +58,8 @@ def check_file(prepared: Prepared, content: bytes, lowered: Lowered, example: Ar
         notes.append(f"the file is unchecked against eval(): {obstacle}")
     else:
         try:
-            mismatches = _count_mismatches(prepared, content, lowered, example, signal.rows)
+            count = _count_in_signatures if lowered.signatures else _count_mismatches
+            mismatches = count(prepared, content, lowered, example, signal.rows)
         except RuntimeFailure as error:
             nodes = lowered.graph.walk()
             if not any(isinstance(n.operator, Softmax) and n.operator.may_abort(n) for n in nodes):
@@ -91,19 +93,48 @@ def _count_mismatches(
                 warnings.simplefilter("ignore", QatWarning)
                 expected = list(file_outputs(lowered, evaluated(prepared, arguments)).values())
             actual = feeder.run(Runtime(child.ask), pieces, expected)
-            # eval() keeps float's NaN, as for a row that is wholly masked. Integers have none.
-            pairs = zip(expected, actual, strict=True)
-            expected = [torch.where(x != x, y, x) for x, y in pairs]
-            difference.add(expected, actual, output_scales(file))
+            difference.add(_without_nan(expected, actual), actual, output_scales(file))
             if difference.mismatches and is_promised:
                 layer = first_difference(target, content, lowered.graph, file, feeder, pieces)
-                raise QatError(
-                    f"nothing was written, because the file differs from eval() on target "
-                    f"{target.name!r}: in {difference.mismatches:,} of {difference.elements:,} "
-                    f"elements{f', first at {layer}' if layer else ''}. Pass check=False to write "
-                    "it all the same, and examine it with qat.verify."
-                )
+                raise _refusal(prepared, difference, layer)
     return difference.mismatches
+
+
+def _count_in_signatures(
+    prepared: Prepared, content: bytes, lowered: Lowered, example: Arguments, rows: list[Arguments]
+) -> int:
+    from qat.tflite.reader import parse
+
+    stored, difference = parse(content), Difference()
+    is_promised = all(node.spec.quantized for node in lowered.plan.nodes if node.spec)
+    with isolated(prepared.target, content) as child:
+        runtime = Runtime(child.ask)
+        for arguments in _in_the_files_shapes(prepared, lowered, example, rows):
+            with leaving_no_trace(prepared), warnings.catch_warnings():
+                warnings.simplefilter("ignore", QatWarning)
+                calls = list(signature_calls(prepared, stored, arguments))
+            for call in calls:
+                runtime.select(*call.selection)
+                expected = list(call.expected.values())
+                actual = call.feeder.run(runtime, call.pieces, expected)
+                difference.add(_without_nan(expected, actual), actual, call.scales)
+                if difference.mismatches and is_promised:
+                    raise _refusal(prepared, difference, f"the signature {call.selection[0]!r}")
+    return difference.mismatches
+
+
+def _without_nan(expected: list[Tensor], actual: list[Tensor]) -> list[Tensor]:
+    """eval() keeps float's NaN, as for a row that is wholly masked. Integers have none."""
+    return [torch.where(x != x, y, x) for x, y in zip(expected, actual, strict=True)]
+
+
+def _refusal(prepared: Prepared, difference: Difference, place: str | None) -> QatError:
+    return QatError(
+        f"nothing was written, because the file differs from eval() on target "
+        f"{prepared.target.name!r}: in {difference.mismatches:,} of {difference.elements:,} "
+        f"elements{f', first at {place}' if place else ''}. Pass check=False to write "
+        "it all the same, and examine it with qat.verify."
+    )
 
 
 def _in_the_files_shapes(

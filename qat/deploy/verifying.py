@@ -18,6 +18,7 @@ from qat.deploy.divergence import first_difference
 from qat.deploy.exporting import lower, require_data
 from qat.deploy.feedback import fed_back_pairs
 from qat.deploy.feeding import Feeder
+from qat.deploy.signatures import signature_calls
 from qat.errors import QatError, QatWarning
 from qat.execute.modes.export import Ends, Lowered, file_order
 from qat.intercept.forward import Arguments
@@ -26,7 +27,6 @@ from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
 from qat.targets import RUNTIMES, TARGETS
 from qat.tflite import graph
-from qat.tflite.checksum import is_intact
 from qat.tflite.isolated import RuntimeFailure, isolated, release_on
 from qat.tflite.ops import Softmax
 from qat.tflite.runtime import Runtime
@@ -120,6 +120,13 @@ class _Other(contextlib.ExitStack):
             except QatError as error:
                 self._failure = str(error)
 
+    def select(self, *selection: Any) -> None:
+        if not self._failure:
+            try:
+                self._runtime.select(*selection)
+            except QatError as error:
+                self._failure = str(error)
+
     def distance(self) -> Distance:
         if self._failure:
             return Distance(None, None, self._failure)
@@ -152,15 +159,16 @@ def verify(
     if any(p.dtype in (torch.float16, torch.bfloat16) for p in prepared.model.parameters()):
         raise QatError("a 16-bit model rounds what eval() returns. Verify model.float().")
     stored = read(path)
-    if not is_intact(stored.content):  # a damaged size or loop count could take any time or memory
+    if not stored.is_as_exported:  # a damaged size or loop count could take any time or memory
         raise QatError(
             f"{path} is damaged, or another program has written it: it lacks the checksum of "
-            "qat.export. Verify the file as it was exported."
+            "qat.export. Verify the file as it was exported, or with only TFLite metadata added."
         )
     if not isinstance(python, (str, os.PathLike, type(None))) or python == "":
         raise QatError(f"python= is the path of a Python's executable, not {python!r}")
     file, python = stored.graph(prepared.target), None if python is None else os.fspath(python)
     target, *rest = _runtimes(prepared.target, python)
+    rest = [each for each in rest if not (each.is_embedded and "signatures" in stored.metadata)]
     try:
         with contextlib.ExitStack() as stack:
             child = stack.enter_context(isolated(target, stored.content, python=python))
@@ -214,15 +222,10 @@ class _Comparison:
         self.first_layer: str | None = None
 
     def run(self, batches: Iterable[Any]) -> VerifyReport:
-        prepared, lowered = self.prepared, None
-        calls = each_batch(prepared, batches, self.file.inputs)
-        for arguments, axes in _with_axes(prepared, calls, self.feeder):
-            lowered = lowered or _lower_like(
-                self.feeder, prepared, arguments, axes, self.stored.metadata
-            )
-            _require_usable(prepared, lowered, arguments)
-            with warnings.catch_warnings(action="ignore", category=QatWarning):
-                self._add_batch(lowered, arguments, axes)
+        if "signatures" in self.stored.metadata:
+            self._run_signatures(batches)
+        else:
+            self._run_whole(batches)
         return VerifyReport(
             elements=self.difference.elements,
             mismatches=self.difference.mismatches,
@@ -232,6 +235,36 @@ class _Comparison:
             others={name: other.distance() for name, other in self.others.items()},
             snr_db=self.to_float.snr_db,
         )
+
+    def _run_signatures(self, batches: Iterable[Any]) -> None:
+        prepared, wanted = (
+            self.prepared,
+            [n for s in self.stored.signatures.values() for n in s.inputs],
+        )
+        for arguments in each_batch(prepared, batches, wanted):
+            with warnings.catch_warnings(action="ignore", category=QatWarning):
+                calls = list(signature_calls(prepared, self.stored, arguments))
+            for selection, feeder, pieces, expected, real, scales in calls:
+                self.main.runtime.select(*selection)
+                actual = feeder.run(self.main.runtime, pieces, list(expected.values()))
+                self.difference.add(list(expected.values()), actual, scales)
+                self.to_float.add(real, dict(zip(expected, actual, strict=True)))
+                for other in self.others.values():
+                    other.select(*selection)
+                    other.compare(feeder, pieces, actual, scales, is_repeat=False)
+                if self.difference.mismatches and self.first_layer is None:
+                    self.first_layer = f"the signature {selection[0]!r}"
+
+    def _run_whole(self, batches: Iterable[Any]) -> None:
+        prepared, lowered = self.prepared, None
+        calls = each_batch(prepared, batches, self.file.inputs)
+        for arguments, axes in _with_axes(prepared, calls, self.feeder):
+            lowered = lowered or _lower_like(
+                self.feeder, prepared, arguments, axes, self.stored.metadata
+            )
+            _require_usable(prepared, lowered, arguments)
+            with warnings.catch_warnings(action="ignore", category=QatWarning):
+                self._add_batch(lowered, arguments, axes)
 
     def _add_batch(self, lowered: Lowered, arguments: Arguments, axes: dict[str, int]) -> None:
         prepared = self.prepared

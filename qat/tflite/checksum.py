@@ -5,8 +5,13 @@ A flatbuffer has no check of its own, and a changed weight or loop count leaves 
 
 import struct
 import zlib
+from collections.abc import Iterable, Sequence
+
+from qat.tflite.graph import Tensor
 
 _TAIL = struct.Struct("<II")
+CHECKSUM_BYTES = _TAIL.size
+Wiring = tuple[str, Sequence[Tensor], Sequence[Tensor]]  # an operator's code, inputs and outputs
 
 
 def with_checksum(content: bytes | bytearray) -> bytes:
@@ -21,3 +26,23 @@ def is_intact(content: bytes) -> bool | None:
     if length != len(content):
         return None
     return checksum == zlib.crc32(memoryview(content)[: -_TAIL.size])
+
+
+def fingerprint(tensors: Iterable[tuple[Tensor, bytes]], operators: Iterable[Wiring]) -> int:
+    """A CRC-32 of what a file holds, which stays when another program adds metadata to it."""
+    total = 0
+    for tensor, content in tensors:
+        q = tensor.quantization
+        described = (
+            tensor.name,
+            tensor.dtype,
+            [*map(int, tensor.shape)],
+            q and (q.zero_point, q.axis),
+        )
+        total = zlib.crc32(repr(described).encode(), zlib.crc32(content, total))
+        total = zlib.crc32(struct.pack(f"<{len(q.scales)}f", *q.scales) if q else b"", total)
+    for code, *ends in operators:
+        total = zlib.crc32(
+            repr([code, [sorted(t.name for t in end) for end in ends]]).encode(), total
+        )
+    return total

@@ -51,8 +51,18 @@ class LiteRt:
         self._interpreter.allocate_tensors()
         self._inputs = [detail["index"] for detail in self._interpreter.get_input_details()]
         self._outputs = [detail["index"] for detail in self._interpreter.get_output_details()]
+        self._selected: tuple[str, Sequence[str], Sequence[str]] | None = None
+
+    def select(self, signature: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        """Have `run` call a signature, with its tensors in the order of these names."""
+        self._selected = signature, inputs, outputs
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        if self._selected:
+            signature, taken, returned = self._selected
+            runner = self._interpreter.get_signature_runner(signature)
+            results = runner(**dict(zip(taken, inputs, strict=True)))
+            return [results[name] for name in returned]
         for index, value in zip(self._inputs, inputs, strict=True):
             self._interpreter.set_tensor(index, value)
         self._interpreter.invoke()
@@ -93,6 +103,9 @@ class Micro:
             for index, tensor in enumerate(self._main.tensors)
             if tensor.name and _size(tensor)
         }
+
+    def select(self, *_: Any) -> None:
+        raise ValueError("it has no signatures")
 
     def print_allocations(self) -> None:
         self._interpreter.print_allocations()

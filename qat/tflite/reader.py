@@ -16,8 +16,9 @@ from ai_edge_litert import schema_py_generated as schema
 from qat.errors import QatError
 from qat.numerics.scales import QuantParams
 from qat.tflite.c_array import from_source, is_source
-from qat.tflite.checksum import is_intact
+from qat.tflite.checksum import fingerprint, is_intact
 from qat.tflite.graph import Graph, Node, Tensor
+from qat.tflite.metadata import TFLITE_METADATA, Metadata, unpack
 from qat.tflite.ops import OPERATORS, While
 from qat.tflite.schema import (
     FILE_IDENTIFIER,
@@ -53,16 +54,43 @@ class StoredSubgraph:
 
 
 @dataclass
+class StoredSignature:
+    subgraph: int
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
+@dataclass
 class StoredModel:
     content: bytes
     subgraphs: list[StoredSubgraph]
     constants: dict[Tensor, bytes]
-    metadata: dict[str, Any]
+    metadata: dict[str, Any]  # our own
+    entries: dict[str, bytes]  # of metadata, whoever wrote them
+    signatures: dict[str, StoredSignature]
 
-    def graph(self, target: Target) -> Graph:
-        """The main subgraph, ready for the executor."""
+    @property
+    def is_as_exported(self) -> bool:
+        """Whether `export` wrote it, and no program has done more than add TFLite metadata."""
+        if (verdict := is_intact(self.content)) is not None or TFLITE_METADATA not in self.entries:
+            return bool(verdict)
+        summed = fingerprint(
+            ((t, self.constants.get(t, b"")) for each in self.subgraphs for t in each.tensors),
+            ((op.code, op.inputs, op.outputs) for each in self.subgraphs for op in each.operators),
+        )
+        return self.metadata.get("crc") == f"{summed:08x}"
+
+    def for_tools(self) -> Metadata | None:
+        """Its TFLite metadata, if it has any that can be read."""
         try:
-            return self._graph(target, 0)
+            return unpack(self.entries[TFLITE_METADATA], self.content)
+        except _DAMAGE:
+            return None
+
+    def graph(self, target: Target, number: int = 0) -> Graph:
+        """A subgraph, by default the main one, ready for the executor."""
+        try:
+            return self._graph(target, number)
         except _DAMAGE as error:
             raise QatError("the file is damaged: its options or constants do not fit") from error
 
@@ -134,7 +162,20 @@ class _Parser:
         metadata = json.loads(buffers[notes[METADATA_NAME]]) if METADATA_NAME in notes else {}
         if not (subgraphs and isinstance(metadata, dict)):
             raise ValueError("no model")
-        return StoredModel(self._content, subgraphs, self._constants, metadata)
+        entries = {name: buffers[number] for name, number in notes.items()}
+        signatures = {
+            self._text(each.SignatureKey()): self._signature(each, subgraphs)
+            for each in self._tables(model, "SignatureDefs")
+        }
+        return StoredModel(self._content, subgraphs, self._constants, metadata, entries, signatures)
+
+    def _signature(self, signature: Any, subgraphs: list[StoredSubgraph]) -> StoredSignature:
+        tensors = subgraphs[signature.SubgraphIndex()].tensors
+        inputs, outputs = (
+            {self._text(e.Name()): tensors[e.TensorIndex()] for e in self._tables(signature, field)}
+            for field in ("Inputs", "Outputs")
+        )
+        return StoredSignature(signature.SubgraphIndex(), inputs, outputs)
 
     def _subgraph(self, subgraph: Any, buffers: list[bytes], codes: list[str]) -> StoredSubgraph:
         tensors = [self._tensor(tensor, buffers) for tensor in self._tables(subgraph, "Tensors")]
@@ -164,6 +205,8 @@ class _Parser:
         if len(tensor.shape) > 64:  # NumPy's limit; the product of a million sizes takes minutes
             raise ValueError("too many axes")
         tensor.is_variable = stored.IsVariable()
+        free = enumerate(self._numbers(stored, "ShapeSignature"))
+        tensor.free_axes = tuple(axis for axis, size in free if size < 0)
         if (q := stored.Quantization()) and (scales := self._numbers(q, "Scale")):
             zero_point, *_ = self._numbers(q, "ZeroPoint") or [0]
             axis, bits = q.QuantizedDimension(), 16 if dtype == "int16" else 8

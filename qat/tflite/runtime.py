@@ -20,6 +20,10 @@ class Runtime:
         arrays = [value.cpu().contiguous().numpy() for value in inputs]
         return [torch.tensor(array, device="cpu") for array in self._ask("run", arrays)]
 
+    def select(self, signature: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        """The signature for later calls, and the order of its tensors."""
+        self._ask("select", signature, inputs, outputs)
+
     def tensors(self) -> dict[str, torch.Tensor]:
         """Every tensor's value after the last call, by name. Needs `keep_all`."""
         return {name: torch.tensor(x, device="cpu") for name, x in self._ask("tensors").items()}

@@ -11,8 +11,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qat.errors import QatError
 from qat.numerics.scales import QuantParams
-from qat.tflite.checksum import with_checksum
+from qat.tflite.checksum import CHECKSUM_BYTES, fingerprint, with_checksum
 from qat.tflite.graph import Graph, Node, Tensor
+from qat.tflite.metadata import TFLITE_METADATA, Metadata, pack, with_files
 from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, option_name
 from qat.tflite.validation import validate
 
@@ -23,17 +24,31 @@ _SCHEMA_VERSION = 3
 _LAST_BYTE_CODE = 127
 
 
-def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
-    validate(graph)
-    nodes = list(graph.walk())
-    graphs = [graph, *(subgraph for node in nodes for subgraph in node.subgraphs)]
+def serialize(
+    graph: Graph | Mapping[str, Graph],
+    metadata: Mapping[str, Any] | None = None,
+    for_tools: Metadata | None = None,
+) -> bytes:
+    """One graph, or several by the names of their signatures. `metadata` is for our own use."""
+    signatures = {SIGNATURE: graph} if isinstance(graph, Graph) else graph
+    for each in signatures.values():
+        validate(each)
+    nodes = [node for each in signatures.values() for node in each.walk()]
+    graphs = [*signatures.values(), *(subgraph for node in nodes for subgraph in node.subgraphs)]
     numbers = {id(each): number for number, each in enumerate(graphs)}
     indices = [{tensor: i for i, tensor in enumerate(each.tensors())} for each in graphs]
     # Buffer 0 is empty by convention. Equal constants share one buffer.
     contents = _contents(tensor for index in indices for tensor in index)
-    note = json.dumps(metadata or {}, sort_keys=True).encode()
-    note += b" " * (-len(note) % BUFFER_ALIGNMENT)
-    buffers = {data: i for i, data in enumerate(dict.fromkeys([b"", *contents.values(), note]))}
+    summed = fingerprint(
+        ((tensor, contents[tensor]) for index in indices for tensor in index),
+        ((n.operator.code, n.inputs, n.outputs) for each in graphs for n in each.nodes),
+    )
+    note = json.dumps({**(metadata or {}), "crc": f"{summed:08x}"}, sort_keys=True).encode()
+    notes = {METADATA_NAME: note + b" " * (-len(note) % BUFFER_ALIGNMENT)}
+    if for_tools:
+        notes[TFLITE_METADATA] = pack(for_tools)
+    distinct = dict.fromkeys([b"", *contents.values(), *notes.values()])
+    buffers = {data: i for i, data in enumerate(distinct)}
     codes = list(dict.fromkeys(map(_code, nodes)))
 
     # Ample room for the tables, since the builder grows by doubling.
@@ -65,16 +80,20 @@ def serialize(graph: Graph, metadata: Mapping[str, Any] | None = None) -> bytes:
             for each, index in zip(graphs, indices, strict=True)
         ],
         buffers=packed,
-        metadata=[schema.MetadataT(name=METADATA_NAME, buffer=buffers[note])],
+        metadata=[schema.MetadataT(name=name, buffer=buffers[notes[name]]) for name in notes],
         signatureDefs=[
             schema.SignatureDefT(
-                signatureKey=SIGNATURE,
-                inputs=_signature(graph.inputs, indices[0]),
-                outputs=_signature(graph.outputs, indices[0]),
+                signatureKey=key,
+                inputs=_signature(each.inputs, indices[number]),
+                outputs=_signature(each.outputs, indices[number]),
+                subgraphIndex=number,
             )
+            for number, (key, each) in enumerate(signatures.items())
         ],
     )
     builder.Finish(model.Pack(builder), FILE_IDENTIFIER)
+    if for_tools and for_tools.files:
+        return with_checksum(with_files(bytes(builder.Output()), for_tools.files, CHECKSUM_BYTES))
     return with_checksum(builder.Output())
 
 

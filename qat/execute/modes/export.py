@@ -35,6 +35,13 @@ class Ends(NamedTuple):
     outputs: Mapping[str, str] | None = None
 
 
+class Passed(NamedTuple):
+    """A tensor that a part of the model takes or returns."""
+
+    node: PlanNode
+    shape: Shape
+
+
 @dataclass
 class Lowered:
     graph: Graph
@@ -47,6 +54,8 @@ class Lowered:
     )  # each output's name in `forward`'s result
     # Of a streaming file: the names of each state's input and output, which come last.
     states: dict[str, str] = field(default_factory=dict)
+    model_inputs: list[str] = field(default_factory=list)  # those named as `forward` names them
+    signatures: dict[str, "Lowered"] = field(default_factory=dict)  # what the file has instead
 
 
 def file_order(rank: int, moved_ranks: Sequence[int]) -> Order:
@@ -82,6 +91,10 @@ class ExportMode(Mode):
         self.lowered = Lowered(self.builder.graph, plan, moved_ranks)
         self._final_states: dict[int | None, list[Value]] = {}  # by node
         self._carried: dict[str, Value] = {}  # by the input that takes it at the next call
+        self._part_inputs: dict[
+            str, str
+        ] = {}  # their names, by their keys among the graph's inputs
+        self.part_results: dict[str, Passed] = {}
 
     def run_input(self, node: PlanNode, x: Tensor) -> Tensor:
         io = self.ends.io
@@ -183,31 +196,61 @@ class ExportMode(Mode):
             values.append(Value.stored(tensor))
         return names, values
 
+    def start_part(self, arguments: Mapping[str, Passed]) -> None:
+        """From here on, these are the graph's inputs."""
+        firsts = {each.node.index: name for name, each in reversed(list(arguments.items()))}
+        for name, (node, shape) in arguments.items():
+            if firsts[node.index] != name:
+                continue
+            key = node.name
+            if node.spec is not None or shape != self.input_shapes[key]:
+                key, qparams = f"{name} of a part", self.lowered.values[node.index].quantization
+                self._add_input(key, shape, node, qparams, self.ends.io)
+            self._part_inputs[key] = name
+
+    def end_part(self, results: Mapping[str, Passed]) -> None:
+        self.part_results = dict(results)
+
     def finish(self, argument_names: Sequence[str], results: Mapping[str, Tensor]) -> Lowered:
-        graph, outputs = self.builder.graph, self.plan.outputs
+        graph = self.builder.graph
+        outputs = self.part_results or {
+            name: Passed(self.plan.nodes[index], tuple(results[name].shape))
+            for name, index in self.plan.outputs.items()
+        }
         if self.streaming:  # the file's own states replace those that forward returns
-            outputs = {n: i for n, i in outputs.items() if not self.plan.nodes[i].state} or outputs
+            outputs = {
+                name: each for name, each in outputs.items() if not each.node.state
+            } or outputs
         self.lowered.results = _chosen(list(outputs), self.ends.outputs)
         for public, name in self.lowered.results.items():
-            value = self.lowered.values[outputs[name]]
-            self._add_output(public, value.reshaped(results[name].shape))
+            node, shape = outputs[name]
+            self._add_output(public, self.lowered.values[node.index].reshaped(shape))
         for name, value in self._carried.items():
             self.lowered.states[name] = f"next_{name}"
             self._add_output(f"next_{name}", value, is_state=True)
         simplify(graph)
         avoid_faults(self.builder)
-        readers = graph.readers()
-        graph.inputs = {
-            name: graph.inputs[name]
-            for name in (*argument_names, *self._carried)
-            if name in graph.inputs and readers[graph.inputs[name]]
-        }
+        self._keep_read_inputs([*argument_names, *self._carried])
         if self.ends.outputs is not None:
             named = {name: graph.outputs[name] for name in self.lowered.results}
             if taken := sorted(named.keys() & {*graph.inputs, *self.lowered.states.values()}):
                 raise QatError(f"the file has another {taken[0]!r}. Give the output a new name.")
             _name_tensors(graph, named, self.builder)
         return self.lowered
+
+    def _keep_read_inputs(self, names: Sequence[str]) -> None:
+        graph, readers = self.builder.graph, self.builder.graph.readers()
+        keys = dict.fromkeys([*self._part_inputs, *names])
+        read = [key for key in keys if key in graph.inputs and readers[graph.inputs[key]]]
+        self.lowered.model_inputs = [key for key in read if key not in self._part_inputs]
+        graph.inputs = {self._part_inputs.get(key, key): graph.inputs[key] for key in read}
+        if len(graph.inputs) < len(read):
+            name = next(n for n in self.lowered.model_inputs if n in self._part_inputs.values())
+            raise QatError(
+                f"a signature needs both its own argument {name!r} and the model's. Rename one."
+            )
+        if self._part_inputs:
+            _name_tensors(graph, graph.inputs, self.builder)
 
     def _add_output(self, name: str, value: Value, is_state: bool = False) -> None:
         builder, graph = self.builder, self.builder.graph
@@ -256,6 +299,6 @@ def _name_tensors(graph: Graph, names: Mapping[str, tflite.Tensor], builder: Bui
     """Not every program reads the signature, so the tensors get these names too."""
     for tensor in graph.tensors():
         if tensor.name in names:
-            tensor.name = builder.unique(tensor.name)
+            tensor.name = builder.unique(f"{tensor.name}/before")
     for name, tensor in names.items():
         tensor.name = name

@@ -23,6 +23,12 @@ def exactness(graph: Graph, runtimes: Iterable[Target], with_float: bool = True)
     return verdicts
 
 
+def without_embedded(verdicts: dict[str, str], runtimes: Iterable[Target]) -> dict[str, str]:
+    """For a file of several signatures."""
+    reason = "prevented by the signatures: it runs only the first"
+    return {**verdicts, **{each.name: reason for each in runtimes if each.is_embedded}}
+
+
 def describe_exactness(verdicts: dict[str, str]) -> list[str]:
     """A line for each verdict, with the runtimes that have it."""
     distinct = sorted(dict.fromkeys(verdicts.values()), key=lambda verdict: verdict != EXACT)
