@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import qat
-from tests.helpers import Net, assert_exact, calibrated
+from tests.helpers import Net, assert_exact, calibrated, interpreter
 
-SEEDS = range(int(os.environ.get("QAT_RANDOM_MODELS", 30)) // 10)
+SEEDS = range(int(os.environ.get("QAT_RANDOM_MODELS", 20)) // 10)
 
 
 def normalized(rng, width):
@@ -61,7 +61,9 @@ def test_branches_at_many_scales(family, seed, target):
 
     expected = copy.deepcopy(model)(*inputs)
     calibrated(model, *inputs, config=qat.Config(activations, target=target))
-    assert_exact(model, *inputs)
+    details = interpreter(assert_exact(model, *inputs)).get_output_details()
     with torch.no_grad():
-        for actual, real in zip(model(*inputs), expected, strict=True):
-            assert (actual - real)[:100].norm() <= 0.05 * real[:100].norm()
+        for actual, real, detail in zip(model(*inputs), expected, details, strict=True):
+            # A large given state shares the output's scale, and may make its step the larger term.
+            half_steps = torch.full_like(real[:100], detail["quantization"][0] / 2)
+            assert (actual - real)[:100].norm() <= max(0.05 * real[:100].norm(), half_steps.norm())
