@@ -116,6 +116,10 @@ def op_counts(content):
     )
 
 
+def op_counts_but_reshapes(content):
+    return {code: count for code, count in op_counts(content).items() if code != "RESHAPE"}
+
+
 def interpreter(content):
     result = Interpreter(
         model_content=content, experimental_op_resolver_type=OpResolverType.BUILTIN_REF

@@ -179,10 +179,10 @@ def test_inspect_lists_ops_types_scales_and_bytes(capsys):
     report = qat.export(calibrated(small_cnn(), images()), "model.tflite")
     assert main(["inspect", "model.tflite"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    dense = next(line.split() for line in lines if line.startswith("FULLY_CONNECTED"))
+    dense = [line.split() for line in lines if line.startswith("CONV_2D")][-1]
     scale, zero = f"{report.outputs[0].scale:.6g}", str(report.outputs[0].zero_point)
-    assert dense[1:5] == ["int8[1,5]", scale, zero, "int8[5,128]"]
-    assert dense[-2:] == ["660", "5"]
+    assert dense[1:5] == ["int8[1,1,1,5]", scale, zero, "int8[5,1,1,128]"]
+    assert dense[-2:] == ["660", "5/conv_2d"]
     assert lines[-1].startswith(f"{report.bytes:,} bytes")
 
 

@@ -93,30 +93,28 @@ ZOO = {
     "resnet18": (
         vision("resnet18"),
         IMAGE,
-        "8 ADD, 20 CONV_2D, 1 FULLY_CONNECTED, 1 MAX_POOL_2D, 1 MEAN, 4 PAD, 1 PADV2",
+        "8 ADD, 21 CONV_2D, 1 MAX_POOL_2D, 1 MEAN, 4 PAD, 1 PADV2",
     ),
     "mobilenet_v2": (
         vision("mobilenet_v2"),
         IMAGE,
-        "10 ADD, 35 CONV_2D, 17 DEPTHWISE_CONV_2D, 1 FULLY_CONNECTED, 1 MEAN, 5 PAD",
+        "10 ADD, 36 CONV_2D, 17 DEPTHWISE_CONV_2D, 1 MEAN, 5 PAD",
     ),
     "mobilenet_v3_small": (
         vision("mobilenet_v3_small"),
         IMAGE,
-        "15 ADD, 41 CONV_2D, 11 DEPTHWISE_CONV_2D, 2 FULLY_CONNECTED, 19 HARD_SWISH, 10 MEAN, "
-        "18 MUL, 5 PAD",
+        "15 ADD, 43 CONV_2D, 11 DEPTHWISE_CONV_2D, 19 HARD_SWISH, 10 MEAN, 18 MUL, 5 PAD",
     ),
     "efficientnet_b0": (
         vision("efficientnet_b0"),
         IMAGE,
-        "9 ADD, 65 CONV_2D, 16 DEPTHWISE_CONV_2D, 1 FULLY_CONNECTED, 65 LOGISTIC, 17 MEAN, "
-        "65 MUL, 5 PAD",
+        "9 ADD, 66 CONV_2D, 16 DEPTHWISE_CONV_2D, 65 LOGISTIC, 17 MEAN, 65 MUL, 5 PAD",
     ),
     "shufflenet_v2": (
         vision("shufflenet_v2_x0_5"),
         IMAGE,
-        "16 CONCATENATION, 37 CONV_2D, 19 DEPTHWISE_CONV_2D, 1 FULLY_CONNECTED, 1 MAX_POOL_2D, "
-        "1 MEAN, 7 PAD, 1 PADV2, 26 SLICE",
+        "16 CONCATENATION, 38 CONV_2D, 19 DEPTHWISE_CONV_2D, 1 MAX_POOL_2D, 1 MEAN, 7 PAD, "
+        "1 PADV2, 26 SLICE",
     ),
     "squeezenet": (
         vision("squeezenet1_1"),
@@ -131,9 +129,9 @@ ZOO = {
     "crnn": (
         CRNN,
         (1, 16, 80),
-        "12 ADD, 1 CONCATENATION, 6 CONV_2D, 2 DYNAMIC_UPDATE_SLICE, 1 FULLY_CONNECTED, 2 LESS, "
-        "4 LOGISTIC, 1 LOG_SOFTMAX, 2 MAX_POOL_2D, 6 MUL, 2 PAD, 3 QUANTIZE, 2 SLICE, 4 SPLIT, "
-        "2 SUB, 2 TANH, 2 TRANSPOSE, 2 WHILE",
+        "12 ADD, 1 CONCATENATION, 7 CONV_2D, 2 DYNAMIC_UPDATE_SLICE, 2 LESS, 4 LOGISTIC, "
+        "1 LOG_SOFTMAX, 2 MAX_POOL_2D, 6 MUL, 2 PAD, 3 QUANTIZE, 2 SLICE, 4 SPLIT, 2 SUB, "
+        "2 TANH, 2 TRANSPOSE, 2 WHILE",
     ),
     "tcn": (
         TCN,
@@ -143,15 +141,14 @@ ZOO = {
     "encoder": (
         encoder,
         (10, 32),
-        "4 ABS, 20 ADD, 4 BATCH_MATMUL, 12 FULLY_CONNECTED, 8 MEAN, 42 MUL, 8 QUANTIZE, "
-        "4 REDUCE_MAX, 12 RSQRT, 2 SOFTMAX, 4 SUB, 8 TRANSPOSE",
+        "4 ABS, 20 ADD, 4 BATCH_MATMUL, 12 CONV_2D, 8 MEAN, 42 MUL, 8 QUANTIZE, 4 REDUCE_MAX, "
+        "12 RSQRT, 2 SOFTMAX, 4 SUB, 8 TRANSPOSE",
     ),
     "vit": (
         vit,
         (3, 32, 32),
-        "5 ABS, 25 ADD, 4 BATCH_MATMUL, 1 CONCATENATION, 1 CONV_2D, 13 FULLY_CONNECTED, 2 GELU, "
-        "10 MEAN, 52 MUL, 10 QUANTIZE, 5 REDUCE_MAX, 15 RSQRT, 1 SLICE, 2 SOFTMAX, "
-        "5 SUB, 8 TRANSPOSE",
+        "5 ABS, 25 ADD, 4 BATCH_MATMUL, 1 CONCATENATION, 14 CONV_2D, 2 GELU, 10 MEAN, 52 MUL, "
+        "10 QUANTIZE, 5 REDUCE_MAX, 15 RSQRT, 1 SLICE, 2 SOFTMAX, 5 SUB, 8 TRANSPOSE",
     ),
 }
 

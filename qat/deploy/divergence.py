@@ -53,7 +53,14 @@ def first_differing_layer(
         for node in ours.nodes
         if _is_float(node) and node.operator.code not in ("RESHAPE", "TRANSPOSE")
     ]
-    return suspects[0].output.name if suspects else None
+    return _layer_name(ours, suspects[0].output) if suspects else None
+
+
+def _layer_name(ours: graph.Graph, tensor: graph.Tensor) -> str:
+    """Where a layer's result is an output in another shape, the RESHAPE bears the layer's name."""
+    layer = tensor.name.rpartition("/")[0]
+    readers = (node for node in ours.readers()[tensor] if node and node.operator.code == "RESHAPE")
+    return layer if any(node.output.name == layer for node in readers) else tensor.name
 
 
 def _is_float(node: graph.Node) -> bool:

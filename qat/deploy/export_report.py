@@ -13,7 +13,7 @@ from qat.execute.modes.export import Lowered
 from qat.graph.passes.masks import mask_arguments
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
-from qat.targets import RUNTIMES, TARGETS
+from qat.targets import RUNTIMES, TARGETS, needs
 from qat.tflite import graph
 from qat.tflite.agreement.proofs import faults
 from qat.tflite.agreement.report import EXACT, describe_exactness, exactness, without_embedded
@@ -72,6 +72,9 @@ class ExportReport:
 
     `signatures` has the inputs and outputs of each, if `export` was given some. The report's own
     are then the first one's.
+
+    `oldest_releases` names the oldest LiteRT that runs the file and, if TensorFlow Lite Micro has
+    its kernels, the oldest of that. `min_runtime_version` is TensorFlow's number for the first.
     """
 
     path: str
@@ -88,6 +91,8 @@ class ExportReport:
     runtimes: dict[str, str] = field(default_factory=dict)
     device_arena_bytes: int | None = None
     signatures: dict[str, Signature] = field(default_factory=dict)
+    min_runtime_version: str = ""
+    oldest_releases: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         example = _easiest_runtime(self.target, self.runtimes).interpreter.example
@@ -117,6 +122,7 @@ class ExportReport:
                 *([arena] if self.arena_bytes else []),
                 *([f"  check  {', '.join(found)}"] if found else []),
                 *(f"  on     {line}" for line in describe_exactness(self.runtimes)),
+                *(f"  needs  {release}" for release in self.oldest_releases),
                 *(f"  note   {note}" for note in self.notes),
                 f"Made for target {self.target!r}. Open it with:",
                 *(f"  {line}" for line in opener),
@@ -138,7 +144,7 @@ def make_report(
     graphs = {key: each.graph for key, each in lowered.signatures.items()}
     first, *_ = written = list(graphs.values()) or [lowered.graph]
     file = replace(first, nodes=[node for each in written for node in each.nodes])
-    verdicts = exactness(file, RUNTIMES)
+    verdicts, releases = exactness(file, RUNTIMES), needs(written)
     _check_promise(prepared.target, replace(lowered, graph=file), verdicts)
     verdicts = without_embedded(verdicts, RUNTIMES) if len(graphs) > 1 else verdicts
     arena, arena_notes = _arena(None if graphs else prepared.target.embedded_runtime, content)
@@ -157,6 +163,8 @@ def make_report(
         states=dict(lowered.states),
         arena_bytes=arena,
         runtimes=verdicts,
+        min_runtime_version=releases[0].release.version,
+        oldest_releases=tuple(map(str, releases)),
         device_arena_bytes=arena and arena + _extra_arena(prepared.target, lowered.graph),
         signatures={key: _signature(each) for key, each in graphs.items()},
     )

@@ -38,7 +38,7 @@ from qat.intercept.snapshot import on_copies
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
-from qat.targets import TARGETS
+from qat.targets import TARGETS, needs
 from qat.tflite import graph
 from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
@@ -62,6 +62,7 @@ def export(
     signatures: Sequence[str] | Mapping[str, str] | None = None,
     labels: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     normalization: Any = None,
+    min_runtime_version: str | None = None,
 ) -> ExportReport:
     """Write the file that computes what `model.eval()` does, and return a report.
 
@@ -75,7 +76,8 @@ def export(
     `outputs` lists the results to keep, by name or by position, or maps each to a new name.
     `signatures` lists submodules or methods that `forward` calls, or maps a name to each. The file
     then has a signature for each, and they chain exactly. `labels` and `normalization=(mean, std)`
-    are written as TFLite metadata.
+    are written as TFLite metadata. `min_runtime_version`, such as "2.14", gives the same integers
+    with the ops of that release.
 
     The float model, `eval()` and the target's runtime are compared on a few rows of the latest
     training or calibration calls, unless `check` is False. A file that differs from `eval()` is
@@ -84,7 +86,7 @@ def export(
     prepared = prepared_state(model)
     if io not in ("int", "uint8", "float"):
         raise QatError(f"io={io!r} is not supported. Use 'int', 'uint8' or 'float'.")
-    ends = Ends(io, channels_last, _wanted_outputs(outputs))
+    ends = Ends(io, channels_last, _wanted_outputs(outputs), min_runtime_version)
     if not isinstance(path, (str, os.PathLike)):
         raise QatError(f"the second argument is the file's path, not {type(path).__name__}")
     if is_source(path) and not prepared.target.embedded_runtime:
@@ -202,10 +204,14 @@ def build_file(
         metadata["io"] = ends.io
     if ends.outputs is not None:
         metadata["outputs"] = list(ends.outputs.items())
+    if ends.min_runtime_version:
+        metadata["written_for"] = ends.min_runtime_version
     if timeline:
         metadata["stream"] = _stream(lowered, timeline)._asdict()
+    lowered.signatures = {key: graph_of(part) for key, part in (parts or {}).items()}
+    written = [each.graph for each in lowered.signatures.values()] or [lowered.graph]
+    metadata["min_runtime_version"] = needs(written)[0].release.version
     if parts:
-        lowered.signatures = {key: graph_of(part) for key, part in parts.items()}
         metadata["signatures"] = describe_signatures(parts, lowered)
         metadata["batch"] = batch_size(prepared, arguments)
         graphs = {key: replace(each.graph, name=key) for key, each in lowered.signatures.items()}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tabulate import tabulate
 
-from qat.targets import RUNTIMES, TARGETS
+from qat.targets import RUNTIMES, TARGETS, needs
 from qat.tflite.agreement.report import describe_exactness, exactness, without_embedded
 from qat.tflite.graph import Graph, Tensor
 from qat.tflite.metadata import COLOR_SPACES, TensorMetadata
@@ -35,10 +35,10 @@ def _describe_exactness(model: StoredModel) -> list[str]:
     if target is None or not model.is_as_exported:
         return []
     numbers = [signature.subgraph for signature in model.signatures.values()] or [0]
-    verdicts = exactness(
-        Graph([n for i in numbers for n in model.graph(target, i).nodes]), RUNTIMES
-    )
+    graphs = [model.graph(target, number) for number in numbers]
+    verdicts = exactness(Graph([node for graph in graphs for node in graph.nodes]), RUNTIMES)
     lines = describe_exactness(without_embedded(verdicts, RUNTIMES) if numbers[1:] else verdicts)
+    lines += [f"needs {need}" for need in needs(graphs)]
     return [
         "\n".join([f"Made for target {target.name!r}.", *(f"  {_printable(x)}" for x in lines)])
     ]

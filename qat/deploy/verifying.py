@@ -375,7 +375,8 @@ def _lower_like(
         arguments = resized(prepared, arguments, frame, 1)
     float_io = all(tensor.quantization is None for tensor in (*feeder.inputs, *feeder.outputs))
     io = metadata.get("io", "float" if float_io else "int")  # early files do not say
-    ends = Ends(io, bool(moved_ranks), dict(metadata.get("outputs", ())) or None)
+    outputs = dict(metadata.get("outputs", ())) or None
+    ends = Ends(io, bool(moved_ranks), outputs, metadata.get("written_for"))
     lowered = lower(prepared, arguments, ends, bool(feeder.stream))
     for kind in "inputs", "outputs":
         wanted = [tensor.shape for tensor in (*getattr(feeder, kind), *feeder.states)]

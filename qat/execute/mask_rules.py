@@ -159,7 +159,7 @@ class Rules:
         return self.cast(self.cast(quotient, "int32")) if rounding_mode else quotient
 
     def _floordiv(self, input: Any, other: Any) -> Operand:
-        return self._in_float(ops.FLOAT_ONLY["FLOOR_DIV"](), input, other)
+        return self._in_float(ops.FloorDiv(), input, other)
 
     def _mod(self, input: Any, other: Any) -> Operand:
         return self._in_float(ops.FLOAT_ONLY["FLOOR_MOD"](), input, other)

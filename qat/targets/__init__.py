@@ -2,8 +2,9 @@
 
 from qat.registries import import_submodules
 from qat.targets.registry import TARGETS, register_target
+from qat.targets.releases import faults_to_avoid, needs, require_version
 from qat.targets.runtimes import RUNTIMES
 
 import_submodules(__name__)
 
-__all__ = ["RUNTIMES", "TARGETS", "register_target"]
+__all__ = ["RUNTIMES", "TARGETS", "faults_to_avoid", "needs", "register_target", "require_version"]

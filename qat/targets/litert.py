@@ -55,4 +55,14 @@ LITERT = Target(
     int4_row_alignment=1,
     rounds_float_to_int16_portably=True,
 )
-LITERT_ON_ARM = replace(LITERT, name="reference on Arm", checks=with_table_checks(LITERT.checks))
+_NEON = "its NEON kernel computes a projection or a layer norm otherwise"
+NEON_LSTMS = tuple(
+    Missing((ops.SequenceLstm.code,), ("int8",), (feature,), _NEON)
+    for feature in ("a projection", "layer_norm")
+)
+LITERT_ON_ARM = replace(
+    LITERT,
+    name="reference on Arm",
+    missing_kernels=(*LITERT.missing_kernels, *NEON_LSTMS),
+    checks=with_table_checks(LITERT.checks),
+)

@@ -75,7 +75,7 @@ _PORTABLE_KERNELS = Target(
         Missing(("EXP", "LOG", "ELU"), _INTEGERS),
         Missing(("REDUCE_MAX", "REDUCE_MIN", "MIRROR_PAD", "GATHER"), ("int16",)),
         Missing(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), ("int16",)),
-        Missing(("TRANSPOSE", "GATHER"), ("int32",)),
+        Missing(("TRANSPOSE", "GATHER", "FLOOR_DIV"), ("int32",)),
         Missing(("STRIDED_SLICE",), (*_INTEGERS, "int32", "float32"), (FIVE_AXES,)),
         Missing(("TRANSPOSE_CONV", "GATHER"), _INTEGERS, (INT4_WEIGHTS,)),
         Missing(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), ("int16",), (INT4_WEIGHTS,)),

@@ -4,20 +4,35 @@ from collections.abc import Sequence
 
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Graph, Node
+from qat.tflite.ops import Reshape
 from qat.tflite.simplify import simplify
 from qat.tflite.target import Fault
 
 
-def avoid_faults(builder: Builder) -> None:
+def avoid_faults(builder: Builder, of_releases: Sequence[Fault] = ()) -> None:
     """No integer changes, so `eval()` has no need of it."""
-    faults = [f for runtime in builder.target.exact_on for f in runtime.faults if f.rewrite]
+    promised = (fault for runtime in builder.target.exact_on for fault in runtime.faults)
+    faults = [fault for fault in (*promised, *of_releases) if fault.rewrite]
     if any(fault.strikes(node) for node in builder.graph.walk() for fault in faults):
         _rewrite(builder, builder.graph, faults)
         simplify(builder.graph)
 
 
 def _rewrite(builder: Builder, graph: Graph, faults: Sequence[Fault]) -> None:
-    graph.nodes = [new for node in graph.nodes for new in _in_place_of(builder, node, faults)]
+    ends, nodes = set(graph.outputs.values()), graph.nodes
+    graph.nodes = []
+    for node in nodes:
+        graph.nodes += _in_place_of(builder, node, faults)
+        last = graph.nodes[-1]
+        if isinstance(last.operator, Reshape) and last is not node and last.output not in ends:
+            _pass_name_on(builder, last, node)
+
+
+def _pass_name_on(builder: Builder, reshape: Node, replaced: Node) -> None:
+    """The layer's name goes to what computes it, since the RESHAPE may be merged away."""
+    if (source := reshape.inputs[0]) not in replaced.inputs:
+        source.name = replaced.output.name
+        reshape.output.name = builder.unique(f"{source.name}/reshape")
 
 
 def _in_place_of(builder: Builder, node: Node, faults: Sequence[Fault]) -> list[Node]:

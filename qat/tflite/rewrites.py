@@ -31,7 +31,7 @@ def dense_as_convolution(builder: Builder, node: Node) -> Tensor:
     rows, (outputs, inputs) = x.size // weights.shape[1], weights.shape
     operator = ops.Conv2d(fused_activation_function=node.operator.fused_activation_function)
     x = builder.reshape(x, (1, 1, rows, inputs))
-    weights = _holding(builder, weights, _data(weights)[:, None, None])
+    weights = replace(weights, shape=(outputs, 1, 1, inputs), data=_data(weights)[:, None, None])
     return _add(builder, node, operator, [x, weights, bias], (1, 1, rows, outputs))
 
 

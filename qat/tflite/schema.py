@@ -4,6 +4,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 FILE_IDENTIFIER = b"TFL3"
 METADATA_NAME = "exact_qat"
+VERSION_NAME = "min_runtime_version"
 SIGNATURE = "serving_default"
 
 

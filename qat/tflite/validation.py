@@ -65,7 +65,7 @@ def _check_tensor(tensor: Tensor) -> None:
             least, greatest = q.limits
             rule = f"a zero point from {least} to {greatest}"
             _require(tensor, least <= q.zero_point <= greatest, rule)
-        else:
+        elif tensor.dtype != "int32" or data is not None:  # a CAST keeps its input's
             _require(tensor, q.zero_point == 0, f"a zero point of 0 as {tensor.dtype}")
 
 

@@ -14,7 +14,7 @@ from qat.numerics.scales import QuantParams
 from qat.tflite.checksum import CHECKSUM_BYTES, fingerprint, with_checksum
 from qat.tflite.graph import Graph, Node, Tensor
 from qat.tflite.metadata import TFLITE_METADATA, Metadata, pack, with_files
-from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, option_name
+from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, VERSION_NAME, option_name
 from qat.tflite.validation import validate
 
 BUFFER_ALIGNMENT = 16
@@ -45,6 +45,8 @@ def serialize(
     )
     note = json.dumps({**(metadata or {}), "crc": f"{summed:08x}"}, sort_keys=True).encode()
     notes = {METADATA_NAME: note + b" " * (-len(note) % BUFFER_ALIGNMENT)}
+    if version := (metadata or {}).get(VERSION_NAME):  # also as TensorFlow's converter writes it
+        notes[VERSION_NAME] = version.encode().ljust(BUFFER_ALIGNMENT, b"\0")
     if for_tools:
         notes[TFLITE_METADATA] = pack(for_tools)
     distinct = dict.fromkeys([b"", *contents.values(), *notes.values()])

@@ -61,10 +61,12 @@ def test_shapes_are_the_examples_or_the_last_seen_at_batch_one(tmp_path):
 def test_the_file_is_integer_only_with_names_from_module_paths():
     stem = nn.Sequential(nn.Conv2d(3, 4, 1))
     model = Net(lambda m, x: m.head(m.stem(x).mean((2, 3))), stem=stem, head=nn.Linear(4, 2))
-    found = {op.code: op for op in operators(exported(calibrated(model, images())))}
-    assert {t.dtype for op in found.values() for t in op.inputs + op.outputs} == {"int8", "int32"}
-    for code, path in ("CONV_2D", "stem.0"), ("FULLY_CONNECTED", "head"):
-        assert all(t.name.startswith(path) for t in found[code].inputs[1:] + found[code].outputs)
+    found = operators(exported(calibrated(model, images())))
+    assert {t.dtype for op in found for t in op.inputs + op.outputs} == {"int8", "int32"}
+    for op, path in zip(
+        [op for op in found if op.code == "CONV_2D"], ["stem.0", "head"], strict=True
+    ):
+        assert all(t.name.startswith(path) for t in op.inputs[1:] + op.outputs)
 
 
 def test_float_io_adds_only_the_two_conversions(model):
@@ -125,7 +127,8 @@ def test_a_rule_keeps_a_layer_in_float(match, tmp_path):
 def test_per_channel_dense_reaches_the_file(config, scales):
     x = torch.randn(8, 3)
     model = calibrated(nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)), x, config=config)
-    assert [len(op.inputs[1].q.scales) for op in operators(assert_exact(model, x))] == scales
+    layers = [op for op in operators(assert_exact(model, x)) if op.code != "RESHAPE"]
+    assert [len(op.inputs[1].q.scales) for op in layers] == scales
 
 
 @pytest.mark.parametrize(

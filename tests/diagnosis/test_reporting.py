@@ -69,7 +69,7 @@ def test_the_report_is_one_page_and_names_stay_text(tmp_path):
     assert all(link.startswith("#") for link in page.links)
     assert page.tags.count("svg") == 2 + 2 * 4
     assert name in page.text
-    assert "FULLY_CONNECTED" in page.text
+    assert "CONV_2D" in page.text
 
 
 def test_a_summary_as_data_and_in_a_notebook():

@@ -20,6 +20,7 @@ from tests.helpers import (
     images,
     litert_outputs,
     op_counts,
+    op_counts_but_reshapes,
     ranges,
     small_cnn,
     trained,
@@ -39,10 +40,10 @@ class Flagged(nn.Module):
 @pytest.mark.parametrize(
     ("options", "ops"),
     [
-        ({"offset": None}, {"FULLY_CONNECTED": 2}),
-        ({"offset": torch.ones(8, 6)}, {"FULLY_CONNECTED": 2, "ADD": 1}),
-        ({"features": True}, {"FULLY_CONNECTED": 1}),
-        ({"activation": "tanh"}, {"FULLY_CONNECTED": 2, "TANH": 1}),
+        ({"offset": None}, {"CONV_2D": 2}),
+        ({"offset": torch.ones(8, 6)}, {"CONV_2D": 2, "ADD": 1}),
+        ({"features": True}, {"CONV_2D": 1}),
+        ({"activation": "tanh"}, {"CONV_2D": 2, "TANH": 1}),
     ],
 )
 def test_keywords_flags_and_none_choose_the_path(options, ops):
@@ -51,10 +52,10 @@ def test_keywords_flags_and_none_choose_the_path(options, ops):
         model(x).sum().backward()
         model(x=x, **options).sum().backward()
     content = exported(model, {**options, "x": x})
-    assert op_counts(content) == ops
+    assert op_counts_but_reshapes(content) == ops
     (expected,) = litert_outputs(content, tensors_in([x, options]))
     assert model.eval()(x, **options).equal(expected)
-    assert op_counts(assert_exact(model, x)) == {"FULLY_CONNECTED": 2}
+    assert op_counts_but_reshapes(assert_exact(model, x)) == {"CONV_2D": 2}
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ def test_code_that_only_training_runs_is_not_in_the_file(function):
     assert len(tensors_in(model(x))[0].unique()) <= 256
     assert not model.block[0].weight.equal(before.block[0].weight)
     assert model.auxiliary.weight.equal(before.auxiliary.weight) == (function is not auxiliary_head)
-    assert op_counts(assert_exact(model, x)) == {"FULLY_CONNECTED": 2, "ADD": 1}
+    assert op_counts_but_reshapes(assert_exact(model, x)) == {"CONV_2D": 2, "ADD": 1}
 
 
 def pruned(module):
@@ -190,7 +191,7 @@ def test_frozen_parameters_stay_and_are_quantized():
     assert model[0].weight.grad is None
     assert model[0].weight.equal(before[0].weight)
     assert not model[5].weight.equal(before[5].weight)
-    assert op_counts(assert_exact(model, x))["CONV_2D"] == 1
+    assert op_counts(assert_exact(model, x))["CONV_2D"] == 2
 
 
 def test_a_submodule_in_eval_keeps_its_mode_and_statistics():

@@ -16,6 +16,7 @@ from tests.helpers import (
     exported,
     images,
     op_counts,
+    op_counts_but_reshapes,
     ranges,
     small_cnn,
     trained,
@@ -109,7 +110,7 @@ def test_a_loss_inside_forward_stays_float():
     for mode in True, False:
         loss, logits = model.train(mode)(x, labels=labels)
         assert loss == F.cross_entropy(logits, labels)
-    assert op_counts(assert_exact(model, x)) == {"FULLY_CONNECTED": 2}
+    assert op_counts_but_reshapes(assert_exact(model, x)) == {"CONV_2D": 2}
 
 
 def test_labels_that_forward_needs_are_left_out_of_the_file(tmp_path):

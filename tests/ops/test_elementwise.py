@@ -16,7 +16,7 @@ from tests.helpers import (
     check_model,
     exported,
     on_int8_levels,
-    op_counts,
+    op_counts_but_reshapes,
     output_scales,
     steps_apart,
     trained,
@@ -61,7 +61,9 @@ def test_function(name, device):
 )
 def test_a_clamp_around_zero_costs_no_op(bounds):
     model = Net(lambda m, x: m.fc(x).clamp(*bounds), fc=nn.Linear(4, 50))
-    assert op_counts(check_model(model, 5 * torch.rand(20, 4), steps=5)) == {"FULLY_CONNECTED": 1}
+    assert op_counts_but_reshapes(check_model(model, 5 * torch.rand(20, 4), steps=5)) == {
+        "CONV_2D": 1
+    }
 
 
 @pytest.mark.parametrize(

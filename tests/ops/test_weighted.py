@@ -14,6 +14,7 @@ from tests.helpers import (
     check_model,
     exported,
     op_counts,
+    op_counts_but_reshapes,
     output_scales,
     randomize_norms,
     trained,
@@ -54,8 +55,8 @@ def test_random_convolution(seed, device):
 @pytest.mark.parametrize("bias", [True, False])
 def test_linear(shape, bias, device):
     model = nn.Linear(6, 5, bias, device=device)
-    assert op_counts(check_model(model, torch.randn(shape, device=device))) == {
-        "FULLY_CONNECTED": 1
+    assert op_counts_but_reshapes(check_model(model, torch.randn(shape, device=device))) == {
+        "CONV_2D": 1
     }
 
 
@@ -89,7 +90,7 @@ def test_training_rounds_weights_as_the_folded_ones_are(per_channel):
     calibrated(model, x, config=qat.Config(target=NOT_ALIGNING, per_channel_dense=per_channel))
     qat.freeze(model)
     # A channel that the file rounds away is kept alive in training, so that its gain can grow.
-    alive = constants(exported(model))["0.weight"].data.any(dim=1)
+    alive = constants(exported(model))["0.weight"].data.flatten(1).any(dim=1)
     assert alive.sum() >= 29
     assert (model.train()(x) != model.eval()(x))[:, alive].float().mean() < 0.001
 
@@ -105,7 +106,7 @@ def test_types_scales_and_layouts_of_constants(per_channel, dense_scales):
     expected = {
         "0": ((4, 1, 1, 2), 4, 0),
         "1": ((1, 2, 3, 8), 8, 3),
-        "3": ((3, 8), dense_scales, 0),
+        "3": ((3, 1, 1, 8) if per_channel else (3, 8), dense_scales, 0),
     }
     for name, (shape, scales, axis) in expected.items():
         weight = found[f"{name}.weight"]

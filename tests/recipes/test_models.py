@@ -10,5 +10,5 @@ def test_ds_cnn_is_exact_and_no_larger_than_mlperfs_file():
     assert_exact(model, x)
     content = exported(model)
     counts = op_counts(content)
-    assert (counts["CONV_2D"] + counts["DEPTHWISE_CONV_2D"], counts["TRANSPOSE"]) == (10, 0)
+    assert (counts["CONV_2D"] + counts["DEPTHWISE_CONV_2D"], counts["TRANSPOSE"]) == (11, 0)
     assert len(content) <= 53_936

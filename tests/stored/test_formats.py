@@ -49,6 +49,7 @@ def assert_holds_every_value(model, stored):
 def _unmoved_scales(monkeypatch):
     """With version 1's lowering, the same ranges must give the same bits."""
     monkeypatch.setitem(TARGETS, "reference", LITERT)
+    monkeypatch.setattr("qat.execute.modes.export.faults_to_avoid", lambda _: [])
 
 
 @pytest.mark.parametrize("restore", [from_the_checkpoint, lambda: load("model.pt", False)])

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
+from qat.targets import TARGETS
 from qat.tflite import ops
 from qat.tflite.agreement.proofs import obstacle
 from qat.tflite.executor import execute
 from qat.tflite.writer import serialize
-from tests.helpers import Net, calibrated
-from tests.other_pythons import ON_ARM, on_each_arm_python, run_on
+from tests.helpers import Net, assert_exact, calibrated, op_counts, snr_db
+from tests.other_pythons import ARM_PYTHONS, ON_ARM, on_each_arm_python, run_on
 from tests.tflite.agreement.test_report import joined, mobile_block, recurrent, transformer
 from tests.tflite.test_operators import Case, every_level, random_input
 
@@ -132,11 +133,17 @@ def classifier():
     return Net(forward, conv=nn.Conv2d(3, 40, 3), head=nn.Linear(40, 50)), torch.randn(8, 3, 12, 12)
 
 
+def lstm(**options):
+    return qat.nn.LSTM(6, 32, **options), torch.randn(20, 4, 6)
+
+
 MODELS = {
     "cnn": (lambda: mobile_block(F.hardswish, 12), "int8"),
     "classifier": (classifier, "int8"),
     "joined": (joined, "int8"),
     "lstm": (lambda: recurrent(nn.LSTM), "int8"),
+    "lstm with peepholes": (lambda: lstm(peepholes=True, cifg=True), "int8"),
+    "lstm with a projection": (lambda: lstm(proj_size=24), "int8"),
     "gru": (lambda: recurrent(nn.GRU), "int8"),
     "transformer": (transformer, "int8"),
     "16x8 transformer": (transformer, "int16"),
@@ -156,3 +163,31 @@ def test_whole_models_are_exact(name, target, python, tmp_path):
     assert found.release.endswith("aarch64")
     for other, distance in found.others.items():
         assert distance.mismatches == 0 or report.runtimes[f"{other} on Arm"] != "exact"
+
+
+@pytest.mark.parametrize("options", [{"proj_size": 24}, {"layer_norm": True}])
+def test_a_fused_lstm_that_neon_computes_otherwise_gets_a_warning(options, tmp_path):
+    model, x = lstm(**options)
+    calibrated(model, x, config=qat.Config(recurrent_lowering="fused"))
+    with pytest.warns(qat.QatWarning, match="reference on Arm: prevented by .* NEON kernel"):
+        report = qat.export(model, tmp_path / "m.tflite", x, check=False)
+    for python in ARM_PYTHONS:
+        assert qat.verify(model, report.path, [x], python=python).mismatches
+
+
+@pytest.mark.filterwarnings("error::qat.QatWarning")
+def test_a_checkpoint_with_a_fused_projection_needs_no_calibration(monkeypatch):
+    def make():
+        layers = {"rnn": nn.LSTM(6, 16, 2, proj_size=8), "head": nn.Linear(8, 5)}
+        return Net(lambda m, x: m.head(m.rnn(x)[0]), **layers)
+
+    x = torch.randn(9, 8, 6)
+    with monkeypatch.context() as earlier:
+        earlier.setitem(TARGETS, "reference", replace(TARGETS["reference"], exact_on=()))
+        old = calibrated(make(), x)
+        assert ops.SequenceLstm.code in op_counts(assert_exact(old, x))
+        expected, checkpoint = old(x), old.state_dict()
+    model = qat.prepare(make())
+    model.load_state_dict(checkpoint)
+    assert snr_db(model.eval()(x), expected) > 30
+    assert ops.SequenceLstm.code not in op_counts(assert_exact(model, x))

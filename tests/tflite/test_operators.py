@@ -309,6 +309,12 @@ def plain(case, kind):
     return case.add(kind(), inputs, [result]).output
 
 
+def quotient(case, kind):
+    x = case.input("x", case.shape(), None, "int32")
+    below_zero = case.emit(ops.Sub(), [x, case.indices("five", [5])], x.shape, None)
+    return case.emit(kind(), [below_zero, case.indices("by", [case.int(1, 4)])], x.shape, None)
+
+
 def logical(case, kind):
     first = plain(case, ops.Less)
     second = case.tensor("equal", first.shape, None, "bool")
@@ -365,6 +371,7 @@ MAKERS = {
     **dict.fromkeys(["DEPTH_TO_SPACE", "SPACE_TO_DEPTH"], shuffle),
     **dict.fromkeys(["LESS", "EQUAL", "CAST", "ARG_MAX", "ARG_MIN"], plain),
     **dict.fromkeys(["LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT"], logical),
+    "FLOOR_DIV": quotient,
     "RSQRT": rsqrt,
     "PRELU": prelu,
     "BATCH_MATMUL": matmul,
@@ -402,7 +409,7 @@ def random_input(tensor):
 )
 def test_operator_equals_the_runtime(code, bits, target, device):
     is_wide_extreme = code.startswith("REDUCE") and bits == 16
-    if target == "micro" and (code in TABULATED or is_wide_extreme):
+    if target == "micro" and (code in (*TABULATED, "FLOOR_DIV") or is_wide_extreme):
         pytest.skip("there is no such kernel")
     if (target, code, bits) == ("xnnpack", "SOFTMAX", 8):
         pytest.skip("this target computes it in int16")

@@ -29,7 +29,8 @@ def model():
         ("0.bias", "data", None, "one scale|written before it is read"),
     ],
 )
-def test_a_graph_that_breaks_a_rule_is_not_written(model, name, field, value, rule):
+def test_a_graph_that_breaks_a_rule_is_not_written(model, name, field, value, rule, monkeypatch):
+    monkeypatch.setattr("qat.execute.modes.export.faults_to_avoid", lambda _: [])  # one dense op
     graph = parse(exported(model)).graph(TARGETS["reference"])
     writer.serialize(graph)
     setattr(next(tensor for tensor in graph.tensors() if tensor.name == name), field, value)

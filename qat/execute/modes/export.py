@@ -18,6 +18,7 @@ from qat.graph.passes.masks import mask_arguments
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.intercept.tags import name_of
 from qat.numerics.scales import QuantParams
+from qat.targets import faults_to_avoid, require_version
 from qat.tflite import graph as tflite
 from qat.tflite.builder import Builder
 from qat.tflite.faults import avoid_faults
@@ -27,12 +28,13 @@ from qat.tflite.simplify import simplify
 
 
 class Ends(NamedTuple):
-    """What the caller of `export` has asked of the file's inputs and outputs."""
+    """What the caller of `export` has asked of the file's inputs and outputs, and of its ops."""
 
     io: str = "int"
     channels_last: bool = False
     # The results to keep, in order, each with its new name or with "" for the usual one.
     outputs: Mapping[str, str] | None = None
+    min_runtime_version: str | None = None
 
 
 class Passed(NamedTuple):
@@ -229,7 +231,8 @@ class ExportMode(Mode):
             self.lowered.states[name] = f"next_{name}"
             self._add_output(f"next_{name}", value, is_state=True)
         simplify(graph)
-        avoid_faults(self.builder)
+        avoid_faults(self.builder, faults_to_avoid(self.ends.min_runtime_version))
+        require_version(graph, self.ends.min_runtime_version)
         self._keep_read_inputs([*argument_names, *self._carried])
         if self.ends.outputs is not None:
             named = {name: graph.outputs[name] for name in self.lowered.results}

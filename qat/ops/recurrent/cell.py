@@ -72,9 +72,10 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
     """The form and the reason for it. "stepwise" is unrolled or a loop, by the length."""
     cell = spec.settings.cell
     uses = cell.peepholes, cell.cifg, cell.layer_norm, cell.projects
+    features = tuple(itertools.compress(LSTM_FEATURES, uses))
     lacking = [
         feature
-        for feature in itertools.compress(LSTM_FEATURES, uses)
+        for feature in features
         if spec.target.missing(Kernel(SequenceLstm.code, "int8", (feature,)))
     ]
     obstacle = None
@@ -104,6 +105,8 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
     for runtime in spec.target.exact_on:
         if runtime.missing(Kernel(SequenceLstm.code, "int8", (CARRIED_STATE,))):
             obstacle = obstacle or f"the fused op could not stream on {runtime.name}"
+        if runtime.missing(Kernel(SequenceLstm.code, "int8", features)) and not cell.layer_norm:
+            obstacle = obstacle or f"the fused op would not be exact on {runtime.name}"
     return ("stepwise", obstacle) if obstacle else ("fused", "the fused op expresses it exactly")
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qat.targets.litert import LITERT
+from qat.targets.litert import LITERT, NEON_LSTMS
 from qat.targets.registry import register_target
 from qat.targets.tables import with_table_checks
 from qat.targets.xnnpack import arm
@@ -48,6 +48,7 @@ XNNPACK_ON_X86 = Target(
 XNNPACK_ON_ARM = replace(
     XNNPACK_ON_X86,
     name="xnnpack on Arm",
+    missing_kernels=(*XNNPACK_ON_X86.missing_kernels, *NEON_LSTMS),
     checks={**with_table_checks(CHECKS), **arm.CHECKS},
     kernels={**KERNELS, **arm.KERNELS},
     sum_rounding=arm.sum_rounding,

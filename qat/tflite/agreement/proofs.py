@@ -153,6 +153,13 @@ def _table(operator: Operator, target: Target, ends: Sequence[Blank]) -> torch.T
     return node.run(*values)[0].int()
 
 
+def equals_convolution(node: Node) -> bool:
+    """Whether an int8 dense layer gives the integers of a 1x1 convolution with its weights."""
+    assert isinstance(node.operator, ops.FullyConnected)
+    convolution = ops.Conv2d(fused_activation_function=node.operator.fused_activation_function)
+    return _products_agree(node, replace(node, operator=convolution, memo=None))
+
+
 def _products_agree(node: Node, other: Node) -> bool:
     roundings = [each.target.sum_rounding(each) for each in (node, other)]
     if roundings[0] is roundings[1] or node.output.dtype != "int8":

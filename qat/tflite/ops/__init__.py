@@ -38,6 +38,7 @@ from qat.tflite.ops.plain import (
     ArgMin,
     Cast,
     Equal,
+    FloorDiv,
     Less,
     LogicalAnd,
     LogicalNot,

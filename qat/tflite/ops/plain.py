@@ -48,6 +48,14 @@ class LogicalNot(Operator):
 
 
 @dataclass(frozen=True)
+class FloorDiv(Operator):
+    code = "FLOOR_DIV"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0] // values[1]
+
+
+@dataclass(frozen=True)
 class Cast(Operator):
     """Of raw values."""
 

@@ -204,7 +204,7 @@ FLOAT_ONLY: dict[str, type[Operator]] = {
     code: dataclass(frozen=True)(type(code.title(), (Operator,), {"code": code, **more}))
     for code, more in {
         **{code: {} for code in ("SIN", "COS", "FLOOR", "CEIL", "ROUND", "SQRT", "DIV", "POW")},
-        **{code: {} for code in ("FLOOR_DIV", "FLOOR_MOD")},
+        "FLOOR_MOD": {},
         "CUMSUM": {"options_table": "CumsumOptions"},
     }.items()
 }
