@@ -9,8 +9,10 @@ from qat.numerics import tables
 from qat.numerics.fixed_point import rescale, saturate
 from qat.targets.cmsis.faults import FAULTS, IGNORES_STATE
 from qat.targets.cmsis.memory import extra_arena
+from qat.targets.cmsis.multipliers import require_either_precision
 from qat.targets.registry import register_target
 from qat.tflite import ops
+from qat.tflite.agreement.proofs import IN_FLOAT
 from qat.tflite.graph import Node
 from qat.tflite.ops.lstm import CARRIED_STATE, GATE_SCALE, LSTM_FEATURES, LstmCell
 from qat.tflite.ops.movement import FIVE_AXES
@@ -103,11 +105,13 @@ _PORTABLE_KERNELS = Target(
     rounds_float_to_int16_portably=True,
 )
 _NO_LSTM_STATE = Missing((ops.SequenceLstm.code,), ("int8",), (CARRIED_STATE,), IGNORES_STATE)
+_OWN_TABLES = Missing(("SOFTMAX",), ("int16",), reason=f"{IN_FLOAT} on the device to make tables")
 MICRO_WITH_CMSIS = replace(
     _PORTABLE_KERNELS,
     name="micro with CMSIS-NN",
     extra_arena=extra_arena,
-    missing_kernels=(*_PORTABLE_KERNELS.missing_kernels, _NO_LSTM_STATE),
+    missing_kernels=(*_PORTABLE_KERNELS.missing_kernels, _NO_LSTM_STATE, _OWN_TABLES),
+    checks={**_PORTABLE_KERNELS.checks, "BATCH_MATMUL": require_either_precision},
     faults=FAULTS,
 )
 MICRO = register_target(replace(_PORTABLE_KERNELS, exact_on=(MICRO_WITH_CMSIS,)))

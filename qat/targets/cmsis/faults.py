@@ -1,5 +1,6 @@
 """Where CMSIS-NN, as TensorFlow Lite Micro pins it, is wrong or fails, and the way round each."""
 
+from qat.targets.cmsis.multipliers import depends_on_precision
 from qat.tflite import ops, rewrites
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import Fusing, Padding, same_padding
@@ -99,6 +100,12 @@ FAULTS = (
         _DENSE,
         _has_scale_per_row,
         "it takes one weight scale with int16 input or int4 weights",
+        rewrites.dense_as_convolution,
+    ),
+    Fault(
+        _DENSE,
+        depends_on_precision,
+        "it rounds the product of its scales to float32",
         rewrites.dense_as_convolution,
     ),
     Fault(

@@ -14,7 +14,9 @@ def exactness(graph: Graph, runtimes: Iterable[Target], with_float: bool = True)
     verdicts = {}
     for runtime in runtimes:
         verdicts[runtime.name] = EXACT
-        each = (found for found in obstacles(graph, runtime) if with_float or found[1] != IN_FLOAT)
+        each = (
+            found for found in obstacles(graph, runtime) if with_float or IN_FLOAT not in found[1]
+        )
         if found := next(each, None):
             node, reason = found
             verdicts[runtime.name] = (

@@ -34,7 +34,7 @@ def settle(node: Node, may_move_output: bool) -> Settled | None:
     """None if no scales near the node's keep its target's promise."""
     operator, scales = node.operator, tuple(tensor.quantization for tensor in node.inputs)
     is_searched = (
-        (node.output.dtype == "int8" or isinstance(operator, Knotted))
+        (node.output.dtype == "int8" or isinstance(operator, (Knotted, ops.BatchMatMul)))
         and node.inputs[0].dtype != "float32"
         and (operator.elementwise or isinstance(operator, _RESCALES_A_SUM))
         and all(q is None or len(q.scales) == 1 for q in scales)

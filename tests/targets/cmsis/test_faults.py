@@ -1,13 +1,15 @@
-"""CMSIS-NN cannot be installed. Each case here failed on it, and passed once it was rewritten."""
+"""CMSIS-NN cannot be installed. Each of CASES failed on it, and passed once it was rewritten."""
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import qat
+from qat.numerics.fixed_point import rescale
 from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from tests.helpers import Net, calibrated, check_model, exported, op_counts
@@ -153,6 +155,44 @@ def test_the_default_target_keeps_its_form_and_reports_the_fault(tmp_path):
     assert "SLICE" not in report.ops
     assert report.runtimes["micro"] == "exact"
     assert "(TRANSPOSE_CONV): it misplaces rows" in report.runtimes[CMSIS]
+
+
+def multipliers_in_both_precisions(node):
+    first, second, output = (tensor.q.scale for tensor in (*node.inputs[:2], node.output))
+    return first * second / output, float(np.float32(first) * np.float32(second)) / output
+
+
+@pytest.mark.filterwarnings("error::qat.QatWarning")
+@pytest.mark.parametrize("target", ["micro", "portable"])
+def test_an_int16_product_moves_off_a_tie_of_its_multiplier(target):
+    for peak in torch.linspace(0.6, 1.4, 8):  # a square has the multiplier 1 / 32767
+        x = peak * torch.eye(2)
+        config = qat.Config("int16", target=target)
+        content = check_model(function(lambda x: x @ x), x, config=config, steps=5)
+        (node,) = (n for n in nodes(content, target) if n.operator.code == "BATCH_MATMUL")
+        assert len({int(m * 2**29 + 0.5) for m in multipliers_in_both_precisions(node)}) == 1
+
+
+def test_a_dense_layer_that_float32_would_change_is_a_convolution():
+    config, codes = qat.Config(target="micro", **PER_TENSOR), []
+    for _ in range(12):
+        content = check_model(nn.Linear(2048, 8), torch.randn(2, 2048), config=config, steps=4)
+        (node,) = (n for n in nodes(content, "micro") if n.operator.code != "RESHAPE")
+        codes.append(node.operator.code)
+        if codes[-1] == "FULLY_CONNECTED":
+            each = multipliers_in_both_precisions(node)
+            sums = torch.arange(int(255 / each[0]))
+            sums = torch.cat([-sums, sums])
+            low, high = (limit - node.output.q.zero_point for limit in (-128, 127))
+            assert torch.equal(*(rescale(sums, m).clamp(low, high) for m in each))
+    assert set(codes) == {"FULLY_CONNECTED", "CONV_2D"}
+
+
+@pytest.mark.filterwarnings("error::qat.QatWarning")
+def test_an_int16_softmax_is_not_called_exact(tmp_path):
+    model = calibrated(nn.Softmax(1), torch.randn(2, 5), config=qat.Config("int16", target="micro"))
+    report = qat.export(model, tmp_path / "m.tflite", check=False)
+    assert "(SOFTMAX): it runs in float on the device" in report.runtimes[CMSIS]
 
 
 def spotter(function=lambda m, x: m.head(m.lstm(x)[0][:, -1])):
