@@ -51,7 +51,7 @@ def _scratch(node: Node) -> int:
         return _transposed_scratch(operator, node)
     if isinstance(operator, ops.FullyConnected):
         return 4 * node.inputs[1].shape[1] * (len(node.output.shape) > 2)
-    return 4 * node.output.shape[-1] * (operator.code in ("AVERAGE_POOL_2D", "BATCH_MATMUL"))
+    return 4 * node.output.shape[-1] if operator.code in ("AVERAGE_POOL_2D", "BATCH_MATMUL") else 0
 
 
 def _depthwise_scratch(operator: ops.DepthwiseConv2d, node: Node) -> int:
