@@ -379,6 +379,10 @@ class Op:
         """Its own way to run the lowered ops in `eval()`, if one graph would not serve."""
         return None
 
+    def is_fitted_to_size(self, settings: Any) -> bool:
+        """Whether its lowering may build the input's size into windows or constants."""
+        return False
+
     def streaming_obstacle(self, settings: Any) -> str | None:
         """Why a stateful op cannot run frame by frame."""
         return None

@@ -42,6 +42,7 @@ from qat.targets import TARGETS, needs
 from qat.tflite import graph
 from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
+from qat.tflite.size_guards import guard_sizes
 from qat.torch_compat.modules import has_forward_hooks
 
 _USUAL_ENDS, _NO_DESCRIPTION = Ends(), Description()
@@ -187,7 +188,7 @@ def build_file(
     def graph_of(part: str) -> Lowered:
         options = ends._replace(outputs=None) if part else ends, timeline is not None, part
         if not dynamic_batch:
-            return lower(prepared, arguments, *options)
+            return _with_guards(prepared, lower(prepared, arguments, *options))
         axes = prepared.batch_axes(arguments)
         two, three = (
             lower(prepared, resized(prepared, arguments, axes, n), *options) for n in (2, 3)
@@ -221,6 +222,17 @@ def build_file(
             lowered.graph, metadata, make_metadata(lowered.graph, description)
         )
     return lowered, serialize(lowered.graph, metadata)
+
+
+def _with_guards(prepared: Prepared, lowered: Lowered) -> Lowered:
+    if not (prepared.target.is_embedded or lowered.states):  # neither is ever resized
+        layers = (
+            n for n in lowered.plan.nodes if n.spec and n.spec.op.is_fitted_to_size(n.spec.settings)
+        )
+        guard_sizes(
+            lowered.graph, {node for n in layers for node in lowered.nodes.get(n.index, ())}
+        )
+    return lowered
 
 
 def _stream(lowered: Lowered, timeline: Timeline) -> Stream:

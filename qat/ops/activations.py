@@ -99,6 +99,9 @@ class Softmax(AlongAxis):
     operator = runtime.Softmax()
     takes_masked_scores = True
 
+    def is_fitted_to_size(self, settings: Dim) -> bool:
+        return True  # where it is made of tables
+
     def compute(self, call: Call[Dim]) -> Tensor:
         return call.operands[0].softmax(call.settings.dim)
 

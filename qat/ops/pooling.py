@@ -96,6 +96,9 @@ class AdaptivePoolSettings(NamedTuple):
 
 
 class SlidingPool(Pool):
+    def is_fitted_to_size(self, settings: PoolSettings) -> bool:
+        return settings.ceil_mode
+
     def compute(self, call: Call[PoolSettings]) -> Tensor:
         kernel, stride, padding, ceil_mode, counts_padding = call.settings
         options = (ceil_mode, counts_padding) if self.averages else (1, ceil_mode)
@@ -163,6 +166,9 @@ def _clipped_windows(slide: Slide) -> list[Window]:
 
 
 class AdaptivePool(Pool):
+    def is_fitted_to_size(self, settings: AdaptivePoolSettings) -> bool:
+        return True
+
     def compute(self, call: Call[AdaptivePoolSettings]) -> Tensor:
         return getattr(F, self.name)(call.operands[0], call.settings.output_size)
 

@@ -43,6 +43,9 @@ class Reduction(Op):
         super().__init__(name)
         self.operator = operator
 
+    def is_fitted_to_size(self, settings: ReductionSettings) -> bool:
+        return True
+
     def compute(self, call: Call[ReductionSettings]) -> Tensor:
         return getattr(torch, self.name)(call.operands[0], *call.settings)
 

@@ -65,5 +65,7 @@ def padded(
     """The operator's input and padding mode, with an explicit PAD only where it takes one."""
     if (mode := builtin_padding(slides)) is not None:
         return tensor, mode
-    amounts = [(0, 0), *(slide.amounts for slide in slides), (0, 0)]
-    return builder.pad(tensor, amounts, fill), Padding.VALID
+    amounts = [slide.amounts for slide in slides]
+    if not builder.target.is_embedded:  # what no window touches now, one may in a resized file
+        amounts = [(before, max(before, after)) for before, after in amounts]
+    return builder.pad(tensor, [(0, 0), *amounts, (0, 0)], fill), Padding.VALID
