@@ -83,7 +83,8 @@ def test_yolo_trains_validates_in_integers_and_exports(ultralytics, tmp_path):
         **dict.fromkeys(["mosaic", "translate", "scale", "hsv_h", "hsv_s", "hsv_v"], 0),
         warmup_epochs=0,
     )
-    assert qat.export(yolo.trainer.ema.ema, "average.tflite", x[:1]).mismatches == 0
+    report = qat.export(yolo.trainer.ema.ema, "average.tflite", x[:1], outputs={0: "boxes"})
+    assert ([output.name for output in report.outputs], report.mismatches) == (["boxes"], 0)
     best = yolo.model  # as read from best.pt
     assert_exact(best, x)
     with torch.no_grad():

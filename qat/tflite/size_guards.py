@@ -19,7 +19,8 @@ _FOR_ANY_SIZE: tuple[type[Operator], ...] = (
     *(ops.FullyConnected, ops.BatchMatMul, ops.SequenceLstm, ops.DepthToSpace, ops.SpaceToDepth),
     *(ops.Mean, ops.ArgMax, ops.ArgMin, ops.Softmax, ops.LogSoftmax, ops.L2Normalization),
     *(ops.Cast, ops.Equal, ops.Less, ops.LogicalAnd, ops.LogicalNot, ops.LogicalOr, ops.Select),
-    *(ops.Prelu, *ops.FLOAT_ONLY.values()),
+    ops.Prelu,
+    *ops.FLOAT_ONLY.values(),
 )
 
 
