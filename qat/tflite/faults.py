@@ -9,23 +9,26 @@ from qat.tflite.simplify import simplify
 from qat.tflite.target import Fault
 
 
-def avoid_faults(builder: Builder, of_releases: Sequence[Fault] = ()) -> None:
-    """No integer changes, so `eval()` has no need of it."""
+def avoid_faults(builder: Builder, of_releases: Sequence[Fault] = ()) -> dict[Node, list[Node]]:
+    """Returns what stands for each node. No integer changes, so `eval()` has no need of it."""
     promised = (fault for runtime in builder.target.exact_on for fault in runtime.faults)
     faults = [fault for fault in (*promised, *of_releases) if fault.rewrite]
-    if any(fault.strikes(node) for node in builder.graph.walk() for fault in faults):
-        _rewrite(builder, builder.graph, faults)
-        simplify(builder.graph)
+    if not any(fault.strikes(node) for node in builder.graph.walk() for fault in faults):
+        return {}
+    replacements = _rewrite(builder, builder.graph, faults)
+    simplify(builder.graph)
+    return replacements
 
 
-def _rewrite(builder: Builder, graph: Graph, faults: Sequence[Fault]) -> None:
-    ends, nodes = set(graph.outputs.values()), graph.nodes
-    graph.nodes = []
-    for node in nodes:
-        graph.nodes += _in_place_of(builder, node, faults)
-        last = graph.nodes[-1]
+def _rewrite(builder: Builder, graph: Graph, faults: Sequence[Fault]) -> dict[Node, list[Node]]:
+    ends, replacements = set(graph.outputs.values()), {}
+    for node in graph.nodes:
+        replacements[node] = _in_place_of(builder, node, faults)
+        last = replacements[node][-1]
         if isinstance(last.operator, Reshape) and last is not node and last.output not in ends:
             _pass_name_on(builder, last, node)
+    graph.nodes = [new for nodes in replacements.values() for new in nodes]
+    return replacements
 
 
 def _pass_name_on(builder: Builder, reshape: Node, replaced: Node) -> None:

@@ -231,7 +231,9 @@ class ExportMode(Mode):
             self.lowered.states[name] = f"next_{name}"
             self._add_output(f"next_{name}", value, is_state=True)
         simplify(graph)
-        avoid_faults(self.builder, faults_to_avoid(self.ends.min_runtime_version))
+        replaced = avoid_faults(self.builder, faults_to_avoid(self.ends.min_runtime_version))
+        for nodes in self.lowered.nodes.values():
+            nodes[:] = [new for node in nodes for new in replaced.get(node, [node])]
         require_version(graph, self.ends.min_runtime_version)
         self._keep_read_inputs([*argument_names, *self._carried])
         if self.ends.outputs is not None:

@@ -133,7 +133,7 @@ def test_each_fault_is_found_and_avoided(name, monkeypatch):
     content = check_model(model, x, config=config, steps=steps)
     assert not any(map(is_faulty, nodes(content, "micro")))
 
-    monkeypatch.setattr("qat.execute.modes.export.avoid_faults", lambda *_: None)
+    monkeypatch.setattr("qat.execute.modes.export.avoid_faults", lambda *_: {})
     with pytest.warns(qat.QatWarning, match=f"{CMSIS}: prevented by .*{reason}"):
         assert any(map(is_faulty, nodes(exported(model, x), "micro")))
 
