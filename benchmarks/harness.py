@@ -26,6 +26,9 @@ class Timings:
         low, median, high = statistics.quantiles([a / b for a, b in pairs])
         return f"{median:.2f} ({low:.2f}-{high:.2f})"
 
+    def milliseconds(self, name: str) -> str:
+        return f"{1000 * statistics.median(self.seconds[name]):.3g}"
+
 
 def race(rivals: Mapping[str, Work], device: torch.device, rounds: int = ROUNDS) -> Timings:
     repeats = {}
@@ -62,9 +65,50 @@ def training_step(model: torch.nn.Module, loss: Callable[[torch.nn.Module], torc
     return step
 
 
+def as_cuda_graph(step: Work) -> Work:
+    """The same launches, replayed with no Python between them."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=stream):
+        step()
+    return lambda owner=step: graph.replay()  # the graph does not keep the model's memory alive
+
+
+def graphed_steps(
+    models: Mapping[str, torch.nn.Module], loss: Callable[[torch.nn.Module], torch.Tensor]
+) -> dict[str, Work]:
+    """On a GPU, the steps of copies of the float model and ours as CUDA graphs."""
+    if not next(models["float"].parameters()).is_cuda:
+        return {}
+    steps = {name: training_step(_copy(models[name]), loss) for name in ("float", "ours")}
+    return {f"{name} graph": as_cuda_graph(step) for name, step in steps.items()}
+
+
+def gpu_columns(times: Timings) -> dict[str, str]:
+    if "ours graph" not in times.seconds:
+        return {}
+    return {
+        "as CUDA graphs": times.ratio("ours graph", "float graph"),
+        **{
+            f"{name}, ms": times.milliseconds(name)
+            for name in ("float", "float graph", "float eval")
+        },
+    }
+
+
 def inference(model: torch.nn.Module, x: torch.Tensor) -> Work:
-    own = copy.deepcopy(model).eval()
+    own = _copy(model).eval()
     return torch.no_grad()(lambda: own(x))
+
+
+def _copy(model: torch.nn.Module) -> torch.nn.Module:
+    own = copy.deepcopy(model)
+    if isinstance(own, torch.nn.RNNBase):
+        own.flatten_parameters()  # or cuDNN would gather them at every call
+    return own
 
 
 def peak_bytes(work: Work, model: torch.nn.Module) -> int:

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from torchvision.models import mobilenet_v2, resnet18
 
 import qat
-from benchmarks.harness import inference, peak_bytes, race, training_step
+from benchmarks.harness import (
+    gpu_columns,
+    graphed_steps,
+    inference,
+    peak_bytes,
+    race,
+    training_step,
+)
 from benchmarks.peers import HAS_BREVITAS, with_brevitas, with_torch_ao
 from qat_recipes.models import ds_cnn
 
@@ -68,10 +75,12 @@ def _compare(model: nn.Module, x: Tensor) -> dict[str, object]:
     if x.dim() == 4:
         last = copy.deepcopy(model).to(memory_format=torch.channels_last)
         models.update({"channels last": last, "frozen": frozen})
-    work = {
-        name: training_step(each, lambda m: F.cross_entropy(m(x), labels))
-        for name, each in models.items()
-    }
+
+    def loss(each: nn.Module) -> Tensor:
+        return F.cross_entropy(each(x), labels)
+
+    work = {name: training_step(each, loss) for name, each in models.items()}
+    work.update(graphed_steps(models, loss))
     times = race(
         {**work, "eval": inference(frozen, x), "float eval": inference(model, x)}, x.device
     )
@@ -84,4 +93,5 @@ def _compare(model: nn.Module, x: Tensor) -> dict[str, object]:
         "Brevitas": times.ratio("Brevitas", "float"),
         "eval": times.ratio("eval", "float eval"),
         "memory": f"{ours / plain:.2f}",
+        **gpu_columns(times),
     }

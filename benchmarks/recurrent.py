@@ -7,7 +7,14 @@ import torch
 from torch import Tensor, nn
 
 import qat
-from benchmarks.harness import inference, peak_bytes, race, training_step
+from benchmarks.harness import (
+    gpu_columns,
+    graphed_steps,
+    inference,
+    peak_bytes,
+    race,
+    training_step,
+)
 from benchmarks.peers import HAS_BREVITAS
 
 SIZES = (32, 49, 128), (64, 200, 256)  # batch, steps and units
@@ -27,7 +34,12 @@ def _compare(layer: nn.RNNBase, x: Tensor) -> dict[str, object]:
         from brevitas.nn import QuantLSTM
 
         models["Brevitas"] = QuantLSTM(40, layer.hidden_size).to(x.device)
-    work = {name: training_step(m, lambda m: m(x)[0].square().mean()) for name, m in models.items()}
+
+    def loss(each: nn.Module) -> Tensor:
+        return each(x)[0].square().mean()
+
+    work = {name: training_step(each, loss) for name, each in models.items()}
+    work.update(graphed_steps(models, loss))
     evaluations = {"eval": inference(models["ours"], x), "float eval": inference(layer, x)}
     times = race({**work, **evaluations}, x.device)
     ours, plain = (peak_bytes(work[name], models[name]) for name in ("ours", "float"))
@@ -36,4 +48,5 @@ def _compare(layer: nn.RNNBase, x: Tensor) -> dict[str, object]:
         "Brevitas": times.ratio("Brevitas", "float"),
         "eval": times.ratio("eval", "float eval"),
         "memory": f"{ours / plain:.2f}",
+        **gpu_columns(times),
     }

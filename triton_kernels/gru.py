@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qat_triton_kernels.steps import clamp, multiply, rounded, saturate, settings, tanh
+from qat_triton_kernels.rounding import clamp
+from qat_triton_kernels.steps import multiply, rounded, saturate, settings, tanh
 
 
 @triton.jit
@@ -45,17 +46,21 @@ def gru_forward_kernel(
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    b = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    b = first + tl.arange(0, ROWS)[:, None]
     j, present = tl.arange(0, BLOCK)[None, :], b < batch
     inside, u_rows, limit = present & (j < H), scratch + b * 3 * H, tl.load(limits)
+    products = scratch + first * 3 * H
+    STRIDES: tl.constexpr = 3 * H, H, 3 * H
+    AT_ONCE: tl.constexpr = 3 * H if RESET_AFTER else 2 * H
     bias_r, bias_z = tl.load(bias + j, j < H, other=0.0), tl.load(bias + H + j, j < H, other=0.0)
     bias_n = tl.load(bias + 2 * H + j, j < H, other=0.0)
     h = tl.load(ys + b * H + j, inside, other=0.0)
     for t in range(steps):
-        row = t * batch + b
+        row, top = t * batch + b, t * batch + first
         active = tl.load(actives + row, present, other=0) != 0
         x, u, out = sums + row * 3 * H + j, u_rows + j, gates + row * 3 * H + j
-        multiply(u_rows, ys + row * H, present, weights, H, (2 + RESET_AFTER) * H, True, PRECISION)
+        multiply(products, ys + top * H, present, weights, (H, AT_ONCE), STRIDES, PRECISION)
         r = _term(x, 0.0, inside, limit) + _term(u, bias_r, inside, limit)
         z = _term(x + H, 0.0, inside, limit) + _term(u + H, bias_z, inside, limit)
         r, z = _gate(saturate(r, limit), HARD), _gate(saturate(z, limit), HARD)
@@ -65,7 +70,8 @@ def gru_forward_kernel(
             n *= r
         else:
             tl.store(partial + row * H + j, tl.where(active, r * h, 0.0), inside)
-            multiply(u_rows, partial + row * H, present, weights + 2 * H * H, H, H, True, PRECISION)
+            reset = partial + top * H
+            multiply(products, reset, present, weights + 2 * H, (H, H), STRIDES, PRECISION)
             n = _term(u, bias_n, inside, limit)
         n = tanh(saturate(_term(x + 2 * H, 0.0, inside, limit) + n, limit))
         tl.store(out, tl.where(active, r, 0.0), inside)
@@ -96,12 +102,14 @@ def gru_backward_kernel(
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    b = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    b = first + tl.arange(0, ROWS)[:, None]
     j, present = tl.arange(0, BLOCK)[None, :], b < batch
-    inside, back_rows = present & (j < H), scratch + b * H
+    inside, back_rows, products = present & (j < H), scratch + b * H, scratch + first * H
     dh = tl.zeros((ROWS, BLOCK), tl.float32)
     for turn in range(steps):
-        row = (steps - 1 - turn) * batch + b
+        t = steps - 1 - turn
+        row, top = t * batch + b, t * batch + first
         active = tl.load(actives + row, present, other=0) != 0
         gate, out = gates + row * 3 * H + j, d_sums + row * 3 * H + j
         r, z = tl.load(gate, inside, other=0.0), tl.load(gate + H, inside, other=0.0)
@@ -116,27 +124,27 @@ def gru_backward_kernel(
         tl.store(out + 2 * H, dn, inside)
         tl.store(d_candidate + row * H + j, dn * r if RESET_AFTER else dn, inside)
 
-        multiply(
-            back_rows, d_candidate + row * H, present, weights + 2 * H * H, H, H, False, PRECISION
-        )
+        d_new, d_gates = d_candidate + top * H, d_sums + top * 3 * H
+        multiply(products, d_new, present, weights + 2 * H * H, (H, H), (H, H, H), PRECISION)
         back = tl.load(back_rows + j, inside, other=0.0)
         dr = dn * tl.load(partial + row * H + j, inside, other=0.0) if RESET_AFTER else back * h
         tl.store(out, dr * _slope(r, HARD), inside)
         dh = tl.where(active, dh * z + (back if RESET_AFTER else back * r), dh)
-        multiply(back_rows, d_sums + row * 3 * H, present, weights, 2 * H, H, False, PRECISION)
+        multiply(products, d_gates, present, weights, (2 * H, H), (H, 3 * H, H), PRECISION)
         dh += tl.load(back_rows + j, inside, other=0.0)
     tl.store(d_h + b * H + j, dh, inside)
 
 
 def _launch(kernel: Any, given: Any, flags: tuple[bool, ...], *tensors: Tensor) -> None:
     steps, batch, width = given.sums.shape
-    grid, options = settings(batch, width // 3)
+    grid, options = settings(given.sums, width // 3)
     scratch = given.sums.new_empty(batch, width)
     kernel[grid](*tensors, scratch, steps, batch, width // 3, *flags, **options)
 
 
 def launch_gru_forward(given: Any, tape: Any, *flags: bool) -> None:
-    _launch(gru_forward_kernel, given, flags, given.sums, *given[2:], *tape)
+    transposed = given.weights.T.contiguous()
+    _launch(gru_forward_kernel, given, flags, given.sums, transposed, *given[3:], *tape)
 
 
 def launch_gru_backward(given: Any, tape: Any, d: Any, dy: Tensor, *flags: bool) -> None:

@@ -78,10 +78,11 @@ def lstm_forward_kernel(
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    b = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    b = first + tl.arange(0, ROWS)[:, None]
     j, present = tl.arange(0, BLOCK)[None, :], b < batch
     inside, inside_y = present & (j < H), present & (j < P)
-    u_rows = scratch + b * 4 * H
+    u, u_rows = scratch + first * 4 * H, scratch + b * 4 * H
     pointers = (
         sums,
         u_rows,
@@ -96,9 +97,9 @@ def lstm_forward_kernel(
     h = tl.load(ys + b * P + j, inside_y, other=0.0)
     c = tl.load(cells + b * H + j, inside, other=0.0)
     for t in range(steps):
-        row = t * batch + b
+        row, top = t * batch + b, t * batch + first
         active = tl.load(actives + row, present, other=0) != 0
-        multiply(u_rows, ys + row * P, present, weights, P, 4 * H, True, PRECISION)
+        multiply(u, ys + top * P, present, weights, (P, 4 * H), (4 * H, P, 4 * H), PRECISION)
         i = _gate(pointers, row, j, inside, active, c, 0, H, PEEPHOLES, NORM)
         f = _gate(pointers, row, j, inside, active, c, 1, H, PEEPHOLES, NORM)
         g = _gate(pointers, row, j, inside, active, c, 2, H, PEEPHOLES, NORM)
@@ -109,9 +110,8 @@ def lstm_forward_kernel(
         raw = _gate(pointers, row, j, inside, active, c, 3, H, PEEPHOLES, NORM) * tanh(c)
         if PROJECTS:
             tl.store(unprojected + row * H + j, rounded(raw, qparams + 6), inside)
-            multiply(
-                raw_ys + row * P, unprojected + row * H, present, projection, H, P, True, PRECISION
-            )
+            out, m = raw_ys + top * P, unprojected + top * H
+            multiply(out, m, present, projection, (H, P), (P, H, P), PRECISION)
             raw = tl.load(raw_ys + row * P + j, inside_y, other=0.0)
         else:
             tl.store(raw_ys + row * P + j, raw, inside_y)
@@ -183,23 +183,24 @@ def lstm_backward_kernel(
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    b = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    b = first + tl.arange(0, ROWS)[:, None]
     j, present = tl.arange(0, BLOCK)[None, :], b < batch
     inside, inside_y = present & (j < H), present & (j < P)
     pointers = peepholes, norm, normalized, inverse_deviations, d_sums, d_norm_outputs
     dh = tl.zeros((ROWS, BLOCK), tl.float32)
     dc = tl.load(d_c + b * H + j, inside, other=0.0)
     for turn in range(steps):
-        row = (steps - 1 - turn) * batch + b
+        t = steps - 1 - turn
+        row, top = t * batch + b, t * batch + first
         active = tl.load(actives + row, present, other=0) != 0
         dh += tl.load(dy + row * P + j, inside_y, other=0.0)
         raw = tl.load(raw_ys + row * P + j, inside_y, other=0.0)
         dm = tl.where(active & ~clamped(raw, qparams), dh, 0.0)
         if PROJECTS:
             tl.store(d_raw_ys + row * P + j, dm, inside_y)
-            multiply(
-                scratch + b * H, d_raw_ys + row * P, present, projection, P, H, False, PRECISION
-            )
+            out, d_raw = scratch + first * H, d_raw_ys + top * P
+            multiply(out, d_raw, present, projection, (P, H), (H, P, H), PRECISION)
             dm = tl.load(scratch + b * H + j, inside, other=0.0)
 
         gate = gates + row * 4 * H + j
@@ -221,7 +222,8 @@ def lstm_backward_kernel(
         new = _gate_backward(pointers, row, j, inside, active, dg, new, 2, H, PEEPHOLES, NORM)
         dc = tl.where(active, new, dc)
 
-        multiply(d_h + b * P, d_sums + row * 4 * H, present, weights, 4 * H, P, False, PRECISION)
+        back, d_gates = d_h + first * P, d_sums + top * 4 * H
+        multiply(back, d_gates, present, weights, (4 * H, P), (P, 4 * H, P), PRECISION)
         dh = tl.where(active, tl.load(d_h + b * P + j, inside_y, other=0.0), dh)
     tl.debug_barrier()
     tl.store(d_h + b * P + j, dh, inside_y)
@@ -232,13 +234,15 @@ def _launch(kernel: Any, given: Any, *tensors: Tensor) -> None:
     steps, batch, width = given.sums.shape
     cells, outputs = width // 4, given.h.shape[1]
     features = (len(x) > 0 for x in (given.peepholes, given.norm, given.projection))
-    grid, options = settings(batch, max(cells, outputs))
+    grid, options = settings(given.sums, max(cells, outputs))
     scratch = given.sums.new_empty(batch, width)
     kernel[grid](*tensors, scratch, steps, batch, cells, outputs, *features, **options)
 
 
 def launch_lstm_forward(given: Any, tape: Any) -> None:
-    _launch(lstm_forward_kernel, given, given.sums, *given[3:], *tape)
+    weights, projection = given.weights.T.contiguous(), given.projection.T.contiguous()
+    transposed = given._replace(weights=weights, projection=projection)
+    _launch(lstm_forward_kernel, given, given.sums, *transposed[3:], *tape)
 
 
 def launch_lstm_backward(given: Any, tape: Any, d: Any, dy: Tensor) -> None:

@@ -5,10 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qat_triton_kernels.rounding import clamp, fake_quantized
+from qat_triton_kernels.sizes import cdiv
+
 BLOCK_SIZE = 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["qparams_pointer"])
 def scale_gradient_kernel(
     gradient_pointer: tl.tensor,
     x_pointer: tl.tensor,
@@ -30,15 +33,10 @@ def scale_gradient_kernel(
     gradient = tl.load(gradient_pointer + offset, mask=inside, other=0.0)
     x = tl.load(x_pointer + offset, mask=inside, other=0.0).to(tl.float32)
 
-    clamped = tl.where(x < low, low, tl.where(x > high, high, x))
-    rounds = tl.abs(clamped) < tl.where(scale == 0, 0.0, float("inf"))
-    clamped = tl.where(rounds, clamped, 0.0)
-    steps = tl.div_rn(clamped, tl.where(scale == 0, 1.0, scale))
-    magnitude = tl.floor(tl.abs(steps) + 0.49999997)
-    level = tl.where(steps < 0, -magnitude, magnitude)
-    kept = tl.minimum(tl.maximum(level, lowest), highest)
-    passes = (x > low) & (x < high) & (~rounds | (kept == level))
-    slope = tl.where(rounds, kept * scale - tl.where(kept == level, clamped, 0.0), 0.0)
+    clamped = clamp(x, low, high)
+    result, in_range = fake_quantized(clamped, scale, lowest, highest)
+    passes = (x > low) & (x < high) & in_range
+    slope = tl.where(tl.abs(clamped) < float("inf"), result - tl.where(in_range, clamped, 0.0), 0.0)
 
     wide = gradient.to(tl.float32)
     tl.store(result_pointer + offset, tl.where(passes, wide, 0.0).to(gradient.dtype), mask=inside)
@@ -49,10 +47,10 @@ def scale_gradient_kernel(
 def launch_scale_gradient(
     gradient: Tensor, x: Tensor, result: Tensor, qparams: Tensor, run: int, low: float, high: float
 ) -> Tensor:
-    """Fill the flat `result`, and return the gradient of the logarithm of the scales."""
-    sums = torch.empty(triton.cdiv(len(x), BLOCK_SIZE), dtype=torch.float32, device=x.device)
+    """Fill the dense `result`, and return the gradient of the logarithm of the scales."""
+    sums = torch.empty(cdiv(x.numel(), BLOCK_SIZE), dtype=torch.float32, device=x.device)
     scale_gradient_kernel[(len(sums),)](
-        *(gradient, x, result, sums, qparams, len(x), len(qparams), run, low, high),
+        *(gradient, x, result, sums, qparams, x.numel(), len(qparams), run, low, high),
         PER_TENSOR=len(qparams) == 1,
         BLOCK=BLOCK_SIZE,
     )

@@ -441,8 +441,10 @@ class Program(Protocol):
 
     output: QuantParams  # which lowering may have widened
 
-    def integers(self, operands: Sequence[Tensor]) -> list[Tensor] | None:
-        """Its inputs, or None if an operand is not all finite."""
+    def integers(
+        self, operands: Sequence[Tensor], are_finite: Sequence[bool] = ()
+    ) -> list[Tensor] | None:
+        """Its inputs, or None if an operand is not all finite. Some may be known to be."""
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The dequantized results."""

@@ -1,5 +1,6 @@
 """One node, lowered to the runtime's operators. `eval()` runs them, and `export` writes them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -106,11 +107,13 @@ class GraphProgram:
             every = torch.meshgrid([levels] * len(operands), indexing="ij")
             self._table = self([x.flatten() for x in every])[0].view(-1, 256)
 
-    def integers(self, operands: Sequence[Tensor]) -> list[Tensor] | None:
+    def integers(
+        self, operands: Sequence[Tensor], are_finite: Sequence[bool] = ()
+    ) -> list[Tensor] | None:
         if self._takes_integers:
             return list(map(with_float64, operands))
-        pairs = zip(operands, self._qparams, strict=True)
-        found = [integers_of(with_float64(x), q) for x, q in pairs if q]
+        each = itertools.zip_longest(operands, self._qparams, are_finite)
+        found = [integers_of(with_float64(x), q, bool(known)) for x, q, known in each if q]
         return None if any(x is None for x in found) else cast(list[Tensor], found)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:

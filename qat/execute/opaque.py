@@ -59,7 +59,8 @@ _library = torch.library.Library("qat", "FRAGMENT")
 _library.define(
     "run_program(str key, Tensor[] likes, Tensor[] operands, Tensor?[] operand_qparams,"
     " Tensor?[] parameters, Tensor[] own_qparams, Tensor?[] dynamic, Tensor? weight_state)"
-    " -> Tensor[]"
+    " -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe,),  # it reads its qparams back from the device
 )
 _library.impl("run_program", _run_program, "CompositeExplicitAutograd")
 torch.library.register_fake("qat::run_program", _allocate)

@@ -8,15 +8,19 @@ import torch
 from torch import Tensor
 
 from qat.core.constants import NonFiniteConstant
-from qat.core.op import Call, Program
+from qat.core.op import Call, Movement, Program, UnsupportedOp
 from qat.core.program import make_job, make_program
+from qat.core.registry import SPELLINGS, parse
 from qat.execute.lazy import LazyTensors
 from qat.execute.mode import FastPath
 from qat.execute.modes.integer import IntegerMode
 from qat.execute.opaque import dynamic_tensors
 from qat.fastpaths.channels_last import ChannelsLast
 from qat.fastpaths.program_cache import ProgramCache
+from qat.fastpaths.readback import Readback
 from qat.graph.plan import CallSite, PlanNode
+from qat.intercept.pytrees import tensors_in
+from qat.intercept.tags import READS_METADATA
 from qat.kernels.memory import placeholder
 from qat.numerics.scales import QuantParams
 from qat.ops.weighted import Weighted
@@ -28,11 +32,15 @@ class IntegerOnly(FastPath):
     def __init__(self, mode: IntegerMode, layout: ChannelsLast, programs: ProgramCache) -> None:
         self.mode, self.layout, self.programs = mode, layout, programs
         self._results: dict[int, Tensor] = {}  # of the nodes whose last op is still to come
+        self._known = Readback()
 
     def run(self, site: CallSite, call: Call, lazy: LazyTensors) -> Any:
         node, x = site.node, call.operands[0]
         if site.first:
-            return self._run_first(site, call, lazy)
+            result = self._run_first(site, call, lazy)
+            if call.inplace and node.inputs[0] is None:
+                self._known.distrust([x])
+            return result
         if node.index not in self._results:
             return None
         if site.last:
@@ -42,15 +50,35 @@ class IntegerOnly(FastPath):
         compute = functools.partial(_on_result_of, before.compute, call._replace(operands=()))
         return lazy.watch(placeholder(x), node.index, compute)
 
+    def before_other(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
+        is_watched = self._known.is_read and function not in READS_METADATA
+        if is_watched and not _only_reads(function, args, kwargs):
+            self._known.distrust(tensors_in((args, kwargs)))
+        return args
+
+    def _are_finite(self, node: PlanNode, call: Call) -> list[bool]:
+        """For each operand, whether it is known to be. On the CPU it costs nothing to look."""
+        known = self._known
+        if known.is_read or call.operands[0].is_cpu or not node.program_key:
+            return [index in known.finite for index in node.inputs]
+        rows = (row for row in self.mode.qparams if row is not None)
+        return known.read(rows, self.programs.pairs(), call.operands)
+
     def _run_first(self, site: CallSite, call: Call, lazy: LazyTensors) -> Any:
-        node, x = site.node, call.operands[0]
+        node, x, known = site.node, call.operands[0], self._known
         self._results.pop(node.index, None)
+        known.finite.discard(node.index)
+        are_finite = self._are_finite(node, call)
+        if isinstance(node.op, Movement) and are_finite[0]:
+            known.finite.add(node.index)
         program = self._program(node, call)
-        if program is None or (inputs := program.integers(call.operands)) is None:
+        if program is None or (inputs := program.integers(call.operands, are_finite)) is None:
             return None
+        if known.is_read:
+            known.finite.update(i for i in (*node.inputs, node.index) if i is not None)
         qparams = self.mode.fake_quant.qparams_of(node.index)
-        if list(program.output.row) != qparams.tolist():  # lowering has widened it
-            self.mode.qparams[node.index] = qparams.new_tensor(program.output.row)
+        if program.output.row != known.row(qparams):  # lowering has widened it
+            self.mode.qparams[node.index] = known.new_row(program.output.row, qparams.device)
         result, *states = program(inputs)
         if isinstance(call.op, Weighted):
             self.layout.is_used |= self.layout.is_allowed and x.dim() > 2
@@ -75,7 +103,7 @@ class IntegerOnly(FastPath):
             return None
         indices = *node.inputs, node.index, *(index for _, index in node.inner)
         found = (None if index is None else mode.qparams[index] for index in indices)
-        rows = tuple(None if row is None else tuple(row.tolist()) for row in found)
+        rows = tuple(None if row is None else self._known.row(row) for row in found)
         parameters, weight_state = mode.parameters(node, call), mode.weight_state(node)
 
         def make() -> Program:
@@ -85,9 +113,11 @@ class IntegerOnly(FastPath):
 
         key = node.program_key, rows, tuple((x.shape, x.device) for x in operands)
         constants = [x for x, index in zip(operands, node.inputs, strict=True) if index is None]
+        if call.op.is_stateful:  # its program takes the initial states anew at each call
+            constants = []
         tensors = [*constants, *parameters, *dynamic_tensors(call), weight_state]
         try:
-            return self.programs.get(node.index, key, tensors, make)
+            return self.programs.get(node.index, key, tensors, make, self._known.is_unchanged)
         except NonFiniteConstant:
             return None
 
@@ -113,6 +143,14 @@ class IntegerOnly(FastPath):
             return result
         self.layout.is_used |= self.layout.is_allowed
         return result if self.layout.is_allowed else result.contiguous()
+
+
+def _only_reads(function: Any, args: tuple[Any, ...], kwargs: Any) -> bool:
+    """A write through a view that it returns is another op."""
+    try:
+        return function in SPELLINGS and not parse(function, args, kwargs).inplace
+    except (UnsupportedOp, TypeError):
+        return False
 
 
 def _on_result_of(before: Any, call: Call) -> Tensor:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from qat.core.op import Call
 from qat.execute.lazy import LazyTensors
 from qat.execute.mode import FastPath
@@ -28,13 +26,10 @@ class OnePassWeights(FastPath):
         is_plain = spec.per_channel and spec.weight_quantizer is WeightQuantizer
         if not (is_plain and serves(parameters)) or aligns_in_training(spec):
             return None
-        quantizer, (weight, bias) = mode.weight_quantizer(node), call.parameters
-        if quantizer.training_scales is None:  # the kernel fills them in
-            assert weight is not None
-            quantizer.training_scales = weight.new_full(weight.shape[:1], torch.nan)
-        int8_scale = mode.qparams_of(node.inputs[0]).tolist()[0] * 2 ** (spec.bits - 8)
+        quantizer, (_, bias) = mode.weight_quantizer(node), call.parameters
+        given = parameters, spec.norm_eps, mode.qparams_of(node.inputs[0]), spec.bits
         options = quantizer.limit, quantizer.training_scales, self.layout.is_allowed
-        weight = round_rows(parameters, spec.norm_eps, int8_scale, *options)
+        weight, quantizer.training_scales = round_rows(*given, *options)
         return mode.compute_output(
             site, Call(call.op, call.operands, call.settings, (weight, bias))
         )

@@ -7,19 +7,21 @@ it was made from, and compared with that at each call.
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qat.core.op import Program
+from qat.torch_compat.tensors import is_view
 
 
 class _Entry(NamedTuple):
     key: Hashable
     constants: list[Tensor | None]
     program: Program
+    pairs: list[tuple[Tensor, Tensor]]  # constants on a device, each with its copy
 
 
 class ProgramCache:
@@ -34,29 +36,43 @@ class ProgramCache:
     def clear(self) -> None:
         self._entries.clear()
 
+    def pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Tensors on a device that layers were made from, each with its copy."""
+        return (pair for entry in self._entries.values() for pair in entry.pairs)
+
     def get(
         self,
         node: int,
         key: Hashable,
         constants: Sequence[Tensor | None],
         make: Callable[[], Program],
+        is_known_equal: Callable[[Tensor, Tensor], bool],
     ) -> Program:
         entry = self._entries.get(node)
-        if not (entry and entry.key == key and all(map(_is_same, constants, entry.constants))):
+        is_same = functools.partial(_is_same, is_known_equal)
+        if not (entry and entry.key == key and all(map(is_same, constants, entry.constants))):
             with torch.inference_mode(False), torch.no_grad():
                 copies = [None if x is None else x.clone() for x in constants]
-                entry = self._entries[node] = _Entry(key, copies, make())
+                # A view is new at each call, and holding it would keep its base from being swapped.
+                pairs = [
+                    (x, copy)
+                    for x, copy in zip(constants, copies, strict=True)
+                    if x is not None and copy is not None and not (x.is_cpu or is_view(x))
+                ]
+                entry = self._entries[node] = _Entry(key, copies, make(), pairs)
         return entry.program
 
 
-def _is_same(x: Tensor | None, copy: Tensor | None) -> bool:
+def _is_same(
+    is_known_equal: Callable[[Tensor, Tensor], bool], x: Tensor | None, copy: Tensor | None
+) -> bool:
     if x is None or copy is None:
         return x is copy
     if (x.shape, x.dtype, x.device) != (copy.shape, copy.dtype, copy.device):
         return False
     if x.is_cpu and x.stride() == copy.stride() and not x.is_neg():  # the copy has no gaps
         return not _memcmp()(x.data_ptr(), copy.data_ptr(), x.nbytes)
-    return x.equal(copy)
+    return is_known_equal(x, copy) or x.equal(copy)
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 import math
 from types import ModuleType
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.kernels import fast_paths, reference
+from qat.kernels import reference
+from qat.kernels.extremes import Blanks
+from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 
 UNBOUNDED = (-math.inf, math.inf)
-_FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def fake_quantize(
@@ -22,6 +23,7 @@ def fake_quantize(
     axis: int | None = None,
     bounds: tuple[float, float] = UNBOUNDED,
     log_scale: Tensor | None = None,
+    blanks: Blanks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Clamp `x` to `bounds` and fake-quantize it, as a whole or for each index of `axis`.
 
@@ -31,6 +33,7 @@ def fake_quantize(
     Values that are not finite, and all values where the scale is zero, are clamped only.
     The gradient passes where neither `bounds` nor the ends of the range were hit. `log_scale` is a
     scalar whose value is not read: it takes the gradient for the logarithm of the scales.
+    `blanks` spare a GPU the launches that clear the extremes.
     """
     qparams = qparams if qparams.dim() == 2 else qparams[None]
     if log_scale is not None and log_scale.requires_grad and x.numel():
@@ -38,7 +41,7 @@ def fake_quantize(
     elif not is_eager(x):
         result, _, min_max = torch.ops.qat.fake_quantize(x, qparams, axis, *bounds)
     else:
-        result, passes, min_max = _forward(x.detach(), qparams, axis, *bounds)
+        result, passes, min_max = _forward(x.detach(), qparams, axis, *bounds, blanks)
         if x.requires_grad and torch.is_grad_enabled():
             result = _Eager.apply(x, (result, passes))
     return result, min_max
@@ -101,18 +104,16 @@ class _StraightThrough(torch.autograd.Function):
         return None, gradient
 
 
-def _backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _fused_backend(device, dtype) if fast_paths.ENABLED else reference
+def _backend(x: Tensor) -> ModuleType:
+    if x.dtype not in FUSED_DTYPES:
+        return reference
+    return gpu() if on_gpu(x) else _cpu() if on_cpu(x) else reference
 
 
 @functools.cache
-def _fused_backend(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    # Imported on first use: Numba and Triton each take longer to import than all the rest.
-    if dtype in _FUSED_DTYPES and device.type == "cpu":
-        return importlib.import_module("qat.kernels.cpu")
-    if dtype in _FUSED_DTYPES and device.type == "cuda" and importlib.util.find_spec("triton"):
-        return importlib.import_module("qat.kernels.gpu")
-    return reference
+def _cpu() -> ModuleType:
+    """Imported on first use, since Numba takes longer to import than all the rest."""
+    return importlib.import_module("qat.kernels.cpu")
 
 
 def _allocate(
@@ -123,7 +124,12 @@ def _allocate(
 
 
 def _forward(
-    x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
+    x: Tensor,
+    qparams: Tensor,
+    axis: int | None,
+    low: float,
+    high: float,
+    blanks: Blanks | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     # The kernels index raw memory, so a wrong table must not reach them.
     expected, device = (1 if axis is None else x.shape[axis], 3), x.device
@@ -132,19 +138,22 @@ def _forward(
     if x.numel() == 0:
         return _allocate(x, qparams, axis, low, high)
     axis = None if axis is None else axis % x.dim()
-    return _backend(device, x.dtype).fake_quantize(x, qparams.contiguous(), axis, low, high)
+    backend, arguments = _backend(x), (x, qparams.contiguous(), axis, low, high)
+    if backend is not reference and on_gpu(x):
+        return backend.fake_quantize(*arguments, blanks)
+    return backend.fake_quantize(*arguments)
 
 
 def _mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     if gradient.stride() != passes.stride():
         gradient = torch.empty_like(passes, dtype=gradient.dtype).copy_(gradient)
-    return _backend(gradient.device, gradient.dtype).mask_gradient(gradient, passes)
+    return _backend(gradient).mask_gradient(gradient, passes)
 
 
 def _scale_gradient(
     gradient: Tensor, x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
-    backend, axis = _backend(x.device, x.dtype), None if axis is None else axis % x.dim()
+    backend, axis = _backend(x), None if axis is None else axis % x.dim()
     return backend.scale_gradient(gradient, x, qparams.contiguous(), axis, low, high)
 
 

@@ -1,34 +1,170 @@
-"""The Triton back end, for CUDA and ROCm."""
+"""The Triton back end, for CUDA and ROCm. The callers' plain code is each function's reference."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from qat.kernels.memory import elementwise_buffers, flat, laid_out_as
+from qat.kernels.extremes import Blanks, blank_rows
+from qat.kernels.memory import elementwise_buffers, laid_out_as
+from qat.numerics import scales
+from qat.numerics.scales import QuantParams
+from qat_triton_kernels import conversion, integer_steps, norm, products, ranges
 from qat_triton_kernels.fake_quant import launch_fake_quantize
 from qat_triton_kernels.mask_gradient import launch_mask_gradient
+from qat_triton_kernels.probe import launch_probe
+from qat_triton_kernels.rescale import launch_rescale
 from qat_triton_kernels.scale_gradient import launch_scale_gradient
+from qat_triton_kernels.weights import launch_round_rows
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+MOST_TERMS, MOST_UNITS = products.MOST_TERMS, integer_steps.MOST_UNITS
+_OLDEST_CARD = 7, 0
 
 
+def _on_its_device(function: Function) -> Function:
+    """Triton launches on the current device, and the first argument may be on another."""
+
+    @functools.wraps(function)
+    def run(x: Tensor, *rest: Any) -> Any:
+        with torch.cuda.device_of(x):
+            return function(x, *rest)
+
+    return cast(Function, run)
+
+
+def probe(device: torch.device) -> None:
+    """Raises whatever keeps Triton from running there."""
+    # Asked first, since for an older card the compiler may abort the process.
+    if (card := torch.cuda.get_device_capability(device)) < _OLDEST_CARD:
+        raise RuntimeError(f"the card's compute capability is {card[0]}.{card[1]}, below 7.0")
+    with torch.cuda.device(device):
+        launch_probe(torch.empty(1, dtype=torch.float32, device=device))
+
+
+@_on_its_device
 def fake_quantize(
-    x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
+    x: Tensor,
+    qparams: Tensor,
+    axis: int | None,
+    low: float,
+    high: float,
+    blanks: Blanks | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, result, passes, run = elementwise_buffers(x, axis)
-    with torch.cuda.device_of(x):
-        min_max = launch_fake_quantize(flat(x), flat(result), flat(passes), qparams, run, low, high)
+    min_max = blanks.take(x) if blanks and axis is None else blank_rows(qparams.shape[0], x)
+    launch_fake_quantize(x, result, passes, min_max, qparams, run, float(low), float(high))
     return result, passes, min_max
 
 
+@_on_its_device
 def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     result = torch.empty_like(gradient)
-    with torch.cuda.device_of(gradient):
-        launch_mask_gradient(flat(gradient), flat(passes), flat(result))
+    launch_mask_gradient(gradient, passes, result)
     return result
 
 
+@_on_its_device
 def scale_gradient(
     gradient: Tensor, x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
     x, result, _, run = elementwise_buffers(x, axis)
-    buffers = flat(laid_out_as(x, gradient)), flat(x), flat(result)
-    with torch.cuda.device_of(x):
-        return result, launch_scale_gradient(*buffers, qparams, run, low, high)
+    buffers = laid_out_as(x, gradient), x, result
+    return result, launch_scale_gradient(*buffers, qparams, run, float(low), float(high))
+
+
+@_on_its_device
+def round_rows(
+    weight: Tensor,
+    result: Tensor,
+    known: Tensor | None,
+    vectors: Sequence[Tensor | None],
+    eps: float,
+    input_qparams: Tensor,
+    to_int8_scale: float,
+    limit: float,
+    taps: int,
+) -> Tensor:
+    """Fills `result`, and returns the scales. `vectors` are the bias and any folded norm's four."""
+    found = weight.new_empty(weight.shape[0]) if known is None else known
+    dense = [p if p is None else p.contiguous() for p in (*vectors, *[None] * (5 - len(vectors)))]
+    constants = scales.INT8_STEPS, scales.ACCUMULATOR_BUDGET, scales.WEIGHT_SCALE_FLOOR
+    numbers = float(eps), float(to_int8_scale), float(limit)
+    launch_round_rows(
+        weight, result, found, dense, input_qparams, taps, numbers, (known is None, *constants)
+    )
+    return found
+
+
+average_ranges = _on_its_device(ranges.launch_average)
+
+
+@_on_its_device
+def calculate_qparams(table: Tensor, qscheme: str) -> Tensor:
+    powers = scales.CELL_FRACTION_BITS[0], scales.CELL_FRACTION_BITS[-1]
+    return ranges.launch_qparams(table.contiguous(), qscheme, scales.ACTIVATION_SCALE_FLOOR, powers)
+
+
+norm_terms = _on_its_device(norm.launch_terms)
+normalize = _on_its_device(norm.launch_normalize)
+norm_gradients = _on_its_device(norm.launch_gradients)
+
+rescale = _on_its_device(launch_rescale)
+integer_lstm = _on_its_device(integer_steps.launch_integer_lstm)
+integer_gru = _on_its_device(integer_steps.launch_integer_gru)
+
+
+@_on_its_device
+def quantize(x: Tensor, q: QuantParams) -> Tensor:
+    result = torch.empty_like(x, dtype=q.dtype)
+    conversion.launch_quantize(laid_out_as(result, x), result, q.row, q.zero_point)
+    return result
+
+
+@_on_its_device
+def dequantize(integers: Tensor, scale: float, zero_point: int) -> Tensor:
+    result = torch.empty_like(integers, dtype=torch.float32)
+    conversion.launch_dequantize(laid_out_as(result, integers), result, scale, zero_point)
+    return result
+
+
+@_on_its_device
+def look_up(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    result = torch.empty_like(first, dtype=table.dtype)
+    first, second = laid_out_as(result, first), laid_out_as(result, second)
+    conversion.launch_look_up(table.contiguous(), first, second, result)
+    return result
+
+
+class Convolution:
+    """The sums of an integer convolution, in int32 for an int8 input and else in int64."""
+
+    def __init__(self, oihw: Tensor, zero_point: int, geometry: tuple[Any, ...]) -> None:
+        *steps, self.groups = geometry
+        self.window: tuple[Any, ...] = tuple(oihw.shape[2:]), *steps
+        self.zero_point, self.channels = zero_point, oihw.shape[0]
+        self.is_depthwise = self.groups > 1 and oihw.shape[1] == 1
+        order = (2, 3, 0, 1) if self.is_depthwise else (0, 2, 3, 1)
+        self.weights = oihw.permute(order).contiguous()
+        self.weight_sums = oihw.sum((1, 2, 3), dtype=torch.int32)
+        self.has_int8 = not oihw.is_cuda or torch.cuda.get_device_capability(oihw.device) >= (8, 0)
+
+    def __call__(self, nhwc: Tensor) -> Tensor:
+        sizes = (
+            (size + 2 * padding - (taps - 1) * dilation - 1) // stride + 1
+            for size, taps, padding, stride, dilation in zip(
+                nhwc.shape[1:3], *self.window, strict=True
+            )
+        )
+        dtype = torch.int32 if nhwc.dtype == torch.int8 else torch.int64
+        result = nhwc.new_empty((nhwc.shape[0], *sizes, self.channels), dtype=dtype)
+        x, options = nhwc.contiguous(), (self.zero_point, self.window)
+        with torch.cuda.device_of(x):
+            if self.is_depthwise:
+                products.launch_depthwise(x, self.weights, result, *options)
+            else:
+                tensors = x, self.weights, self.weight_sums, result
+                products.launch_products(*tensors, *options, self.groups, self.has_int8)
+        return result

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.kernels.fast_paths import on_cpu
+from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 from qat.kernels.memory import flat_array, laid_out_as
 from qat.numerics import fixed_point, xnnpack
+from qat.numerics.resident import resident
 from qat.numerics.scales import QuantParams
 
 
@@ -53,19 +54,26 @@ class Rescaling(NamedTuple):
 
     def __call__(self, sums: Tensor) -> Tensor:
         """`sums` hold whole numbers, in any type."""
-        if not (on_cpu(sums) and sums.numel()) or self.rounding is Rounding.TIES_UP:
+        has_kernel = (on_cpu(sums) or on_gpu(sums)) and self.rounding is not Rounding.TIES_UP
+        if not (has_kernel and sums.numel()):
             return self.reference(sums)
+        sums = sums.contiguous() if self.terms.shape[1] > 1 else sums
+        result = torch.empty_like(sums, dtype=self.dtype)
+        sums, options = laid_out_as(result, sums), (int(self.rounding), self.zero_point)
+        if on_gpu(sums):
+            gpu().rescale(sums, result, *self._on(sums.device), *options, self.limits)
+            return result
         from qat.kernels import cpu_integer  # here, because Numba is slow to import
 
-        sums = sums.contiguous() if len(self.multipliers) > 1 else sums
-        result = torch.empty_like(sums, dtype=self.dtype)
-        arrays = flat_array(laid_out_as(result, sums)), flat_array(result), self.multipliers.numpy()
-        options = int(self.rounding), self.zero_point, *self.limits
-        cpu_integer.rescale(sums.numel(), *arrays, self.terms.numpy(), *options)
+        arrays = flat_array(sums), flat_array(result), self.multipliers.numpy(), self.terms.numpy()
+        cpu_integer.rescale(sums.numel(), *arrays, *options, *self.limits)
         return result
 
+    def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        return resident(self.multipliers, device), resident(self.terms, device)
+
     def reference(self, sums: Tensor) -> Tensor:
-        (bias, *split), real = self.terms.to(sums.device), self.multipliers.to(sums.device)
+        real, (bias, *split) = self._on(sums.device)
         sums = sums.long() + bias
         if self.rounding is Rounding.TWICE:
             levels = fixed_point.apply_multiplier(sums, *split)
@@ -80,10 +88,13 @@ class Rescaling(NamedTuple):
         return (levels + self.zero_point).clamp_(*self.limits).to(self.dtype)
 
 
-def integers_of(x: Tensor, q: QuantParams) -> Tensor | None:
-    """`q.quantize(x)`, or None if `x` is not all finite."""
-    if not (on_cpu(x) and x.dtype == torch.float32 and x.numel()):
-        return q.quantize(x) if x.isfinite().all() else None
+def integers_of(x: Tensor, q: QuantParams, is_finite: bool = False) -> Tensor | None:
+    """`q.quantize(x)`, or None if `x` is not all finite. A GPU is waited for unless `is_finite`."""
+    is_fused = x.dtype == torch.float32 and x.numel() > 0
+    if not (is_fused and on_cpu(x)):
+        if not (is_finite or x.isfinite().all()):
+            return None
+        return gpu().quantize(x, q) if is_fused and on_gpu(x) else q.quantize(x)
     from qat.kernels import cpu_integer
 
     result = torch.empty_like(x, dtype=q.dtype)
@@ -97,6 +108,8 @@ def integers_of(x: Tensor, q: QuantParams) -> Tensor | None:
 
 def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
     """`scale * (integers - zero_point)` in float32."""
+    if on_gpu(integers) and integers.numel():
+        return gpu().dequantize(integers, scale, zero_point)
     if not (on_cpu(integers) and integers.numel()):
         return (integers.float() - zero_point) * scale
     from qat.kernels import cpu_integer
@@ -109,6 +122,8 @@ def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
 
 def look_up(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Entries of a [256, 256] table, or of a [1, 256] one, by two int8 tensors of one shape."""
+    if on_gpu(first):
+        return gpu().look_up(table, first, second)
     if not on_cpu(first):
         return table[(first.long() + 128) % len(table), second.long() + 128]
     from qat.kernels import cpu_integer

@@ -22,11 +22,6 @@ def prefer_huge_pages(empty: Tensor) -> None:
         ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
 
 
-def flat(x: Tensor) -> Tensor:
-    """A dense tensor's elements, in memory order."""
-    return x.detach().as_strided((x.numel(),), (1,))
-
-
 def flat_array(x: Tensor) -> np.ndarray:
     """A dense CPU tensor's elements in memory order, as a NumPy view."""
     return to_numpy(x).ravel("K")

@@ -1,6 +1,6 @@
 """Batch norm, clamp, observation and rounding in one pass, which saves only its input.
 
-It serves float32 on the CPU, with the channels last in memory. Elsewhere the parts run one by one.
+It needs the channels last in memory, and on the CPU float32. Elsewhere the parts run one by one.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, is_eager
+from qat.kernels.extremes import Blanks, blank_rows
+from qat.kernels.fake_quant import FUSED_DTYPES, UNBOUNDED, fake_quantize, is_eager
+from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 from qat.kernels.memory import flat_array, laid_out_as, placeholder, prefer_huge_pages
+from qat.numerics.resident import resident
 from qat.torch_compat.fsdp import to_numpy
 
 _NOT_QUANTIZED = torch.zeros(3, dtype=torch.float32, device="cpu")
@@ -23,22 +26,29 @@ class Normalized(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor
-    terms: np.ndarray
+    terms: Any  # rows of gain, shift, mean and inverse deviation; a NumPy array on the CPU
     training: bool
     eps: float
 
     def rounded(
-        self, qparams: Tensor = _NOT_QUANTIZED, bounds: tuple[float, float] = UNBOUNDED
+        self,
+        qparams: Tensor | None = None,
+        bounds: tuple[float, float] = UNBOUNDED,
+        blanks: Blanks | None = None,
     ) -> tuple[Tensor, Tensor]:
         """What `fake_quantize` returns for the norm's result."""
-        return _Fused.apply(*self, qparams, bounds)
+        return _Fused.apply(*self, self._on_its_device(qparams), bounds, blanks, True)
 
     def placeholder(self) -> Tensor:
         """The norm's result as autograd knows it, without the values."""
-        return _Fused.apply(*self, None, UNBOUNDED)[0]
+        return _Fused.apply(*self, self._on_its_device(None), UNBOUNDED, None, False)[0]
+
+    def _on_its_device(self, qparams: Tensor | None) -> Tensor:
+        device = self.x.device
+        return resident(_NOT_QUANTIZED, device) if qparams is None else qparams.to(device)
 
     def reference(self, qparams: Tensor, bounds: tuple[float, float]) -> tuple[Tensor, Tensor]:
-        mean, inverse = torch.from_numpy(self.terms[2:])
+        mean, inverse = torch.as_tensor(self.terms[2:], device=self.x.device)
         mean, variance = (None, None) if self.training else (mean, inverse**-2 - self.eps)
         y = F.batch_norm(self.x, mean, variance, self.weight, self.bias, self.training, 0, self.eps)
         return fake_quantize(y, qparams, None, bounds)
@@ -51,14 +61,19 @@ def normalize(
 
     `parameters` are the running mean and variance, the weight and the bias.
     """
-    if not (is_eager(x) and x.is_cpu and x.dtype == torch.float32 and x.dim() > 1):
+    has_kernel = x.dtype in FUSED_DTYPES if on_gpu(x) else on_cpu(x) and x.dtype == torch.float32
+    if not (has_kernel and is_eager(x) and x.dim() > 1):
         return None
     channels = x.shape[1]
+    kind = torch.float32, (channels,), x.device
     if not (x.numel() > channels and x.movedim(1, -1).is_contiguous()) or not all(
-        p is not None and is_eager(p) and (p.dtype, p.shape) == (x.dtype, (channels,))
+        p is not None and is_eager(p) and (p.dtype, p.shape, p.device) == kind and p.is_contiguous()
         for p in parameters
     ):
         return None
+    if on_gpu(x):
+        terms = gpu().norm_terms(x, parameters, float(eps), training, float(momentum))
+        return Normalized(x, parameters[2], parameters[3], terms, training, eps)
     from qat.kernels import cpu_norm  # here, because Numba is slow to import
 
     values = flat_array(x)
@@ -81,15 +96,19 @@ def _channels_last(x: Tensor) -> Tensor:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        from qat.kernels import cpu_norm
-
-        x, weight, bias, terms, *_, qparams, bounds = arguments
+        x, weight, bias, terms, *_, qparams, bounds, blanks, has_values = arguments
         ctx.save_for_backward(x, weight, bias)
         ctx.set_materialize_grads(False)
-        ctx.rest = *arguments[3:6], _NOT_QUANTIZED if qparams is None else qparams, bounds
-        if qparams is None:
+        ctx.rest = arguments[3:8]
+        if not has_values:
             return placeholder(x), None
         x = _channels_last(x)
+        if on_gpu(x):
+            min_max = blanks.take(x) if blanks else blank_rows(1, x)
+            ctx.mark_non_differentiable(min_max)
+            return gpu().normalize(x, terms, min_max, qparams, *map(float, bounds)), min_max
+        from qat.kernels import cpu_norm
+
         result = torch.empty_like(x)
         prefer_huge_pages(result)
         min_max = cpu_norm.forward(
@@ -101,10 +120,8 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        from qat.kernels import cpu_norm
-
         if gradient is None:
-            return (None,) * 8
+            return (None,) * 10
         saved, (terms, training, _eps, qparams, (low, high)) = ctx.saved_tensors, ctx.rest
         x = _channels_last(saved[0])
         if torch.is_grad_enabled() or not is_eager(gradient):  # as for a second derivative
@@ -112,7 +129,12 @@ class _Fused(torch.autograd.Function):
                 y = Normalized._make((*saved, *ctx.rest[:3])).reference(qparams, (low, high))[0]
             wanted = [each for each in saved if each.requires_grad]
             found = iter(torch.autograd.grad(y, wanted, gradient, create_graph=True))
-            return *(next(found) if each.requires_grad else None for each in saved), *[None] * 5
+            return *(next(found) if each.requires_grad else None for each in saved), *[None] * 7
+        if on_gpu(x):
+            options = terms, qparams, (float(low), float(high)), training
+            return *gpu().norm_gradients(laid_out_as(x, gradient), x, *options), *[None] * 7
+        from qat.kernels import cpu_norm
+
         scale, lowest, highest = qparams.tolist()
         if scale:
             low, high = max(low, (lowest - 0.5) * scale), min(high, (highest + 0.5) * scale)
@@ -120,4 +142,4 @@ class _Fused(torch.autograd.Function):
         prefer_huge_pages(result)
         arrays = flat_array(laid_out_as(x, gradient)), flat_array(x), flat_array(result)
         rows = cpu_norm.backward(x.numel(), *arrays, terms, low, high, training)
-        return result, torch.from_numpy(rows[1]), torch.from_numpy(rows[0]), *[None] * 5
+        return result, torch.from_numpy(rows[1]), torch.from_numpy(rows[0]), *[None] * 7

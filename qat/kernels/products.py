@@ -1,10 +1,11 @@
-"""Exact sums of products of integers, from float routines.
+"""Exact sums of products of integers: from a GPU's integer kernels, or else from float routines.
 
 float64 serves every device. float32 is several times as fast, and exact while no partial sum can
 pass 2**24; but on a GPU it may mean TF32, and outside oneDNN's direct convolution, Winograd.
 """
 
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.kernels.fast_paths import on_cpu
+from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 from qat.kernels.integer import reals_of
 
 _EXACT_UP_TO = 2**24
+_DENSE = (0, 0), (1, 1), (1, 1), 1  # as a convolution's geometry
 _HAS_DIRECT = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
 
@@ -29,9 +31,12 @@ class Products:
 
     def __post_init__(self) -> None:
         self._pieces: list[Tensor] | None = None
+        self._kernel: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         """Whole numbers in some type. A convolution pads with real zero."""
+        if on_gpu(x) and x.numel() and self.weights.shape[1:].numel() <= gpu().MOST_TERMS:
+            return self._on_gpu(x)
         # The steps of a recurrent layer are int16, and too small to gain by two passes.
         is_small = x.dtype == torch.int16 and not self.geometry
         if is_small or not (on_cpu(x) and (_HAS_DIRECT or not self.geometry) and self._split()):
@@ -49,6 +54,15 @@ class Products:
         padding, stride, *rest = self.geometry
         # cuDNN may choose an FFT, whose error in float64 is far below one half.
         return F.conv2d(*operands, None, stride, padding, *rest).round_()
+
+    def _on_gpu(self, x: Tensor) -> Tensor:
+        if self._kernel is None:
+            weights = self.weights.to(x.device, torch.int8)
+            oihw = weights if self.geometry else weights[:, :, None, None]
+            self._kernel = gpu().Convolution(oihw, self.zero_point, self.geometry or _DENSE)
+        if self.geometry:
+            return self._kernel(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return self._kernel(x.reshape(-1, 1, 1, x.shape[-1])).view(*x.shape[:-1], -1)
 
     def _split(self) -> list[Tensor]:
         """The weights in as few parts, by input channel, as keep each part's sums exact."""

@@ -1,11 +1,11 @@
-"""Finding the scales of a layer's weights and rounding to them, in one pass on the CPU.
+"""Finding the scales of a layer's weights and rounding to them, in one pass.
 
 No weight is clipped, so the gradient needs no mask. `WeightQuantizer` is the reference, and serves
 every other case.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qat.kernels.fake_quant import is_eager
+from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 from qat.kernels.memory import flat_array
 from qat.torch_compat.fsdp import to_numpy
 
@@ -21,12 +22,14 @@ _LAST = torch.channels_last
 
 def serves(parameters: Sequence[Tensor | None]) -> bool:
     weight, bias, *norm = parameters
+    if weight is None or not (on_cpu(weight) or on_gpu(weight)):
+        return False
+    kind = weight.device, torch.float32
     return (
         all(
-            p is not None and is_eager(p) and p.is_cpu and p.dtype == torch.float32
+            p is not None and is_eager(p) and (p.device, p.dtype) == kind
             for p in (weight, *norm, *([] if bias is None else [bias]))
         )
-        and weight is not None
         and weight.numel() > 0
         and (weight.is_contiguous() or weight.is_contiguous(memory_format=_LAST))
     )
@@ -35,49 +38,73 @@ def serves(parameters: Sequence[Tensor | None]) -> bool:
 def round_rows(
     parameters: Sequence[Any],
     eps: float | None,
-    input_scale: float,
+    input_qparams: Tensor,
+    input_bits: int,
     limit: int,
-    scales: Tensor,
+    scales: Tensor | None,
     channels_last: bool,
+) -> tuple[Tensor, Tensor]:
+    """The rounded weight and its scales, which are found unless they are given.
+
+    `parameters` are the weight, the bias and any folded norm's four. Of `input_qparams`, only the
+    scale is read.
+    """
+    weight, *vectors = parameters
+    moves = channels_last and weight.dim() == 4 and not weight.is_contiguous(memory_format=_LAST)
+    taps = weight.shape[2] * weight.shape[3] if moves else 1
+    result = torch.empty_like(weight, memory_format=_LAST if taps > 1 else None)
+    kernel: Callable[..., Tensor] = gpu().round_rows if on_gpu(weight) else _round_on_cpu
+    options = eps or 0.0, input_qparams.to(weight.device), 2 ** (input_bits - 8), limit, taps
+    scales = kernel(weight, result, scales, vectors, *options)
+    return _Rounded.apply(weight, (result, taps > 1)), scales
+
+
+def _round_on_cpu(
+    weight: Tensor,
+    result: Tensor,
+    scales: Tensor | None,
+    vectors: Sequence[Any],
+    eps: float,
+    input_qparams: Tensor,
+    to_int8_scale: float,
+    limit: float,
+    taps: int,
 ) -> Tensor:
-    """`parameters` are the weight, the bias and any folded norm's four. Fills the NaN `scales`."""
     from qat.kernels import cpu_weights  # here, because Numba is slow to import
 
-    weight, bias, *norm = parameters
-    gains = np.empty(0, np.float32)
+    (bias, *norm), gains = vectors, np.empty(0, np.float32)
+    scales = weight.new_full(weight.shape[:1], torch.nan) if scales is None else scales
     shifts = np.zeros(len(scales), np.float32) if bias is None else to_numpy(bias)
     if norm:
         arrays = tuple(np.ascontiguousarray(to_numpy(p)) for p in norm)
         gains, shifts = cpu_weights.fold(shifts, arrays, eps)
-    moves = channels_last and weight.dim() == 4 and not weight.is_contiguous(memory_format=_LAST)
-    taps = weight.shape[2] * weight.shape[3] if moves else 1
-    options = scales.numpy(), gains, shifts, input_scale or math.inf, float(limit), taps
-    return _Round.apply(weight, options)
+    input_scale = input_qparams.tolist()[0] * to_int8_scale or math.inf
+    options = scales.numpy(), gains, shifts, input_scale, float(limit), taps
+    cpu_weights.round_rows(weight.numel(), _rows(weight), _rows(result), *options)
+    return scales
 
 
 def _rows(weight: Tensor) -> np.ndarray:
     return flat_array(weight).reshape(weight.shape[0], -1)
 
 
-class _Round(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, options: tuple[Any, ...]) -> Tensor:
-        from qat.kernels import cpu_weights
+class _Rounded(torch.autograd.Function):
+    """Joins a result that is already computed to the weight."""
 
-        ctx.moves = options[-1] > 1
-        result = torch.empty_like(weight, memory_format=_LAST if ctx.moves else None)
-        cpu_weights.round_rows(weight.numel(), _rows(weight), _rows(result), *options)
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, computed: tuple[Tensor, bool]) -> Tensor:
+        result, ctx.moves = computed
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        from qat.kernels import cpu_weights
-
-        is_plain = is_eager(gradient) and not torch.is_grad_enabled()
         if not ctx.moves:
             return gradient, None
+        is_plain = gradient.is_cpu and is_eager(gradient) and not torch.is_grad_enabled()
         if not (is_plain and gradient.is_contiguous(memory_format=_LAST)):
             return gradient.contiguous(), None
+        from qat.kernels import cpu_weights
+
         result = gradient.new_empty(gradient.shape)  # autograd's own copy is slower
         cpu_weights.transpose_rows(result.numel(), _rows(gradient), _rows(result), result.shape[1])
         return result, None

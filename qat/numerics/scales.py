@@ -91,7 +91,7 @@ class QuantParams:
     def quantize(self, real: Tensor) -> Tensor:
         """As the reference QUANTIZE rounds."""
         # Dividing by a Python number would multiply by its reciprocal on a GPU.
-        scale = torch.tensor(self.scale, dtype=torch.float32, device=real.device)
+        scale = real.new_full((), self.scale, dtype=torch.float32)
         levels = (real.float() / scale).clamp_(*self.row[1:])
         return (round_away(levels) + self.zero_point).to(self.dtype)
 

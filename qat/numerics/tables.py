@@ -13,11 +13,12 @@ from torch import Tensor
 
 from qat.numerics import functions
 from qat.numerics.fixed_point import rescale, round_away, shift_right, split_number
+from qat.numerics.resident import resident
 from qat.numerics.scales import INT8_MAX, INT8_MIN, INT16_MAX, INT16_MIN, QuantParams
 
 
 def look_up(table: Tensor, x: Tensor) -> Tensor:
-    return table.to(x.device).take(x.long() + len(table) // 2)
+    return resident(table, x.device).take(x.long() + len(table) // 2)
 
 
 @functools.cache

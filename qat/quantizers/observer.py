@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from qat.errors import QatError
+from qat.kernels.fake_quant import is_eager
+from qat.kernels.fast_paths import gpu, on_gpu
 from qat.numerics.scales import QScheme, QuantParams
 from qat.quantizers.learned_scales import LearnedScales, learned_factor
 from qat.quantizers.ties import Tie, suits, union_if_alike
@@ -87,12 +89,14 @@ class Observer:
         batch, old, count = self.as_rows(batch_ranges), self.table[:, :2], self.table[:, 2:]
         if cover is not None:
             batch = torch.stack([batch[:, 0].fmin(cover[:, 0]), batch[:, 1].fmax(cover[:, 1])], 1)
+        self.has_data = True
+        if type(self).blend is Observer.blend and _is_on_gpu(self.table):
+            return gpu().average_ranges(self.table, batch.float(), MOMENTUM, self.is_frozen)
         usable = batch.isfinite().all(dim=1, keepdim=True)
         if self.is_frozen:
             usable = usable & (count == 0)
         new = torch.cat([self.blend(old, batch, count), count + 1], dim=1)
         self.table.copy_(new.where(usable, self.table))
-        self.has_data = True
 
     def freeze(self, is_frozen: bool) -> None:
         self.is_frozen = is_frozen
@@ -200,6 +204,10 @@ def union(first: Tensor, second: Tensor) -> Tensor:
     return torch.cat([first[:, :1].minimum(second[:, :1]), first[:, 1:].maximum(second[:, 1:])], 1)
 
 
+def _is_on_gpu(table: Tensor) -> bool:
+    return is_eager(table) and on_gpu(table) and table.numel() > 0
+
+
 def _row_of(fixed: QuantParams, like: Tensor) -> Tensor:
     """Filled on the device, since a copy would wait for it."""
     return torch.stack([like.new_full((), x) for x in fixed.row])
@@ -216,6 +224,8 @@ def _join_if_alike(table: Tensor, learned: Tensor | None, rows: list[int]) -> No
 
 
 def _calculate_qparams(table: Tensor, qscheme: str, learned: Tensor | None) -> Tensor:
+    if learned is None and _is_on_gpu(table):
+        return gpu().calculate_qparams(table, qscheme)
     low, high, count = table.unbind(1)
     if learned is not None:
         factor = learned_factor(learned)

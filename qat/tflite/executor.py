@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from qat.numerics.resident import resident
 from qat.tflite.graph import Graph, Tensor
 
 
@@ -15,15 +16,16 @@ def trace(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Tensor, torch.Te
     device = inputs[0].device
     values = dict(zip(graph.inputs.values(), inputs, strict=True))
 
-    def value_of(tensor: Tensor) -> torch.Tensor:
+    def value_of(tensor: Tensor, stays_on_host: bool) -> torch.Tensor:
         if tensor.data is not None:
-            return tensor.data.to(device)
+            return tensor.data if stays_on_host else resident(tensor.data, device)
         if tensor.is_variable and tensor not in values:
             return tensor.q.quantize(torch.zeros(tensor.shape, device=device))
         return values[tensor]
 
     for node in graph.nodes:
-        results = node.run(*map(value_of, node.inputs))
+        on_host = node.operator.host_inputs
+        results = node.run(*(value_of(t, i in on_host) for i, t in enumerate(node.inputs)))
         for tensor, result in zip(node.operator.results(node), results, strict=True):
             values[tensor] = result.reshape(tensor.shape)
     return values

@@ -62,6 +62,8 @@ class Operator:
     elementwise: ClassVar[bool] = False
     only_moves: ClassVar[bool] = False  # and so runs on any type
     uses_multiplier_type: ClassVar[bool] = False  # of its target
+    # The inputs that `run` reads as Python numbers, and which so stay off the device.
+    host_inputs: ClassVar[tuple[int, ...]] = ()
 
     def version(self, node: Node) -> int:
         """The oldest version of the kernel that can run `node`."""

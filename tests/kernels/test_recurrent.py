@@ -15,14 +15,27 @@ from tests.helpers import calibrated
 BOTH = False, True
 
 
-@pytest.fixture(params=["numba", "cuda" if torch.cuda.is_available() else "interpreter"])
-def place(request, monkeypatch):
-    if request.param == "interpreter":
-        pytest.importorskip("triton")
-        from qat.kernels.recurrent import gpu
+TRITON = "cuda" if torch.cuda.is_available() else "interpreter"
 
+
+@pytest.fixture(params=["numba", f"{TRITON} rows", f"{TRITON} tiles"])
+def place(request, monkeypatch):
+    if request.param == "numba":
+        return "cpu"
+    pytest.importorskip("triton")
+    from qat.kernels.recurrent import gpu
+
+    count = 1000 if "rows" in request.param else 0
+    monkeypatch.setattr("qat_triton_kernels.steps.multiprocessors", lambda _: count)
+    if TRITON == "interpreter":
         monkeypatch.setattr(fused, "_backend", lambda *_: gpu)
-    return "cuda" if request.param == "cuda" else "cpu"
+    return "cuda" if TRITON == "cuda" else "cpu"
+
+
+@pytest.fixture
+def batch(request):
+    """More than a tile. The interpreter runs programs one by one, so rows get few."""
+    return 2 if "interpreter rows" in request.node.name else 19
 
 
 def lstm_inputs(peepholes=False, norm=False, projects=False, steps=4, batch=19, cells=35, scale=0):
@@ -76,13 +89,17 @@ def assert_agree(name, given, place, *flags):
 
 
 @pytest.mark.parametrize("features", list(itertools.product(BOTH, repeat=3)), ids=str)
-def test_lstm(features, place):
-    assert_agree("lstm", lstm_inputs(*features), place)
+def test_lstm(features, place, batch):
+    assert_agree("lstm", lstm_inputs(*features, batch=batch), place)
 
 
 @pytest.mark.parametrize("flags", list(itertools.product(BOTH, repeat=2)), ids=str)
-def test_gru(flags, place):
-    assert_agree("gru", gru_inputs(), place, *flags)
+def test_gru(flags, place, batch):
+    assert_agree("gru", gru_inputs(batch=batch), place, *flags)
+
+
+def test_layers_wider_than_a_pass_of_the_product(place):
+    assert_agree("lstm", lstm_inputs(steps=2, batch=1, cells=260), place)
 
 
 @pytest.mark.parametrize("batch", [1, 2])
@@ -103,15 +120,15 @@ def test_wide_layers_on_one_thread_and_on_two(threads):
         torch.set_num_threads(before)
 
 
-def test_nan_stays_in_its_row(place):
+def test_nan_stays_in_its_row(place, batch):
     for function, given in (
-        (fused.lstm, lstm_inputs()),
-        (lambda g: [fused.gru(g, True, True)], gru_inputs()),
+        (fused.lstm, lstm_inputs(batch=batch)),
+        (lambda g: [fused.gru(g, True, True)], gru_inputs(batch=batch)),
     ):
         given.active.fill_(1)
         given.sums[0, 1] = math.nan
         y = function(given._make(x.to(place) for x in given))[0]
-        assert y[-1].isnan().any(1).tolist() == [False, True] + [False] * 17
+        assert y[-1].isnan().any(1).tolist() == [False, True] + [False] * (batch - 2)
 
 
 def test_the_reference_is_pytorch_when_nothing_is_limited():

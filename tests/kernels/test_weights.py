@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 
@@ -21,9 +19,9 @@ def test_it_agrees_with_the_weight_quantizer(shape, has_norm, bits, input_scale,
     norm = [mean, torch.rand(shape[0]), gain, shift] * has_norm
     parameters, eps = [weight.requires_grad_(), bias, *norm], 1e-5 if has_norm else None
     spec = FusedOpSpec(LINEAR, None, TARGETS["reference"], norm_eps=eps)
-    quantizer, scales = WeightQuantizer(bits), torch.full(shape[:1], math.nan)
-    expected = training_scales(spec, quantizer, parameters, torch.tensor(input_scale), 0)
-    ours = round_rows(parameters, eps, input_scale, quantizer.limit, scales, channels_last)
+    quantizer, qparams = WeightQuantizer(bits), torch.tensor([input_scale, -128, 127])
+    expected = training_scales(spec, quantizer, parameters, qparams[0], qparams[0], 0)
+    ours, scales = round_rows(parameters, eps, qparams, 8, quantizer.limit, None, channels_last)
     torch.testing.assert_close(scales, expected, rtol=1e-6, atol=0)
     theirs, gradient = quantizer.fake_quantize(weight, scales, 0), torch.randn_like(ours)
     assert ours.equal(theirs)

@@ -1,88 +1,124 @@
-"""Compiles every kernel for one GPU, which need not be present, and prints the assembly as JSON."""
+"""Compiles every kernel for one GPU, which need not be present, and prints the assembly as JSON.
+
+The launchers are called as usual, so each kernel is specialized as it would be on that GPU.
+"""
 
 import json
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from qat_triton_kernels.fake_quant import MAX_BLOCK, fake_quantize_kernel
-from qat_triton_kernels.gru import gru_backward_kernel, gru_forward_kernel
-from qat_triton_kernels.lstm import lstm_backward_kernel, lstm_forward_kernel
-from qat_triton_kernels.mask_gradient import BLOCK_SIZE, mask_gradient_kernel
-from qat_triton_kernels.scale_gradient import scale_gradient_kernel
-from qat_triton_kernels.steps import ROWS
+from qat.kernels import gpu
+from qat.kernels.recurrent import fused
+from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
+from qat.numerics.scales import QuantParams
+from qat_triton_kernels import probe, steps
 
 TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 
 
-def variants(backend):
-    for real in "fp32", "fp16", "bf16":
-        for one_run in True, False:
-            types = [
-                f"*{real}",
-                f"*{real}",
-                "*i8",
-                "*fp32",
-                "*fp32",
-                "i32",
-                "i64",
-                "i64",
-                "fp32",
-                "fp32",
-            ]
-            constants = {"ONE_RUN": one_run, "BLOCK": MAX_BLOCK}
-            yield f"fake_quantize {real} {one_run}", fake_quantize_kernel, types, constants
-        types = [*[f"*{real}"] * 3, "*fp32", "*fp32", "i64", "i32", "i64", "fp32", "fp32"]
-        constants = {"PER_TENSOR": True, "BLOCK": BLOCK_SIZE}
-        yield f"scale_gradient {real}", scale_gradient_kernel, types, constants
-    for bits in "i32", "i16":
-        types = [f"*{bits}", "*i8", f"*{bits}", "i64"]
-        yield f"mask_gradient {bits}", mask_gradient_kernel, types, {"BLOCK": BLOCK_SIZE}
-    steps = {"ROWS": ROWS, "BLOCK": 128, "PRECISION": "tf32x3" if backend == "cuda" else "ieee"}
-    for on in False, True:
-        lstm = {"H": 128, "P": 64 if on else 128, "PEEPHOLES": on, "NORM": on, "PROJECTS": on}
-        gru = {"H": 128, "RESET_AFTER": not on, "HARD": on}
-        for kernel, sizes in (
-            (lstm_forward_kernel, lstm),
-            (lstm_backward_kernel, lstm),
-            (gru_forward_kernel, gru),
-            (gru_backward_kernel, gru),
-        ):
-            names = kernel.arg_names[: kernel.arg_names.index("steps")]
-            types = ["*i8" if name == "actives" else "*fp32" for name in names] + ["i32"] * 2
-            yield f"steps {kernel.__name__} {on}", kernel, types, {**sizes, **steps}
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype)
 
 
-def assembly(kernel, types, constants, target):
-    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    # What the launcher tells the compiler for aligned tensors whose sizes divide by 16.
-    aligned = {
-        (i,): [["tt.divisibility", 16]] for i, t in enumerate(types) if t[0] == "*" or t == "i64"
-    }
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants, aligned),
-        target=target,
-        options={"num_warps": 8 if "ROWS" in constants else 4},
+def training():
+    x, row, vector = empty(4096, 64), empty(1, 3), empty(64)
+    probe.launch_probe(vector)
+    for each in x, x.bfloat16():
+        gpu.mask_gradient(each, gpu.fake_quantize(each, row, None, 0, 6)[1])
+    gpu.fake_quantize(x.half(), empty(64, 3), 1, 0, 6)
+    gpu.scale_gradient(x, x, row, None, 0, 6)
+    gpu.round_rows(x, x, None, [vector] * 5, 1e-5, row, 1, 127, 4)
+    gpu.average_ranges(row, row, 0.1, False)
+    for qscheme in "INT8", "INT16_POWER":
+        gpu.calculate_qparams(row, qscheme)
+    terms = gpu.norm_terms(x, [vector] * 4, 1e-5, True, 0.1)
+    gpu.normalize(x, terms, row, row, 0.0, 6.0)
+    gpu.norm_gradients(x, x, terms, row, (0.0, 6.0), True)
+
+
+def recurrent(batch, units, has_options):
+    h, active, count = empty(batch, units), empty(2, batch, dtype=torch.int8), int(has_options)
+    y, extras = h[:, : units >> count], (empty(3 * count, units), empty(2 * count, 4 * units))
+    weights, projection = empty(4 * units, y.shape[1]), empty(y.shape[1] * count, units)
+    given = LstmInputs(empty(2, batch, 4 * units), y, h, weights, *extras, projection, active, h, h)
+    tape = fused._lstm_forward(list(given))
+    fused._lstm_backward(list(given), tape, tape[3], h)
+    given = GruInputs(empty(2, batch, 3 * units), h, empty(3 * units, units), h, active, h, h)
+    flags = not has_options, has_options
+    tape = fused._gru_forward(list(given), *flags)
+    fused._gru_backward(list(given), tape, tape[2], *flags)
+
+
+def integers(has_int8):
+    bytes_, terms = empty(4, 8, 8, 64, dtype=torch.int8), empty(3, 64, dtype=torch.int64)
+    shorts, sums = bytes_.short(), bytes_.int()
+    gpu.dequantize(gpu.quantize(bytes_.float(), QuantParams((0.1,), -3)), 0.1, -3)
+    gpu.look_up(empty(256, 256), bytes_, bytes_)
+    for rounding in range(4):
+        gpu.rescale(sums, bytes_, terms.double(), terms, rounding, -3, (-128, 127))
+    for x, groups in (bytes_, 1), (shorts, 1), (bytes_, 64):
+        weights = empty(64, 64 // groups, 3, 3, dtype=torch.int8)
+        convolution = gpu.Convolution(weights, -3, ((1, 1), (1, 1), (1, 1), groups))
+        convolution.has_int8 = has_int8
+        convolution(x)
+    ys, sums = empty(3, 2, 256, dtype=torch.int16), empty(2, 2, 1024, dtype=torch.int16)
+    gpu.integer_lstm(sums, ys.char(), ys, (bytes_, terms, terms, shorts), (-3, 2**15, 2**15, 11, 1))
+    gpu.integer_gru(sums, ys, (bytes_, terms, shorts))
+
+
+def compiled_for(target, *jobs):
+    """The kernels that the jobs would launch."""
+    kernels, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        kernels[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
     )
-    binary, text = ("cubin", "ptx") if target.backend == "cuda" else ("hsaco", "amdgcn")
-    assert compiled.asm[binary]
-    if target.backend != "cuda":
-        return compiled.asm[text]
+    triton.runtime.driver.set_active(driver)
+    torch.version.hip = "present" if target.backend == "hip" else None
+    steps.multiprocessors = lambda _: 108
+    fused._backend = lambda *_, backend=fused._backend: backend("", "cuda")
+    for job in jobs:
+        job()
+    return list(kernels.values())
+
+
+def assembly(kernel):
+    if "amdgcn" in kernel.asm:
+        assert kernel.asm["hsaco"]
+        return kernel.asm["amdgcn"]
     with tempfile.NamedTemporaryFile() as file:  # spills show only once registers are assigned
-        file.write(compiled.asm[binary])
+        file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        return compiled.asm[text] + subprocess.check_output(command, text=True)
+        return kernel.asm["ptx"] + subprocess.check_output(command, text=True)
 
 
 if __name__ == "__main__":
-    target = TARGETS[sys.argv[1]]
-    print(json.dumps({name: assembly(*rest, target) for name, *rest in variants(target.backend)}))
+    kernels = compiled_for(
+        TARGETS[sys.argv[1]],
+        training,
+        lambda: recurrent(64, 1024, True),
+        lambda: recurrent(512, 128, False),
+        lambda: integers(sys.argv[1] != "sm_75"),
+    )
+    print(
+        json.dumps([(kernel.name, kernel.metadata.shared, assembly(kernel)) for kernel in kernels])
+    )

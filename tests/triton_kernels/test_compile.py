@@ -8,33 +8,45 @@ from pathlib import Path
 import pytest
 import torch
 
+import qat_triton_kernels
 from qat.kernels.fake_quant import fake_quantize
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+KERNELS = {
+    name
+    for path in Path(qat_triton_kernels.__file__).parent.glob("*.py")
+    for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
+}
+DIVIDE = {"fake_quantize", "scale_gradient", "round_rows", "normalize", "quantize"}
+STREAM = {*DIVIDE, "mask_gradient", "moments", "gradient_sums", "input_gradient"}
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "gfx942"])
 def test_kernels_compile_to_wide_loads_exact_division_tensor_cores_and_no_spills(target):
     # In a process of its own, since a kernel defined for the interpreter cannot be compiled.
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_all.py"), target]
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
     kernels = json.loads(output)
-    assert len(kernels) == 19
-    wide_load, division = (
-        ("_load_dwordx4", "v_div_fixup_f32")
-        if target == "gfx942"
-        else ("ld.global.v4", "div.rn.f32")
-    )
-    for name, assembly in kernels.items():
+    assert {name for name, *_ in kernels} == KERNELS
+    for name, shared_bytes, assembly in kernels:
         assert target in assembly
-        assert re.search(r"vgpr_spill_count: +0\b| STACK:0 ", assembly)
-        if name.startswith("steps"):
-            assert wide_load in assembly
-            assert ("v_mfma" if target == "gfx942" else "mma.sync") in assembly
-            continue
-        assert wide_load in assembly or name.endswith("False")
-        assert division in assembly or name.startswith("mask_gradient")
+        assert re.search(r"vgpr_spill_count: +0\b| STACK:0 ", assembly), name
+        assert shared_bytes <= 48 * 1024, name
+
+    def having(pattern):
+        return {
+            name.removesuffix("_kernel") for name, _, code in kernels if re.search(pattern, code)
+        }
+
+    steps = {f"{cell}_{way}" for cell in ("lstm", "gru") for way in ("forward", "backward")}
+    assert having(r"ld\.global\.v4|_load_dwordx4") >= STREAM | steps
+    assert having(r"div\.rn\.f32|v_div_fixup_f32") >= DIVIDE
+    if target != "sm_75":
+        assert having(r"mma\.sync|v_mfma") >= steps
+        assert having(r"mma.*\.s8\.s8|v_mfma_i32") == {"products"}
 
 
 @pytest.mark.skipif(

@@ -10,6 +10,7 @@ from qat.core.op import Call, InnerValues
 from qat.execute.mode import Mode, Model
 from qat.execute.observations import min_max_of
 from qat.graph.plan import CallSite, Plan, PlanNode
+from qat.kernels.extremes import Blanks
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite.builder import Bounds
@@ -30,6 +31,7 @@ class FakeQuantMode(Mode):
         self.is_strict = not is_training
         self.qparams = observer.calculate_qparams(plan.nodes)
         self.new = set(new)
+        self.blanks = Blanks(len(plan.nodes), observer.table)
         self.rounds_probabilities = self.is_strict or model.rounds_every_output
         self.learned = observer.learned
         self.observations.reads_values = (
@@ -76,7 +78,7 @@ class FakeQuantMode(Mode):
             self.init_range(node, min_max_of([x.detach().clamp(*bounds)]))
         log_scale = self._log_scale(node.ranges[0]) if node.may_clip else None
         qparams = self.qparams_of(node.index).to(x.device)
-        result, min_max = fake_quantize(x, qparams, None, bounds, log_scale)
+        result, min_max = fake_quantize(x, qparams, None, bounds, log_scale, self.blanks)
         if observe:
             self.observations.add_values(node, min_max, x, bounds)
         return result

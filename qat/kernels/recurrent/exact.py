@@ -1,76 +1,88 @@
-"""Whole sequences of the plain integer cells, on the CPU."""
+"""Whole sequences of the plain integer cells, each in one kernel. The executor is the reference."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from qat.kernels.fast_paths import on_cpu
+from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 from qat.kernels.integer import Rescaling
 
-_MOST_UNITS = 2**24 // (255 * 128)  # whose products float32 sums exactly
+_MOST_CPU_UNITS = 2**24 // (255 * 128)  # whose products float32 sums exactly
 
 
 def serves(h: Tensor) -> bool:
-    return on_cpu(h) and h.shape[-1] <= _MOST_UNITS
+    if on_gpu(h):
+        return h.shape[-1] <= gpu().MOST_UNITS
+    return on_cpu(h) and h.shape[-1] <= _MOST_CPU_UNITS
 
 
-def lstm(
-    sums: Tensor,
-    h: Tensor,
-    c: Tensor,
-    weights: Tensor,
-    rescalings: Sequence[Rescaling],
-    tables: Sequence[Tensor],
-    clip: int,
-    cell_bits: int,
-    rounds_twice: bool,
-) -> tuple[Tensor, Tensor]:
-    """The outputs and the last cell, from the input's [time, batch, 4 * units] int16 sums.
-
-    `rescalings` are of the recurrent product and the output. `tables` are the gates' sigmoid, and
-    the candidate's and the cell's tanh.
+class Lstm:
+    """`rescalings` are of the recurrent product and the output. `tables` are the gates' sigmoid,
+    and the candidate's and the cell's tanh.
     """
-    from qat.kernels.recurrent import cpu_exact  # here, because Numba is slow to import
 
-    (recurrent, output), ys, cells = rescalings, _room(sums, h), c.short().clone()
-    terms = recurrent.terms.numpy(), output.terms.numpy()
-    buffers = sums.numpy(), ys.numpy(), cells.numpy(), _panels(weights), *terms, _stacked(tables)
-    numbers = (
-        output.zero_point,
-        recurrent.limits[1] + 1,
-        clip or 2**15,
-        cell_bits,
-        int(rounds_twice),
-    )
-    cpu_exact.lstm(4 * sums.numel(), buffers, numbers)
-    return ys[1:], cells
+    def __init__(
+        self,
+        weights: Tensor,
+        rescalings: Sequence[Rescaling],
+        tables: Sequence[Tensor],
+        clip: int,
+        cell_bits: int,
+        rounds_twice: bool,
+    ) -> None:
+        recurrent, output = rescalings
+        self._constants = _constants(weights, rescalings, tables)
+        max_abs = recurrent.limits[1] + 1
+        self._numbers = output.zero_point, max_abs, clip or 2**15, cell_bits, int(rounds_twice)
 
+    def __call__(self, sums: Tensor, h: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs and the last cell, from the input's [time, batch, 4 * units] int16 sums."""
+        ys = _room(sums, h)
+        if on_gpu(h):
+            cells = _room(sums, c.short())
+            gpu().integer_lstm(sums.contiguous(), ys, cells, self._constants, self._numbers)
+            return ys[1:], cells[-1]
+        from qat.kernels.recurrent import cpu_exact  # here, because Numba is slow to import
 
-def gru(
-    sums: Tensor, h: Tensor, weights: Tensor, recurrent: Rescaling, tables: Sequence[Tensor]
-) -> Tensor:
-    """The outputs, at a scale of 2**-15. `tables` are the sigmoid and the tanh."""
-    from qat.kernels.recurrent import cpu_exact
-
-    ys = _room(sums, h)
-    buffers = sums.numpy(), ys.numpy(), _panels(weights), recurrent.terms.numpy(), _stacked(tables)
-    cpu_exact.gru(4 * sums.numel(), *buffers)
-    return ys[1:]
-
-
-def _room(sums: Tensor, h: Tensor) -> Tensor:
-    ys = h.new_empty(len(sums) + 1, *h.shape)
-    ys[0] = h
-    return ys
+        cells = c.short().clone()
+        buffers = sums.numpy(), ys.numpy(), cells.numpy(), *self._constants
+        cpu_exact.lstm(4 * sums.numel(), buffers, self._numbers)
+        return ys[1:], cells
 
 
-def _panels(weights: Tensor) -> np.ndarray:
+class Gru:
+    """`tables` are the sigmoid and the tanh."""
+
+    def __init__(self, weights: Tensor, recurrent: Rescaling, tables: Sequence[Tensor]) -> None:
+        self._constants = _constants(weights, [recurrent], tables)
+
+    def __call__(self, sums: Tensor, h: Tensor) -> Tensor:
+        """The outputs, at a scale of 2**-15."""
+        ys = _room(sums, h)
+        if on_gpu(h):
+            gpu().integer_gru(sums.contiguous(), ys, self._constants)
+            return ys[1:]
+        from qat.kernels.recurrent import cpu_exact
+
+        cpu_exact.gru(4 * sums.numel(), sums.numpy(), ys.numpy(), *self._constants)
+        return ys[1:]
+
+
+def _room(sums: Tensor, state: Tensor) -> Tensor:
+    states = state.new_empty(len(sums) + 1, *state.shape)
+    states[0] = state
+    return states
+
+
+def _constants(
+    weights: Tensor, rescalings: Sequence[Rescaling], tables: Sequence[Tensor]
+) -> tuple[Any, ...]:
+    """As the back end for the device of `weights` takes them."""
+    rest = *(each.terms for each in rescalings), torch.stack([table.short() for table in tables])
+    if on_gpu(weights):
+        return weights.to(torch.int8).T.contiguous(), *(x.to(weights.device) for x in rest)
     from qat.kernels.recurrent.cpu_math import pack
 
-    return pack(weights.float().contiguous().numpy(), True)
-
-
-def _stacked(tables: Sequence[Tensor]) -> np.ndarray:
-    return torch.stack([table.short() for table in tables]).numpy()
+    return pack(weights.float().contiguous().numpy(), True), *(x.numpy() for x in rest)

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from qat.kernels import fast_paths
+from qat.kernels.fast_paths import on_cpu, on_gpu
 from qat.kernels.recurrent import reference
 from qat.kernels.recurrent.buffers import (
     GruGradients,
@@ -36,12 +35,8 @@ def gru(given: GruInputs, reset_after: bool, hard: bool) -> Tensor:
     return _Gru.apply(reset_after, hard, *(x.contiguous() for x in given))
 
 
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
-
-
 def _is_fused(x: Tensor) -> bool:
-    has_backend = fast_paths.ENABLED and (x.is_cpu or (x.is_cuda and _HAS_TRITON))
-    return has_backend and x.dtype == torch.float32 and x.numel() > 0
+    return (on_cpu(x) or on_gpu(x)) and x.dtype == torch.float32 and x.numel() > 0
 
 
 @functools.cache

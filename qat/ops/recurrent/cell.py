@@ -131,24 +131,49 @@ def inner_tensors(spec: FusedOpSpec) -> dict[str, Kind]:
     return kinds
 
 
-def _row_scales(
-    quantizer: WeightQuantizer,
-    weight: Tensor,
-    bias: Tensor | None,
-    input_qparams: Tensor | None,
-    groups: int,
-) -> Tensor:
-    """A scale for each row, the same within each of `groups`."""
-    magnitudes = weight.detach().abs()
-    bias = magnitudes.new_zeros(len(weight)) if bias is None else bias.detach()
-    int8_scale: Tensor | float = math.inf
-    if input_qparams is not None:
-        # An int16 input's bias is an int64, with room to spare at the scale of an int8 input.
-        scale = input_qparams[0] * (input_qparams[2] - input_qparams[1]) / INT8_STEPS
-        int8_scale = scale.where(scale > 0, math.inf)
-    max_abs, l1_norm = quantizer.max_abs(magnitudes), magnitudes.sum(1)
-    scales = quantizer.scales(max_abs, l1_norm, bias, int8_scale, per_channel=True)
-    return scales.view(groups, -1).amax(1).repeat_interleave(len(weight) // groups)
+class Matrix(NamedTuple):
+    """A matrix of weights, with all that its scales depend on."""
+
+    weight: Tensor
+    bias: Tensor | None
+    int8_scale: Tensor | None  # of what it multiplies; zero if that is not known yet
+    groups: int  # of rows that share a scale
+
+    def shared(self, scales: Tensor) -> Tensor:
+        """Each row's own scale, widened to the greatest in its group."""
+        rows = scales.view(self.groups, -1)
+        return rows.amax(1, keepdim=True).expand_as(rows).flatten().contiguous()
+
+    def scales(self, quantizer: WeightQuantizer) -> Tensor:
+        magnitudes, scale = self.weight.detach().abs(), self.int8_scale
+        bias = magnitudes.new_zeros(len(magnitudes)) if self.bias is None else self.bias.detach()
+        int8_scale = math.inf if scale is None else scale.where(scale > 0, math.inf)
+        max_abs, l1_norm = quantizer.max_abs(magnitudes), magnitudes.sum(1)
+        return self.shared(quantizer.scales(max_abs, l1_norm, bias, int8_scale, per_channel=True))
+
+
+def _int8_scale(qparams: Tensor | None) -> Tensor | None:
+    """An int16 input's bias is an int64, with room to spare at the scale of an int8 input."""
+    return None if qparams is None else qparams[0] * (qparams[2] - qparams[1]) / INT8_STEPS
+
+
+def matrices(
+    spec: FusedOpSpec, weights: Weights, input_qparams: Tensor | None, hidden_qparams: Tensor
+) -> dict[str, Matrix]:
+    """The input, recurrent and any projection weights.
+
+    The fused op has one scale a gate. The portable form has one a row.
+    """
+    cell, fused = spec.settings.cell, spec.form == "fused"
+    groups = len(cell.gates) if fused else len(weights.input)
+    first, second = (None, None) if cell.layer_norm else weights.biases(cell)
+    found = {
+        "input": Matrix(weights.input, first, _int8_scale(input_qparams), groups),
+        "recurrent": Matrix(weights.recurrent, second, _int8_scale(hidden_qparams), groups),
+    }
+    if (projection := weights.projection) is not None:
+        found["projection"] = Matrix(projection, None, None, 1 if fused else len(projection))
+    return found
 
 
 def matrix_scales(
@@ -158,18 +183,6 @@ def matrix_scales(
     input_qparams: Tensor | None,
     hidden_qparams: Tensor,
 ) -> list[Tensor]:
-    """The row scales of the input, recurrent and any projection weights.
-
-    The fused op has one scale a gate. The portable form has one a row.
-    """
-    cell, fused = spec.settings.cell, spec.form == "fused"
-    groups = len(cell.gates) if fused else len(weights.input)
-    first, second = (None, None) if cell.layer_norm else weights.biases(cell)
-    scales = [
-        _row_scales(quantizer, weights.input, first, input_qparams, groups),
-        _row_scales(quantizer, weights.recurrent, second, hidden_qparams, groups),
-    ]
-    if (projection := weights.projection) is not None:
-        groups = 1 if fused else len(projection)
-        scales.append(_row_scales(quantizer, projection, None, None, groups))
-    return scales
+    """The row scales of each of the `matrices`."""
+    each = matrices(spec, weights, input_qparams, hidden_qparams).values()
+    return [matrix.scales(quantizer) for matrix in each]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qat.core.op import Lowering
 from qat.core.program import with_float64
-from qat.kernels.integer import Rescaling, Rounding, reals_of
+from qat.kernels.integer import Rescaling, Rounding, integers_of, reals_of
 from qat.kernels.recurrent import exact
 from qat.numerics import tables
 from qat.numerics.scales import QuantParams
@@ -41,8 +41,11 @@ class RecurrentProgram:
         self._has_gru_kernel = self._is_plain_gru() and exact.serves(job.parameters[1])  # type: ignore[arg-type]
         self._pieces: dict[int, Piece] = {}  # by length
 
-    def integers(self, operands: Sequence[Tensor]) -> list[Tensor] | None:
-        if not all(x.isfinite().all() for x in operands):
+    def integers(
+        self, operands: Sequence[Tensor], are_finite: Sequence[bool] = ()
+    ) -> list[Tensor] | None:
+        unknown = [x for x, known in itertools.zip_longest(operands, are_finite) if not known]
+        if unknown and not torch.stack([x.isfinite().all() for x in unknown]).all():
             return None
         return list(map(self._quantize, map(with_float64, operands), self._given, self._qparams))
 
@@ -68,7 +71,9 @@ class RecurrentProgram:
 
     def _quantize(self, real: Tensor, given: QuantParams | None, wanted: QuantParams) -> Tensor:
         if given is None or given == wanted:
-            return wanted.quantize(real)
+            integers = integers_of(real, wanted, is_finite=True)
+            assert integers is not None
+            return integers
         builder = self._builder()
         source = builder.input("x", tuple(real.shape), given)
         builder.graph.outputs["y"] = builder.requantize(source, wanted)
@@ -104,18 +109,19 @@ class RecurrentProgram:
         builder.graph.outputs["sums"] = stepper.project(source)
         ((weights, bias),) = stepper.recurrent
         assert weights.data is not None
-        matrix = weights.data.flatten(1)
+        matrix = weights.data.flatten(1).to(self._job.parameters[1].device)  # type: ignore[union-attr]
         scales = torch.tensor(weights.q.scales, dtype=torch.float64, device="cpu")
         real, limits = INT16_UNIT.scale * scales / PORTABLE_SUM.scale, PORTABLE_SUM.limits
         rescaling = Rescaling.make(Rounding.SHORT, real, bias.data, 0, limits, torch.int16)
         functions = [
             make(PORTABLE_SUM.scale) for make in (tables.int16_logistic, tables.int16_tanh)
         ]
+        steps = exact.Gru(matrix, rescaling, functions)
 
         def run(inputs: Sequence[Tensor]) -> list[Tensor]:
             x, h = inputs
             (sums,) = execute(builder.graph, [(x.flip(0) if reverse else x)[None]])
-            y = exact.gru(sums[0], h, matrix, rescaling, functions)
+            y = steps(sums[0], h)
             return [y.flip(0) if reverse else y, y[-1]]
 
         return run

@@ -13,31 +13,40 @@ from qat.core.op import (
     FusedOpSpec,
 )
 from qat.kernels.fake_quant import fake_quantize
+from qat.kernels.fast_paths import on_gpu
 from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
+from qat.kernels.weights import round_rows, serves
 from qat.numerics.scales import INT16_MAX
 from qat.ops.recurrent.cell import (
     GATE_NAMES,
     PORTABLE_SUM,
     Cell,
+    Matrix,
     RecurrentSettings,
     Weights,
-    matrix_scales,
+    matrices,
 )
+from qat.quantizers.weights import WeightQuantizer
 from qat.tflite.ops.lstm import GATE_SCALE
 
 
 def fake_quantize_weights(call: Call, quantizer: FakeQuantizer, hidden_qparams: Tensor) -> Call:
     """Vectors are int16 or wider in the file, and are left as they are."""
     weights, weight_quantizer = Weights(*call.parameters), quantizer.weight_quantizer()  # type: ignore[arg-type]
-    scales = matrix_scales(
-        quantizer.spec, weight_quantizer, weights, quantizer.input_qparams(0), hidden_qparams
-    )
-    matrices = {
-        name: weight_quantizer.fake_quantize(getattr(weights, name), own, 0)
-        for name, own in zip(("input", "recurrent", "projection"), scales, strict=False)
-    }
-    return call._replace(parameters=weights._replace(**matrices))
+    each = matrices(quantizer.spec, weights, quantizer.input_qparams(0), hidden_qparams)
+    rounded = {name: _rounded(matrix, weight_quantizer) for name, matrix in each.items()}
+    return call._replace(parameters=weights._replace(**rounded))
+
+
+def _rounded(matrix: Matrix, quantizer: WeightQuantizer) -> Tensor:
+    weight, bias, int8_scale, groups = matrix
+    if not (type(quantizer) is WeightQuantizer and serves((weight, bias)) and on_gpu(weight)):
+        return quantizer.fake_quantize(weight, matrix.scales(quantizer), 0)
+    input_scale = weight.new_zeros(1) if int8_scale is None else int8_scale[None]
+    given = (weight, bias), None, input_scale, 8, quantizer.limit
+    rounded, scales = round_rows(*given, None, False)
+    return rounded if groups == len(weight) else round_rows(*given, matrix.shared(scales), False)[0]
 
 
 def simulate(
@@ -125,12 +134,17 @@ def _collect(
 
 def _bounds(cell: Cell, qparams: Mapping[str, Tensor], like: Tensor) -> Tensor:
     """Rows of (scale, low, high) for the kernels."""
-    rows = []
-    for name, clip in ("hidden", cell.proj_clip), ("cell", cell.cell_clip), ("unprojected", 0):
-        row, limit = qparams.get(name, like.new_zeros(3)), clip or math.inf
-        low, high = ((row[i] * row[0]).where(row[0] > 0, s * limit) for i, s in ((1, -1), (2, 1)))
-        rows.append(torch.stack([row[0], low.clamp(min=-limit), high.clamp(max=limit)]))
-    return torch.stack(rows).to(like.dtype)
+    unknown = like.new_zeros(3)
+    rows = torch.stack([qparams.get(name, unknown) for name in ("hidden", "cell", "unprojected")])
+    scale = rows[:, :1]
+    ends, is_free = rows[:, 1:] * scale, scale[:, 0] == 0
+    ends[:, 0].masked_fill_(is_free, -math.inf)
+    ends[:, 1].masked_fill_(is_free, math.inf)
+    for index, clip in enumerate((cell.proj_clip, cell.cell_clip)):
+        if clip:
+            ends[index, 0].clamp_(min=-clip)
+            ends[index, 1].clamp_(max=clip)
+    return torch.cat([scale, ends], 1).to(like.dtype)
 
 
 def _limits(
@@ -142,7 +156,7 @@ def _limits(
     is_fused = spec.form == "fused"
     limits = like.new_full((6,), INT16_MAX * (GATE_SCALE if is_fused else PORTABLE_SUM.scale))
     if is_fused and not spec.target.saturates_recurrent_product:
-        limits[4] = math.inf
+        limits[4].fill_(math.inf)  # an assignment would wait for a GPU
     if cell.layer_norm:
         scales = torch.stack([qparams[GATE_NAMES[max(gate, cell.cifg)]][0] for gate in range(4)])
         limits[:4] = (INT16_MAX * scales).where(scales > 0, math.inf)

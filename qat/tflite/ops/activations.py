@@ -1,11 +1,13 @@
 """ReLU, and the activations whose output range the runtime fixes."""
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
 from qat.numerics import fixed_point, functions, tables
+from qat.numerics.resident import resident
 from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import centered, to_output
@@ -85,7 +87,7 @@ class Softmax(FixedRange):
     def _terms(self, node: Node, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The exponentials, and each row's sum with 19 fraction bits."""
         below_peak = x.amax(dim=-1, keepdim=True).long() - x
-        exponentials = self._exponentials(node.inputs[0].q.scale).to(x.device)[below_peak]
+        exponentials = resident(_exponentials(self, node.inputs[0].q.scale), x.device)[below_peak]
         return exponentials, fixed_point.shift_right(exponentials, 12).sum(dim=-1, keepdim=True)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
@@ -116,9 +118,11 @@ class Softmax(FixedRange):
         kept = distance <= (31 * 2**26) >> exponent
         return fixed_point.apply_multiplier(-distance * kept, mantissa, exponent), kept
 
-    def _exponentials(self, scale: float) -> torch.Tensor:
-        scaled, kept = self._scaled(scale)
-        return functions.exp_of_negative(scaled, 5) * kept
+
+@functools.lru_cache(maxsize=256)
+def _exponentials(softmax: Softmax, scale: float) -> torch.Tensor:
+    scaled, kept = softmax._scaled(scale)
+    return functions.exp_of_negative(scaled, 5) * kept
 
 
 @dataclass(frozen=True)

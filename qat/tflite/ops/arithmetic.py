@@ -122,6 +122,7 @@ class Mean(Operator):
     """Inputs are the tensor and the axes. The division is folded into the multiplier."""
 
     code = "MEAN"
+    host_inputs = (1,)
     options_table = "ReducerOptions"
 
     keep_dims: bool = False

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -126,12 +127,16 @@ class LstmCell:
     @classmethod
     def run(cls, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
         """The outputs, the last hidden state and the last cell."""
-        cell, given = cls(node, values), node.by_slot(values)
-        x = values[0] if cell.options.time_major else values[0].transpose(0, 1)
+        assert isinstance(node.operator, SequenceLstm)
+        given, is_time_major = node.by_slot(values), node.operator.time_major
+        x = values[0] if is_time_major else values[0].transpose(0, 1)
         h, c = (given[slot].reshape(x.shape[1], -1) for slot in (Slot.HIDDEN, Slot.CELL))
-        is_plain = not node.operator.features(node) and exact.serves(h)
-        y, c = (cell.run_in_one_kernel if is_plain else cell.run_step_by_step)(x, h, c)
-        return [y if cell.options.time_major else y.transpose(0, 1), y[-1], c]
+        if node.operator.features(node) or not exact.serves(h):
+            y, c = cls(node, values).run_step_by_step(x, h, c)
+        else:
+            node.memo = node.memo or cls(node, values).in_one_kernel()
+            y, c = node.memo(x, h, c)
+        return [y if is_time_major else y.transpose(0, 1), y[-1], c]
 
     def run_step_by_step(
         self, x: torch.Tensor, h: torch.Tensor, c: torch.Tensor
@@ -153,11 +158,13 @@ class LstmCell:
         sums = F.linear(x.double(), self.data[weights], offsets)
         return rescale(sums, self._ratio(self.q[weights].scale, scale, result_scale))
 
-    def run_in_one_kernel(
-        self, x: torch.Tensor, h: torch.Tensor, c: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def in_one_kernel(self) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
         """Every step of a cell with four gates and nothing more, in one kernel."""
-        source, hidden, size = self.q[Slot.X], self.q[Slot.HIDDEN], c.shape[1]
+        source, hidden, size = (
+            self.q[Slot.X],
+            self.q[Slot.HIDDEN],
+            len(self.data[Slot.INPUT_WEIGHTS]),
+        )
         product_bits = 16 if self.saturates_recurrent_product else 18
 
         def joined(first: int) -> torch.Tensor:
@@ -169,27 +176,26 @@ class LstmCell:
             limits = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
             return Rescaling.make(Rounding.TWICE, real, bias, 0, limits, torch.int16)
 
-        products = Products(joined(Slot.INPUT_WEIGHTS), source.zero_point)(x.flatten(0, 1))
-        sums = rescaling(Slot.INPUT_WEIGHTS, source.scale, joined(Slot.BIASES), 16)(products)
-        real = products.new_full(
-            [size], self._ratio(2.0**-15, 2.0**-15, hidden.scale), dtype=torch.float64
-        )
+        products = Products(joined(Slot.INPUT_WEIGHTS).to(torch.int8), source.zero_point)
+        rescale_input = rescaling(Slot.INPUT_WEIGHTS, source.scale, joined(Slot.BIASES), 16)
+        ratio = self._ratio(2.0**-15, 2.0**-15, hidden.scale)
+        real = torch.full([size], ratio, dtype=torch.float64, device="cpu")
         rescalings = (
             rescaling(Slot.RECURRENT_WEIGHTS, hidden.scale, None, product_bits),
             Rescaling.make(
                 Rounding.TWICE, real, None, hidden.zero_point, hidden.limits, torch.int8
             ),
         )
-        return exact.lstm(
-            sums.view(len(x), len(h), -1),
-            h,
-            c,
+        steps = exact.Lstm(
             joined(Slot.RECURRENT_WEIGHTS),
             rescalings,
             (self.logistic_table(), self.tanh_table(12), self.tanh_table(self.cell_bits)),
             _clip_level(self.options.cell_clip, self.q[Slot.CELL].scale, 32767),
             self.cell_bits,
             self.rounds_products_twice,
+        )
+        return lambda x, h, c: steps(
+            rescale_input(products(x.flatten(0, 1))).view(len(x), len(h), -1), h, c
         )
 
     def project_input(self, gate: int, x: torch.Tensor) -> torch.Tensor:

@@ -41,6 +41,7 @@ class _Movement(_Copying):
 @dataclass(frozen=True)
 class Reshape(_Copying):
     code = "RESHAPE"
+    host_inputs = (1,)
     int8_version = int16_version = 1
 
     def check(self, node: Node) -> None:
@@ -54,6 +55,7 @@ class Reshape(_Copying):
 @dataclass(frozen=True)
 class Transpose(_Movement):
     code = "TRANSPOSE"
+    host_inputs = (1,)
     int16_version = 5
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
@@ -66,6 +68,7 @@ class Slice(_Movement):
     """Inputs are the tensor, the starts and the sizes."""
 
     code = "SLICE"
+    host_inputs = 1, 2
     five_axes_version = 5
     int16_version = 4
 
@@ -80,6 +83,7 @@ class StridedSlice(_Movement):
     """Inputs are the tensor, the starts, the stops and the steps, which are positive."""
 
     code = "STRIDED_SLICE"
+    host_inputs = 1, 2, 3
     options_table = "StridedSliceOptions"
     int16_version = 1
 
@@ -93,6 +97,7 @@ class UpdateSlice(_Movement):
     """Inputs are the tensor, the block to write into a copy of it, and the starts."""
 
     code = "DYNAMIC_UPDATE_SLICE"
+    host_inputs = (2,)
     int8_version = 1
     int16_version = 4
 
@@ -108,6 +113,7 @@ class Reverse(_Movement):
     """Inputs are the tensor and one axis."""
 
     code = "REVERSE_V2"
+    host_inputs = (1,)
     int8_version = 3
     int16_version = five_axes_version = 1
 
@@ -136,6 +142,7 @@ class Split(_Copying):
     """Inputs are the axis and the tensor. The parts are of one size."""
 
     code = "SPLIT"
+    host_inputs = (0,)
     options_table = "SplitOptions"
     int16_version = 4
 
@@ -151,6 +158,7 @@ class Pad(_Movement):
     """Fills with real zero. The second input holds (before, after) for each axis."""
 
     code = "PAD"
+    host_inputs = 1, 2
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, amounts, *fill = values
@@ -171,6 +179,7 @@ class MirrorPad(_Movement):
     """Reflects without repeating the edge."""
 
     code = "MIRROR_PAD"
+    host_inputs = (1,)
     options_table = "MirrorPadOptions"
     five_axes_version = 1
 
@@ -186,6 +195,7 @@ class MirrorPad(_Movement):
 @dataclass(frozen=True)
 class BroadcastTo(_Movement):
     code = "BROADCAST_TO"
+    host_inputs = (1,)
 
     def version(self, node: Node) -> int:
         return 3 if node.output.quantization else 2

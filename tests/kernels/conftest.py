@@ -1,0 +1,16 @@
+import sys
+
+import pytest
+import torch
+
+
+@pytest.fixture(params=["cuda" if torch.cuda.is_available() else "interpreter"])
+def gpu(request, monkeypatch):
+    """The device whose tensors go to Triton. Without a GPU it is the CPU, in the interpreter."""
+    pytest.importorskip("triton")
+    if request.param == "cuda":
+        return torch.device("cuda", 0)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("qat.") and "on_gpu" in vars(module):
+            monkeypatch.setattr(module, "on_gpu", lambda _: True)
+    return torch.device("cpu")
