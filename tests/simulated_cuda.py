@@ -1,0 +1,430 @@
+"""A simulated CUDA device, for a CUDA build of PyTorch on a machine with no GPU.
+
+Tensors are plain `torch.Tensor`s on `cuda:0` whose memory is the host's. Every ATen op that has a
+CUDA kernel gets a stand-in that runs the CPU kernel, so composites, autograd, autocast and custom
+ops dispatch as on a GPU. The stand-in refuses mixed devices and integer types that CUDA lacks,
+divides by a number as CUDA does, and counts kernels and waits for the device.
+
+Triton kernels run in the interpreter. Importing this module changes PyTorch for the whole process.
+
+    python -m tests.simulated_cuda [MODEL ...]   counts for the benchmark's models
+    pytest -p tests.simulated_cuda -k cuda       the tests that need a GPU
+
+SIM_DETAIL=1 says where the counts come from. A "kernel" is one ATen or Triton call; cuDNN may
+launch several for one.
+
+It needs g++. It shows nothing of races, TF32, cuDNN's algorithms, Inductor, NCCL or speed.
+"""
+
+import collections
+import contextlib
+import copy
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import types
+import warnings
+from pathlib import Path
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import torch
+from torch.utils._pytree import tree_flatten
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+
+# Autograd asks the driver for streams and contexts, in C++.
+SHIM = """
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/impl/FakeGuardImpl.h>
+struct Hooks : at::CUDAHooksInterface {
+  void init() const override {}
+  bool hasCUDA() const override { return true; }
+  bool isBuilt() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+};
+extern "C" void install() {
+  c10::impl::registerDeviceGuard(c10::kCUDA, new c10::impl::FakeGuardImpl<c10::kCUDA>);
+  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
+}
+"""
+
+FLOAT_ONLY = {
+    *("mm", "bmm", "addmm", "addmv", "baddbmm", "dot", "convolution", "avg_pool2d"),
+    *("max_pool2d_with_indices", "_adaptive_avg_pool2d", "upsample_bilinear2d", "im2col"),
+}
+TAKES_CPU_INDICES = {"index", "_index_put_impl_", "index_put_"}
+WAITS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique2"}
+NO_KERNEL = {"empty", "empty_strided", "resize_", "set_", "_local_scalar_dense", "record_stream"}
+
+
+class Counts:
+    def __init__(self):
+        self.kernels, self.waits = collections.Counter(), collections.Counter()
+
+    def note(self, counter, name):
+        frame = sys._getframe(1)
+        while frame and f"{os.sep}qat{os.sep}" not in frame.f_code.co_filename:
+            frame = frame.f_back
+        place = frame and f"{frame.f_code.co_filename.split('/qat/')[-1]}:{frame.f_lineno}"
+        counter[place, name] += 1
+
+
+_counts = None
+
+
+@contextlib.contextmanager
+def counting():
+    global _counts
+    _counts = Counts()
+    try:
+        yield _counts
+    finally:
+        _counts = None
+
+
+def launched(name):
+    if _counts:
+        _counts.note(_counts.kernels, name)
+
+
+def waited(name):
+    if _counts:
+        _counts.note(_counts.waits, name)
+
+
+def tree_map(function, x):
+    """Several times as fast as PyTorch's."""
+    if type(x) is dict:
+        return {key: tree_map(function, value) for key, value in x.items()}
+    if isinstance(x, (list, tuple)) and not isinstance(x, torch.Size):
+        return getattr(x, "_make", type(x))([tree_map(function, value) for value in x])
+    return function(x)
+
+
+def tree_leaves(x):
+    leaves = []
+    tree_map(leaves.append, x)
+    return leaves
+
+
+def alias(x, device):
+    """The same memory, said to be on another device."""
+    storage = x.untyped_storage()
+    twin = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), device, storage.nbytes()
+    )
+    twin.owner = storage
+    metadata = {"dtype": x.dtype, "size": x.shape, "stride": x.stride()}
+    metadata["storage_offset"] = x.storage_offset()
+    if device == CPU:
+        return torch.empty(0, dtype=x.dtype, device=CPU).set_(
+            twin, x.storage_offset(), x.shape, x.stride()
+        )
+    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(metadata, twin)
+
+
+def to_host(x):
+    if isinstance(x, torch.device) and x.type == "cuda":
+        return CPU
+    return alias(x, CPU) if isinstance(x, torch.Tensor) and x.is_cuda else x
+
+
+def to_device(x):
+    return alias(x, CUDA) if isinstance(x, torch.Tensor) else x
+
+
+def check(op, name, args, kwargs):
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if name == "copy_":
+        if args[0].device != args[1].device:
+            blocks = not (len(args) > 2 and args[2])
+            return waited("upload" if args[0].is_cuda else "download") if blocks else launched(name)
+    elif name in TAKES_CPU_INDICES:
+        if args[0].is_cpu:
+            raise RuntimeError("indices should be either on cpu or on the same device (cpu)")
+        if any(i is not None and (i.is_cpu or i.dtype == torch.bool) for i in args[1]):
+            waited("indices")
+    else:
+        takes_scalars = torch.Tag.pointwise in op.tags or name in ("fill_", "masked_fill_")
+        if any(x.is_cpu and (x.dim() or not takes_scalars) for x in tensors):
+            raise RuntimeError(f"{op}: expected all tensors on the same device, found cuda and cpu")
+    if name in FLOAT_ONLY and not tensors[0].is_floating_point():
+        raise RuntimeError(f"{op} is not implemented for {tensors[0].dtype} on CUDA")
+    if name in WAITS:
+        waited(name)
+    if name not in NO_KERNEL and not (tensors and all(x.numel() == 0 for x in tensors)):
+        launched(name)
+
+
+def is_number(x):
+    return not isinstance(x, torch.Tensor) or x.is_cpu
+
+
+def _with_numbers_wrapped(op, args):
+    """A number that C++ wrapped in a tensor reaches Python as a number again."""
+    has_numbers = any(isinstance(x, (int, float)) for x in args)
+    if not has_numbers or torch._C._should_allow_numbers_as_tensors(op._opname):
+        return args
+    other = next((x for x in args if isinstance(x, torch.Tensor)), None)
+    return [
+        torch.tensor(x, dtype=torch.result_type(other, x), device=CPU)
+        if isinstance(x, (int, float)) and str(argument.type) == "Tensor"
+        else x
+        for x, argument in zip(args, op._schema.arguments, strict=False)
+    ]
+
+
+@functools.cache
+def _writes(op):
+    """The positions or names of the arguments that it writes, and whether its results are new."""
+    written = [
+        argument.name if argument.kwarg_only else position
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return written, not any(result.alias_info for result in op._schema.returns)
+
+
+def pick(args, kwargs, key):
+    return args[key] if isinstance(key, int) else kwargs[key]
+
+
+def stand_in(op, *args, **kwargs):
+    name = op._opname
+    check(op, name, args, kwargs)
+    host_args, host_kwargs = tree_map(to_host, (args, kwargs))
+    if (
+        name in ("div", "div_")
+        and not kwargs
+        and is_number(args[1])
+        and args[0].is_floating_point()
+    ):
+        # BinaryDivTrueKernel.cu multiplies by the reciprocal.
+        op = torch.ops.aten.mul.Tensor if name == "div" else torch.ops.aten.mul_.Tensor
+        host_args = (
+            host_args[0],
+            float(torch.tensor(float(args[1]), dtype=torch.float64).reciprocal()),
+        )
+    host_args = _with_numbers_wrapped(op, host_args)
+    written, is_new = _writes(op)
+    for key in written:  # an empty `out` is resized, which borrowed memory cannot be
+        if isinstance(key, str) and isinstance(x := kwargs[key], torch.Tensor) and not x.numel():
+            host_kwargs[key] = torch.empty(0, dtype=x.dtype, device=CPU)
+    result = op(*host_args, **host_kwargs)
+    if is_new:
+        return tree_map(to_device, result)
+    for key in written:
+        own, host = pick(args, kwargs, key), pick(host_args, host_kwargs, key)
+        if (own.shape, own.stride(), own.data_ptr()) != (
+            host.shape,
+            host.stride(),
+            host.data_ptr(),
+        ):
+            _set(own, to_device(host))
+    own = tuple(pick(args, kwargs, key) for key in written)
+    return own if len(op._schema.returns) > 1 else own[0]
+
+
+def _set(x, source):
+    torch.ops.aten.set_.source_Storage_storage_offset.redispatch(
+        torch._C.DispatchKeySet(torch._C.DispatchKey.CPU),
+        *(x, source.untyped_storage(), source.storage_offset(), source.shape, source.stride()),
+    )
+
+
+def _resize(x, size, memory_format=None):
+    if list(x.shape) != list(size):
+        _set(
+            x, to_device(torch.empty(size, dtype=x.dtype, device=CPU, memory_format=memory_format))
+        )
+    return x
+
+
+def _on_the_cpu_key(op, *args, **kwargs):
+    """For kernels that only touch metadata."""
+    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+
+
+class _Whole(torch.autograd.Function):
+    """A float LSTM, GRU or attention, counted as the one library call each way that it is."""
+
+    @staticmethod
+    def forward(ctx, function, *tensors):
+        launched("library call")
+        with torch.enable_grad():
+            ctx.given = [to_host(x).requires_grad_(x.requires_grad) for x in tensors]
+            ctx.results = function(*ctx.given)
+        return tuple(to_device(x.detach()) for x in ctx.results)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        launched("library call")
+        wanted = [x for x in ctx.given if x.requires_grad]
+        found = iter(torch.autograd.grad(ctx.results, wanted, list(map(to_host, gradients))))
+        return None, *(to_device(next(found)) if x.requires_grad else None for x in ctx.given)
+
+
+def _whole(op, *args, **kwargs):
+    leaves, tree = tree_flatten((args, kwargs))
+    places = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and x.is_cuda]
+
+    def function(*tensors):
+        given = dict(enumerate(leaves)) | dict(zip(places, tensors, strict=True))
+        host_args, host_kwargs = tree.unflatten(given.values())
+        result = op(*host_args, **host_kwargs)
+        return result if isinstance(result, tuple) else (result,)
+
+    result = _Whole.apply(function, *(leaves[i] for i in places))
+    return result if len(result) > 1 else result[0]
+
+
+def _install_shim():
+    root, library = (
+        Path(torch.__file__).parent,
+        Path(tempfile.gettempdir(), f"sim-{torch.__version__}.so"),
+    )
+    if not library.exists():
+        flags = f"-std=c++20 -shared -fPIC -I{root}/include -L{root}/lib -lc10 -ltorch_cpu".split()
+        own = library.with_suffix(f".{os.getpid()}")  # another process may be building it too
+        subprocess.run(["g++", "-xc++", "-", *flags, "-o", own], input=SHIM, text=True, check=True)
+        own.replace(library)
+    ctypes.CDLL(str(library)).install()
+
+
+def _install_kernels():
+    global _library
+    _library, aten = torch.library.Library("aten", "IMPL"), torch.ops.aten
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    # These are composites that choose a CUDA library in C++.
+    more = ["aten::copy_", "aten::convolution", "aten::convolution_backward"]
+    for full in torch._C._dispatch_get_all_op_names():
+        if full.startswith("aten::") and (has(full, "CUDA") or full in more):
+            name, _, overload = full[6:].partition(".")
+            op = getattr(getattr(aten, name), overload or "default")
+            kernel = functools.partial(stand_in, op)
+            if op.is_view or name in ("set_", "is_set_to"):
+                kernel = functools.partial(_on_the_cpu_key, op)
+            _library.impl(op, _resize if name == "resize_" else kernel, "CUDA", allow_override=True)
+    for op in (
+        *(aten.lstm.input, aten.lstm.data, aten.gru.input, aten.gru.data),
+        *(aten.lstm_cell.default, aten.gru_cell.default, aten.scaled_dot_product_attention.default),
+    ):
+        for key in "AutogradCUDA", "CUDA":
+            _library.impl(op, functools.partial(_whole, op), key)
+
+
+def _install_runtime():
+    cuda = torch.cuda
+    answers = {
+        "is_available": True,
+        "is_bf16_supported": True,
+        "is_current_stream_capturing": False,
+    }
+    answers |= {"device_count": 1, "current_device": 0, "mem_get_info": (0, 0)}
+    answers |= {"_exchange_device": 0, "_maybe_exchange_device": 0, "get_device_capability": (8, 0)}
+    answers |= dict.fromkeys(["_lazy_init", "synchronize", "manual_seed_all", "set_device"])
+    # One multiprocessor leaves the interpreter few programs. Inductor has no use for this card.
+    answers["get_device_properties"] = types.SimpleNamespace(multi_processor_count=1, major=0)
+    for name, answer in answers.items():
+        setattr(cuda, name, lambda *_, answer=answer, **__: answer)
+    cuda.get_rng_state = lambda *_: torch.get_rng_state()
+    cuda.set_rng_state = lambda state, *_: torch.set_rng_state(state)
+    torch.accelerator.is_available = lambda: False
+    torch.backends.cudnn.enabled = False
+    torch.autograd.set_multithreading_enabled(False)
+    # Storages allocate without the dispatcher, in `deepcopy` and `torch.load`.
+    torch.UntypedStorage.clone = lambda own: _bytes_of(own).clone().untyped_storage()
+    torch.UntypedStorage.to = lambda own, device, **_: _bytes_of(own).to(device).untyped_storage()
+
+
+def _bytes_of(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _install_launcher():
+    from triton.runtime.interpreter import GridExecutor
+
+    interpret = GridExecutor.__call__
+
+    def launch(self, *args, **kwargs):
+        if any(isinstance(x, torch.Tensor) and x.is_cpu and x.numel() for x in args):
+            raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+        launched(f"triton {self.fn.__name__}")
+        return interpret(self, *map(to_host, args), **kwargs)
+
+    GridExecutor.__call__ = launch
+
+
+def install():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        _install_shim()
+        _install_kernels()
+    _install_runtime()
+    _install_launcher()
+
+
+def _models():
+    from benchmarks.models import Block
+    from qat_recipes.models import RecurrentSpotter, ds_cnn
+
+    def transformer():
+        blocks = (Block(8) for _ in range(4))
+        return torch.nn.Sequential(*blocks, torch.nn.Flatten(), torch.nn.Linear(4 * 8, 10))
+
+    return {  # narrow and short where that changes no count, since the interpreter is slow
+        "DS-CNN": (ds_cnn, (1, 1, 49, 10)),
+        "Transformer": (transformer, (1, 4, 8)),
+        "LSTM": (lambda: RecurrentSpotter("LSTM"), (1, 1, 4, 10)),
+        "GRU": (lambda: RecurrentSpotter("GRU"), (1, 1, 4, 10)),
+    }
+
+
+def measure(label, work, warm_up):
+    """Of a later call, since the first ones trace and lower."""
+    for _ in range(warm_up):
+        work()
+    with counting() as counts:
+        work()
+    kernels, waits = counts.kernels.total(), counts.waits.total()
+    print(f"  {label:<16}{kernels:>7} kernels{waits:>7} waits", flush=True)
+    if os.environ.get("SIM_DETAIL") and "ours" in label:
+        for counter in counts.kernels, counts.waits:
+            files = collections.Counter()
+            for (place, _), count in counter.items():
+                files[place if counter is counts.waits else place and place.split(":")[0]] += count
+            print("     ", files.most_common(8))
+
+
+def main(names):
+    import qat
+    from benchmarks.peers import with_torch_ao
+
+    for name, (make, shape) in _models().items():
+        if names and name not in names:
+            continue
+        print(name)
+        model, x = make().cuda(), torch.randn(shape, device=CUDA)
+        labels = torch.zeros(len(x), dtype=torch.long, device=CUDA)
+        rivals = {"float": model, "ours": qat.prepare(copy.deepcopy(model))}
+        if name not in ("LSTM", "GRU"):  # which torch.ao leaves in float
+            peer = with_torch_ao(copy.deepcopy(model).cpu(), x.cpu())
+            peer(x.cpu())  # which sizes its observers
+            rivals["torch.ao"] = peer.cuda()
+        for label, each in rivals.items():
+
+            def step(each=each, x=x, labels=labels):
+                each.zero_grad()
+                torch.nn.functional.cross_entropy(each.train()(x), labels).backward()
+
+            measure(f"{label} step", step, 2)
+            measure(f"{label} eval", torch.no_grad()(functools.partial(each.eval(), x)), 1)
+
+
+install()
+if __name__ == "__main__":
+    main(sys.argv[1:])
