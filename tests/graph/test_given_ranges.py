@@ -124,7 +124,7 @@ def test_a_rule_for_a_container_fixes_only_what_it_returns():
     body = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
     model, config = nn.Sequential(body, nn.Linear(8, 2)), with_rule("0", output_range=(-5.1, 5.1))
     operators = parse(check_model(model, torch.randn(32, 8), config=config, steps=5)).subgraphs[0]
-    first, second, _ = (operator.outputs[0].q.scale for operator in operators.operators)
+    first, second, _ = (op.outputs[0].q.scale for op in operators.operators if op.code != "RESHAPE")
     assert second == pytest.approx(0.04)
     assert first < 0.03
 
