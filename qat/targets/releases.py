@@ -65,6 +65,12 @@ def _has_knots(node: Node) -> bool:
     return node.output.dtype == "int16" and node.operator.code not in node.target.kernels
 
 
+def _is_reference_float(node: Node) -> bool:
+    """Only the reference kernels lack these, so files for other targets may have them."""
+    resolver = node.target.interpreter.options.get("resolver")
+    return node.output.dtype == "float32" and resolver == "BUILTIN_REF"
+
+
 def _has_half_pixel_centers(node: Node) -> bool:
     assert isinstance(node.operator, ops.ResizeNearest)
     return node.operator.half_pixel_centers
@@ -101,6 +107,7 @@ LITERT_RELEASES = (
         (
             Fault(("QUANTIZE",), _widens_int8, _NO_KERNEL, older_forms.quantize_from_int32),
             Fault(("DYNAMIC_UPDATE_SLICE",), _INT16, _NO_KERNEL, older_forms.move_as_int32),
+            Fault(("CUMSUM",), _is_reference_float, _NO_KERNEL, None),
         ),
     ),
     Release(
@@ -108,7 +115,7 @@ LITERT_RELEASES = (
         "2.21.0",
         (
             Fault(("ELU",), _INT8, _NO_KERNEL, older_forms.int8_function_as_table),
-            Fault(("ELU",), _of("float32"), _NO_KERNEL, None),
+            Fault(("ELU", "CEIL", "ROUND"), _is_reference_float, _NO_KERNEL, None),
             Fault(("REVERSE_V2", "DEPTH_TO_SPACE"), _INT8, _NO_KERNEL, older_forms.move_as_int32),
             Fault(("SUM",), _INTEGERS, _WRONG, None),
         ),

@@ -15,6 +15,7 @@ from qat.tflite import ops
 from qat.tflite.executor import execute
 from qat.tflite.isolated import release_on
 from qat.tflite.reader import read
+from qat.tflite.runtime import open_on
 from qat.tflite.writer import serialize
 from tests.helpers import Net, calibrated, litert_outputs, op_counts
 from tests.other_pythons import on_each_old_python, run_on
@@ -119,6 +120,24 @@ def test_a_release_runs_the_operators_that_say_so(bits, python):
                 assert steps <= 2, f"{code}, seed {seed}"
                 compared.add(code)
     assert len(compared) > len(INT16) / 2
+
+
+@on_each_old_python
+@pytest.mark.parametrize("target", ["reference", "xnnpack", "micro"])
+@pytest.mark.parametrize("code", [*ops.FLOAT_ONLY, "ELU"])
+def test_a_release_runs_the_float_operators_that_say_so(code, target, python):
+    case = Case(0, target)
+    x = case.input("x", (2, 4), None)
+    others = [x] * (code in ("DIV", "POW", "FLOOR_MOD")) + [case.indices("axis", 1)] * (
+        code == "CUMSUM"
+    )
+    case.graph.outputs["y"] = case.emit(ops.OPERATORS[code](), [x, *others], x.shape, None)
+    is_stated = any(need.release.title in releases_of(python) for need in needs([case.graph]))
+    if not (is_stated and release_on(python, case.target)):
+        pytest.skip("the file is not for this release")
+    content, inputs = serialize(case.graph), [torch.rand(2, 4) + 1]
+    expected = open_on(case.target, content)(inputs)
+    torch.testing.assert_close(run_on(python, case.target, content, inputs), expected)
 
 
 def test_the_report_and_inspect_name_the_layer_that_needs_a_later_release(tmp_path, capsys):
