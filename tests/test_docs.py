@@ -1,4 +1,7 @@
-"""The code in the manual runs, and its links lead somewhere."""
+"""The code in the manual runs, and its links lead somewhere.
+
+A block that is marked `py` needs another library's trainer, and has a test of its own.
+"""
 
 import re
 import shutil

@@ -204,6 +204,7 @@ def test_model(name, tmp_path):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_distilbert_honours_its_padding_mask(attention, tmp_path):
     transformers = pytest.importorskip("transformers")
+    torch.manual_seed(1)
     config = transformers.DistilBertConfig(
         vocab_size=50,
         dim=32,

@@ -92,6 +92,8 @@ class NarrowWeightsMode(Mode):
         node, qparams = site.node, self._fake_quant.qparams
         if not has_narrow_weights(node):
             return call.op.compute_safely(call)
+        if site.first:  # finds the weights' scales, which may depend on the output's
+            self._fake_quant.fake_quantize_inputs(node, call)
         own = {index: qparams[index] for index in (node.index, *dict(node.inner).values())}
         for index in own:  # a scale of zero leaves the output as it is
             qparams[index] = torch.zeros_like(self._fake_quant.qparams_of(index))

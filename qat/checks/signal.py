@@ -23,7 +23,7 @@ from qat.model.prepared import Prepared
 
 # In dB. A layer is reported if it is below the first figure and the worst output below the second,
 # so one whose loss does no harm is not. A healthy int8 layer has 30 to 40.
-_LIMITS = (20, 20), (10, 30)
+_LIMITS = (20, 20), (23, 18), (10, 30)
 _FEW_VALUES = 32  # these may all be near zero by chance
 
 

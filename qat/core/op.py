@@ -86,7 +86,7 @@ class FusedOpSpec(NamedTuple):
     norm_eps: float | None = None
     activation_range: Bounds = UNBOUNDED
     keeps_scale: bool = False  # whether other tensors must have the qparams of its output
-    shares_weights: bool = False  # with another call
+    shares_weights: bool = False  # with a call at other ranges
     form: str = ""  # for an op that has several lowerings
 
     @property

@@ -195,6 +195,14 @@ def test_int4_weights_raise_no_alarm(recurrent, tmp_path):
         assert qat.export(model, tmp_path / "m.tflite").snr_db < 20
 
 
+def test_int4_weights_at_aligned_scales_raise_no_alarm():
+    layers = [nn.Conv2d(32, 32, 3, padding=1, groups=32, bias=False) for _ in range(8)]
+    for layer in layers:
+        layer.weight.data -= layer.weight.data.mean((2, 3), keepdim=True)
+    config = qat.Config(weights="int4", target="portable")
+    checked(nn.Sequential(*layers), torch.randn(4, 32, 8, 8), config=config)
+
+
 def test_the_check_can_be_switched_off(tmp_path):
     model, inputs = logarithm()
     assert told(qat.calibrate, qat.prepare(model), [inputs], check=False) == []

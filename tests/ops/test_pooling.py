@@ -40,7 +40,7 @@ def test_random_pooling(seed, device):
         (nn.MaxPool2d(3, 2, 1), {"PADV2": 1, "MAX_POOL_2D": 1}),
         (nn.AvgPool2d(3, 1, 1, count_include_pad=False), {"AVERAGE_POOL_2D": 1}),
         (nn.AdaptiveAvgPool2d((2, None)), {"AVERAGE_POOL_2D": 1}),
-        (nn.AdaptiveAvgPool2d(1), {"MEAN": 1}),
+        (nn.AdaptiveAvgPool2d(1), {"FULLY_CONNECTED": 1}),
     ],
 )
 def test_usual_pooling_is_one_op(pool, expected):

@@ -11,7 +11,7 @@ from qat.targets import TARGETS
 from qat.tflite.builder import Builder
 from qat.tflite.executor import execute
 from qat.tflite.layout import Value, permuted
-from tests.helpers import Net, check_model, op_counts
+from tests.helpers import Net, check_model, on_int8_levels, op_counts
 
 
 @given(st.data())
@@ -70,7 +70,9 @@ def layers():
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_no_transpose_between_layers(name, batch):
-    content = check_model(Net(MODELS[name], **layers()), torch.randn(batch, 1, 5, 5), steps=3.5)
+    content = check_model(
+        Net(MODELS[name], **layers()), on_int8_levels(torch.randn(batch, 1, 5, 5)), steps=3.5
+    )
     assert "TRANSPOSE" not in op_counts(content)
 
 

@@ -1,6 +1,6 @@
 """Nodes that must have the same qparams get the union of their ranges."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 
 from qat.graph.plan import Context, Plan
@@ -49,10 +49,16 @@ def pin_shared_scales(plan: Plan, _: Context) -> Plan:
 
 
 def mark_shared_weights(plan: Plan, _: Context) -> Plan:
-    """The file holds a layer's weights once, as long as each of its calls rounds them alike."""
+    """Calls with one set of weights at several ranges, which might each round it their own way.
+
+    Calls at the same ranges do not count, or the rounding would depend on the length of a loop.
+    """
     layers = [node for node in plan.nodes if node.op and node.op.has_weight_matrix and node.traced]
-    calls = Counter(node.traced[0].constants for node in layers)
-    shared = {node.index for node in layers if calls[node.traced[0].constants] > 1}
+    ranges = defaultdict(set)
+    for node in layers:
+        ends = node, *(plan.nodes[index] for index in node.inputs if index is not None)
+        ranges[node.traced[0].constants].add(tuple(end.fixed or end.ranges for end in ends))
+    shared = {node.index for node in layers if len(ranges[node.traced[0].constants]) > 1}
     return plan.with_nodes(
         replace(node, spec=node.spec._replace(shares_weights=True))
         if node.spec and node.index in shared
