@@ -70,6 +70,7 @@ def layers():
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_no_transpose_between_layers(name, batch):
+    torch.manual_seed(1)
     content = check_model(
         Net(MODELS[name], **layers()), on_int8_levels(torch.randn(batch, 1, 5, 5)), steps=3.5
     )
