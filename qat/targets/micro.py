@@ -9,7 +9,7 @@ from qat.numerics import tables
 from qat.numerics.fixed_point import rescale, saturate
 from qat.targets.cmsis.faults import FAULTS, IGNORES_STATE
 from qat.targets.cmsis.memory import extra_arena
-from qat.targets.cmsis.multipliers import require_either_precision
+from qat.targets.cmsis.multipliers import require_either_precision, require_either_ratio
 from qat.targets.registry import register_target
 from qat.tflite import ops
 from qat.tflite.agreement.proofs import IN_FLOAT
@@ -111,7 +111,11 @@ MICRO_WITH_CMSIS = replace(
     name="micro with CMSIS-NN",
     extra_arena=extra_arena,
     missing_kernels=(*_PORTABLE_KERNELS.missing_kernels, _NO_LSTM_STATE, _OWN_TABLES),
-    checks={**_PORTABLE_KERNELS.checks, "BATCH_MATMUL": require_either_precision},
+    checks={
+        **_PORTABLE_KERNELS.checks,
+        "BATCH_MATMUL": require_either_precision,
+        **dict.fromkeys(("RELU", "LEAKY_RELU"), require_either_ratio),
+    },
     faults=FAULTS,
 )
 MICRO = register_target(replace(_PORTABLE_KERNELS, exact_on=(MICRO_WITH_CMSIS,)))

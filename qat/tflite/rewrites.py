@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from qat.numerics.scales import QuantParams
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Node, Operator, Tensor
@@ -74,6 +75,17 @@ def with_separate_clamp(builder: Builder, node: Node) -> Tensor:
             bound = builder.constant(f"{builder.scope}/bound", data, q)
             x = _add(builder, node, clamp, [x, bound], shape)
     return x
+
+
+def relu_as_maximum(builder: Builder, node: Node) -> Tensor:
+    """Plain, or leaky with a slope of up to a half, so that rounding cannot swap the two."""
+    (x,), shape = node.inputs, node.output.shape or (1,)
+    x, below = builder.reshape(x, shape), builder.scalar("zero", 0, node.output.q)
+    if slope := getattr(node.operator, "alpha", 0):
+        factor = builder.scalar("slope", slope, QuantParams((slope,), bits=x.q.bits))
+        below = _add(builder, node, ops.Mul(), [x, factor], shape)
+    above = _add(builder, node, ops.Quantize(), [x], shape)
+    return _add(builder, node, ops.Maximum(), [above, below], shape)
 
 
 def transposed_convolution_in_full(builder: Builder, node: Node) -> Tensor:

@@ -1,6 +1,6 @@
 """Where CMSIS-NN, as TensorFlow Lite Micro pins it, is wrong or fails, and the way round each."""
 
-from qat.targets.cmsis.multipliers import depends_on_precision
+from qat.targets.cmsis.multipliers import depends_on_precision, relu_depends_on_precision
 from qat.tflite import ops, rewrites
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import Fusing, Padding, same_padding
@@ -76,6 +76,14 @@ def _misplaces_rows(node: Node) -> bool:
     return False
 
 
+def _is_gentle_and_imprecise(node: Node) -> bool:
+    return 0 <= getattr(node.operator, "alpha", 0) <= 0.5 and relu_depends_on_precision(node)
+
+
+def _is_steep_and_imprecise(node: Node) -> bool:
+    return relu_depends_on_precision(node) and not _is_gentle_and_imprecise(node)
+
+
 def _has_five_axes(node: Node) -> bool:
     return len(node.output.shape) > 4
 
@@ -93,6 +101,7 @@ def _overflows_offsets(node: Node) -> bool:
 
 
 _DENSE, _CONV, _TRANSPOSED = ("FULLY_CONNECTED",), ("CONV_2D",), ("TRANSPOSE_CONV",)
+_IN_FLOAT32 = "it rounds the ratio of its scales to float32"
 _FOUR_AXES = "it takes at most four axes"
 FAULTS = (
     Fault(("MAXIMUM",), _passes_lstm_state, IGNORES_STATE, None),
@@ -132,6 +141,8 @@ FAULTS = (
         "it misreads int4 weights on Helium, and with an odd number of channels",
         rewrites.with_int8_weights,
     ),
+    Fault(("RELU", "LEAKY_RELU"), _is_gentle_and_imprecise, _IN_FLOAT32, rewrites.relu_as_maximum),
+    Fault(("LEAKY_RELU",), _is_steep_and_imprecise, _IN_FLOAT32, None),
     Fault(_TRANSPOSED, _has_clamp, "it drops the fused activation", rewrites.with_separate_clamp),
     Fault(
         _TRANSPOSED,

@@ -173,6 +173,18 @@ def test_an_int16_product_moves_off_a_tie_of_its_multiplier(target):
         assert len({int(m * 2**29 + 0.5) for m in multipliers_in_both_precisions(node)}) == 1
 
 
+@pytest.mark.parametrize("target", ["micro", "portable"])
+@pytest.mark.parametrize("slope", [0, 0.1])
+def test_an_int16_relu_that_float32_would_change_is_a_maximum(target, slope):
+    config, rewritten = qat.Config("int16", target=target), 0
+    for least in -(2**0.5), -(3**0.5), -(5**0.5), -(7**0.5):
+        model = nn.LeakyReLU(slope) if slope else nn.ReLU()
+        counts = op_counts(check_model(model, torch.linspace(least, 1, 2**16), config=config))
+        assert counts["MAXIMUM"] + counts["RELU"] + counts["LEAKY_RELU"] == 1
+        rewritten += counts["MAXIMUM"]
+    assert rewritten
+
+
 def test_a_dense_layer_that_float32_would_change_is_a_convolution():
     config, codes = qat.Config(target="micro", **PER_TENSOR), []
     for _ in range(12):
