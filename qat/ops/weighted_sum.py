@@ -17,6 +17,7 @@ from qat.tflite.layout import Shape, Value, cheapest_order
 
 _MOST_WEIGHTS = 2**13  # bytes
 _TALLEST_KERNEL = 64  # that Ethos-U takes
+_LARGEST_MULTIPLIER = 127  # with room below XNNPACK's limit
 _MOST_LANES = 32
 _MOST_BUFFERED_TAPS = 9  # each takes about 500 bytes of a Cortex-M55's arena
 _UNNOTICED_GAIN = 2**-9
@@ -79,6 +80,7 @@ def _weight_and_output(
     term: float, output: QuantParams, may_move: bool
 ) -> tuple[int, float, QuantParams] | None:
     """A weight and an aligned multiplier whose product takes one `term` to the output's steps."""
+    output = output.widened_to(term / _LARGEST_MULTIPLIER)
     wanted = torch.tensor(term / output.scale, dtype=torch.float64, device="cpu")
     levels = torch.arange(1, INT8_MAX + 1, dtype=torch.float64, device="cpu")
     near = nearest(wanted / levels)

@@ -26,14 +26,15 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "ELU": F.elu,
     "GELU": F.gelu,
 }
+_WITH_SQUARE = {**_FUNCTIONS, "MUL": torch.square}
 _ERROR = 2.0**-22  # relative: four roundings in float32
 
 
 @functools.lru_cache(maxsize=1024)
-def _has_margin(operator: Operator, source: QuantParams, result: QuantParams) -> bool:
+def has_margin(operator: Operator, source: QuantParams, result: QuantParams) -> bool:
     x = source.dequantize(torch.arange(INT8_MIN, INT8_MAX + 1, device="cpu")).double()
     is_approximate = getattr(operator, "approximate", False)
-    real = F.gelu(x, approximate="tanh") if is_approximate else _FUNCTIONS[operator.code](x)
+    real = F.gelu(x, approximate="tanh") if is_approximate else _WITH_SQUARE[operator.code](x)
     _, lowest, highest = result.row
     levels = (real / result.scale).nan_to_num(lowest).clamp(lowest, highest)
     # One kernel adds the zero point before it rounds.
@@ -59,7 +60,7 @@ def _check_table(node: Node) -> None:
     if node.output.dtype == "int16" and isinstance(node.operator, Knotted):
         node.require(_has_stable_knots(node.operator, node), "a table with no knot near a half")
     elif node.output.dtype == "int8" and node.operator.code in _FUNCTIONS:
-        is_safe = _has_margin(node.operator, node.inputs[0].q, node.output.q)
+        is_safe = has_margin(node.operator, node.inputs[0].q, node.output.q)
         node.require(is_safe, "a table with no entry near a half")
 
 

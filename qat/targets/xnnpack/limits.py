@@ -10,6 +10,7 @@ from dataclasses import replace
 from qat.numerics import tables, xnnpack
 from qat.numerics.multipliers import alignment
 from qat.numerics.scales import QuantParams
+from qat.targets.tables import has_margin
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Node, Tensor
@@ -94,6 +95,15 @@ def _check_product(node: Node) -> None:
         node.require(fits, f"a multiplier below {_MULTIPLIER_LIMIT} on this target")
 
 
+def _check_mul(node: Node) -> None:
+    """XNNPACK takes a tensor times itself for a square, and computes that in float."""
+    _check_product(node)
+    first, second = node.inputs
+    may_be_square = first.quantization == second.quantization and first.data is second.data is None
+    if may_be_square and node.output.dtype == "int8":
+        node.require(has_margin(node.operator, first.q, node.output.q), "no square near a half")
+
+
 def _check_logistic(node: Node) -> None:
     if node.output.dtype == "int16":
         special = tables.special_scale(node.inputs[0].q.scale, isinstance(node.operator, ops.Tanh))
@@ -145,7 +155,7 @@ CHECKS = {
     **dict.fromkeys(
         ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV"), _check_weighted
     ),
-    "MUL": _check_product,
+    "MUL": _check_mul,
     "BATCH_MATMUL": _check_matmul,
     "RESIZE_BILINEAR": _check_resize,
 }

@@ -98,6 +98,7 @@ def _nearby(node: Node, wanted: Settled) -> Iterator[Settled]:
                 yield from (with_input(position, 1 + step * 2**-13) for step in steps)
         yield from (with_output(1 + step * 2**-15) for step in (1, 2))
         yield from map(with_output, _aligning_factors(node))
+        yield from (with_output(1 + step * 2**-12) for step in range(1, 7))
     elif not isinstance(operator, ops.Quantize):
         yield from (with_output(1 + step * 2**-12) for step in range(1, 7))
 
@@ -110,7 +111,8 @@ def _aligning_factors(node: Node) -> Iterator[float]:
         below = float(neighbours(torch.tensor(start, dtype=torch.float64, device="cpu"))[0])
         if below > start:
             return
-        yield multiplier / below / (1 + EXCESS)
+        # A larger excess takes a product further past a half, where N leaves room for it.
+        yield from (multiplier / below / (1 + times * EXCESS) for times in (1, 8, 40))
         start = below * (1 - 2**-20)
 
 

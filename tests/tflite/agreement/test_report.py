@@ -131,3 +131,18 @@ def test_portable_refuses_by_name_what_it_cannot_guarantee():
     cause = "interpolate has no int8 kernel on target 'portable', since the runtimes round it"
     with pytest.raises(qat.QatError, match=cause):
         qat.prepare(model, torch.randn(1, 1, 4, 4), qat.Config(target="portable"))
+
+
+@pytest.mark.parametrize("name", ["xnnpack", "portable"])
+def test_a_square_is_exact_though_xnnpack_computes_it_in_float(name, tmp_path):
+    gains = torch.linspace(1, 3, 40).tolist()
+    model = Net(lambda m, x: [(x * x).clamp(max=0.3 * gain) for gain in gains])
+    x = torch.linspace(-0.7, 1, 256)[None]
+    path = qat.export(calibrated(model, x, config=qat.Config(target=name)), tmp_path / "m").path
+    assert qat.verify(model, path, [x]).mismatches == 0
+
+
+def test_a_mean_that_is_always_zero(tmp_path):
+    x = torch.tensor([[1e4, -1e4]])
+    model = calibrated(Net(lambda m, x: x.mean(1)), x, config=qat.Config(target="portable"))
+    assert qat.verify(model, qat.export(model, tmp_path / "m").path, [x, x.abs()]).mismatches == 0
