@@ -83,6 +83,8 @@ class Pointwise(Op):
                 gate = HARD_SIGMOID.emit(builder, x, HARD_SIGMOID.fixed_at(16))
                 output = output.widened_to(MUL.least_scale(x.q, gate.q))
                 return builder.emit(ops.Mul(), [x, gate], x.shape, output)
+            if not ops.HardSwish.fits_its_shifts(x.q.scale / 2, output.scale):  # with room to move
+                return look_up(builder, x, output, self.function)
             output = output.widened_to(x.q.scale / 127)
         elif output and not isinstance(operator, Tabulated):
             output = output.widened_to(shift_safe_scale(x.q.max_abs, x.q.scale))

@@ -225,3 +225,9 @@ def test_int16_hardsigmoid_saturates_for_huge_inputs(size, target):
     model = calibrated(nn.Hardsigmoid(), x, config=qat.Config("int16", target=target))
     torch.testing.assert_close(model(x), F.hardsigmoid(x), rtol=0, atol=2**-14)
     assert_exact(model, x)
+
+
+@pytest.mark.parametrize("gain", [100, 300, 1e4, 1e6])
+def test_a_faint_hard_swish_at_a_scale_that_a_loud_tensor_sets(gain, target):
+    model = Net(lambda m, x: torch.cat([F.hardswish(x), gain * x]))
+    check_model(model, torch.randn(64, 8), config=qat.Config(target=target))

@@ -77,6 +77,13 @@ class HardSwish(Pointwise):
         if node.output.quantization:
             fits = node.inputs[0].q.scale < 128 * node.output.q.scale
             node.require(fits, "an output scale above 1/128 of its input's")
+            fits = self.fits_its_shifts(node.inputs[0].q.scale, node.output.q.scale)
+            node.require(fits, "an input scale of at least 2**-21, and 1/256 of its output's")
+
+    @staticmethod
+    def fits_its_shifts(source: float, result: float) -> bool:
+        """The kernel shifts 16-bit words, and gives garbage for a shift of more."""
+        return source >= max(result / 256, 2**-21)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return self.compute(node, values[0], shift_right, "trunc")
