@@ -9,7 +9,7 @@ from qat.execute.modes.fake_quant import FakeQuantMode
 from qat.fastpaths.channels_last import ChannelsLast
 from qat.graph.plan import CallSite
 from qat.kernels.weights import round_rows, serves
-from qat.ops.aligning import aligns_in_training
+from qat.ops.aligning import aligns
 from qat.ops.weighted import Convolution, Linear
 from qat.quantizers.weights import WeightQuantizer
 
@@ -24,7 +24,7 @@ class OnePassWeights(FastPath):
             return None
         parameters = mode.parameters(node, call)
         is_plain = spec.per_channel and spec.weight_quantizer is WeightQuantizer
-        if not (is_plain and serves(parameters)) or aligns_in_training(spec):
+        if not (is_plain and serves(parameters)) or (aligns(spec) and spec.weight_bits < 8):
             return None
         quantizer, (_, bias) = mode.weight_quantizer(node), call.parameters
         given = parameters, spec.norm_eps, mode.qparams_of(node.inputs[0]), spec.bits

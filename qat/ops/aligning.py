@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qat.core.op import FusedOpSpec
 from qat.numerics.multipliers import EXCESS, following, nearest
-from qat.numerics.scales import INT8_MAX, INT8_MIN, QuantParams
+from qat.numerics.scales import ACCUMULATOR_BUDGET, INT8_MAX, INT8_MIN, QuantParams, weight_limit
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -18,6 +18,8 @@ _UNNOTICED_GAIN = 2**-10  # a quarter of a step at the end of the range
 # The errors of many weights average out, but for a few, some scales are far luckier than others.
 _FEW_WEIGHTS = 32
 _WIDER_CHOICES = {True: 8, False: 1}
+# With so few int4 weights a channel, even training cannot bridge the gaps between multipliers.
+_MOST_HELD_AS_INT8 = 48
 _WIDEST_GAP = 1.6  # between aligned multipliers below 1/16
 _USUAL_INPUT = 64  # steps from zero, on the high side
 _UNNOTICED_NOISE = 0.25  # in steps of the output, whose own rounding has 0.29
@@ -27,9 +29,16 @@ def aligns(spec: FusedOpSpec) -> bool:
     return spec.bits == 8 and spec.weight_bits in spec.target.aligns_weight_scales
 
 
-def aligns_in_training(spec: FusedOpSpec) -> bool:
+def aligns_in_training(spec: FusedOpSpec, fan_in: int) -> bool:
     """int4 weights have large multipliers, which lie too far apart to be moved afterwards."""
-    return aligns(spec) and spec.weight_bits < 8
+    return aligns(spec) and spec.weight_bits < 8 and fan_in > _MOST_HELD_AS_INT8
+
+
+def held_as_int8(levels: Tensor, scales: Tensor, largest_sums: Tensor) -> tuple[Tensor, Tensor]:
+    """The same weights as larger integers at finer scales, as far as the sums have room."""
+    room = (ACCUMULATOR_BUDGET / largest_sums.view(len(scales), -1).amax(1)).floor()
+    factors = room.clamp(1, INT8_MAX // weight_limit(4))
+    return levels * factors[:, None], scales / factors
 
 
 def nearest_scales(scales: Tensor, ratio: Tensor | float) -> Tensor:
@@ -51,7 +60,7 @@ def aligned_weights(
     at whichever of a few nearby ones gives the least error.
     """
     near = nearest_scales(scales, ratio)
-    if aligns_in_training(spec):
+    if quantizer.bits < 8:
         return quantizer.integers(rows, near), near
     count = _WIDER_CHOICES[rows.shape[1] <= _FEW_WEIGHTS]
     choices = torch.cat([near[None], following(scales * ratio, count) * (1 + EXCESS) / ratio])
@@ -80,7 +89,7 @@ def emit_convolution(
     output: QuantParams | None,
 ) -> graph.Tensor:
     """Aligned int4 convolutions agree only from zero up, so others are raised and lowered again."""
-    if not (output and aligns_in_training(spec) and output.zero_point > INT8_MIN):
+    if not (output and aligns(spec) and inputs[1].dtype == "int4" and output.zero_point > INT8_MIN):
         return builder.emit_clamped(operator, inputs, shape, output, spec.activation_range)
     (x, weights, bias), least = inputs, output.scale * output.row[1]
     assert bias.data is not None

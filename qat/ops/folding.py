@@ -10,7 +10,13 @@ from qat.core.constants import require_finite
 from qat.core.op import FusedOpSpec, Lowering
 from qat.numerics.fixed_point import round_away
 from qat.numerics.scales import QuantParams, shift_safe_scale
-from qat.ops.aligning import aligned_weights, aligns, aligns_in_training, nearest_scales
+from qat.ops.aligning import (
+    aligned_weights,
+    aligns,
+    aligns_in_training,
+    held_as_int8,
+    nearest_scales,
+)
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite import graph
 from qat.tflite.builder import Builder
@@ -56,7 +62,7 @@ def training_scales(
     int8_scale = input_scale.where(input_scale > 0, math.inf) * 2 ** (spec.bits - 8)
     sizes = (max_abs, l1_norm) if gain is None else (max_abs * gain.abs(), l1_norm * gain.abs())
     scales = quantizer.scales(*sizes, bias, int8_scale, spec.per_channel)
-    if aligns_in_training(spec):
+    if aligns_in_training(spec, magnitudes.shape[1]):
         is_known = input_scale * output_scale > 0
         scales = nearest_scales(scales, input_scale / output_scale).where(is_known, scales)
     if gain is None:
@@ -96,8 +102,11 @@ def layer_constants(
         if output.bits == 16 or spec.target.bounds_int8_multipliers:
             output = output.widened_to(max(each_scale) / 127)
         if aligns(spec):
-            ratio = input_scale / output.scale
-            levels, scales = aligned_weights(spec, quantizer, rows, levels, scales, ratio)
+            ratio, wanted = input_scale / output.scale, rows
+            if quantizer.bits < 8 and not aligns_in_training(spec, rows.shape[1]):
+                levels, scales = held_as_int8(levels, scales, largest)
+                quantizer, wanted = WeightQuantizer(8), levels * scales[:, None]
+            levels, scales = aligned_weights(spec, quantizer, wanted, levels, scales, ratio)
             scales = scales.float().double()
             sum_scales = scales * input_scale
         if centers is not None:  # so that the weights' rounding errors meet centered values

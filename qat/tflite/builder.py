@@ -21,7 +21,7 @@ from qat.tflite.layout import (
     plain_order,
     refined,
 )
-from qat.tflite.ops.arithmetic import Add, Maximum, Minimum, Mul
+from qat.tflite.ops.arithmetic import Add, BatchMatMul, Maximum, Minimum, Mul
 from qat.tflite.ops.common import ACTIVATION_BOUNDS, Fusing
 from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.movement import (
@@ -155,6 +155,14 @@ class Builder:
     ) -> Tensor:
         """For a node that the runtimes would round differently at any scale near its own."""
         x, *others = inputs
+        if isinstance(operator, (Mul, BatchMatMul)) and x.dtype == "int8":  # int16 has one kernel
+            *scales, fine = (
+                QuantParams((q.scale / 128,), bits=16) for q in (x.q, others[0].q, quantization)
+            )
+            wide = self.emit(
+                operator, list(map(self.requantize, inputs, scales)), shape, fine, helper=True
+            )
+            return self.requantize(wide, quantization)
         if others or not operator.elementwise or x.dtype != "int8":
             return self._emit(operator, inputs, shape, quantization, False)  # `export` reports it
         one = self.scalar("one", 1, QuantParams((1 / 255,), INT8_MIN))

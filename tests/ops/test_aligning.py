@@ -33,9 +33,9 @@ def test_training_stays_within_a_step_of_the_aligned_file():
 def test_int4_training_uses_the_scales_of_the_portable_file():
     config, x = (
         qat.Config(weights="int4", target="portable", per_channel_dense=False),
-        torch.randn(256, 6),
+        torch.randn(256, 60),
     )
-    model = trained(qat.prepare(nn.Linear(6, 8), config=config), x)
+    model = trained(qat.prepare(nn.Linear(60, 8), config=config), x)
     qat.freeze(model)
     weights = stored_weights(model)
     assert abs(weights.q.scale * 7 / model.weight.abs().max() - 1) > 0.005
@@ -51,4 +51,4 @@ def test_an_int4_convolution_is_exact_on_every_runtime(groups, activation, tmp_p
     found = qat.verify(model, report.path, [x])
     assert {found.mismatches, *(each.mismatches for each in found.others.values())} == {0}
     assert found.snr_db > 20
-    assert ("ADD" in report.ops) == (activation is not nn.ReLU)
+    assert ("ADD" in report.ops) == (activation is not nn.ReLU and groups == 1)

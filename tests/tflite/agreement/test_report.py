@@ -146,3 +146,9 @@ def test_a_mean_that_is_always_zero(tmp_path):
     x = torch.tensor([[1e4, -1e4]])
     model = calibrated(Net(lambda m, x: x.mean(1)), x, config=qat.Config(target="portable"))
     assert qat.verify(model, qat.export(model, tmp_path / "m").path, [x, x.abs()]).mismatches == 0
+
+
+def test_a_long_product_whose_multiplier_is_too_small_to_align(tmp_path):
+    made = Net(lambda m, x: x @ x.mT), torch.randn(2, 12, 600)
+    report, _ = exported_and_verified(made, tmp_path, target="portable")
+    assert report.runtimes == EVERYWHERE
