@@ -6,10 +6,10 @@ python stream.py runs/char_lstm/model.tflite "ROMEO:"
 import sys
 
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import Interpreter
 
 path, prompt = sys.argv[1:]
-interpreter = Interpreter(path, experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+interpreter = Interpreter(path)
 step = interpreter.get_signature_runner()
 scale, _ = step.get_output_details()["output_0"]["quantization"]
 
