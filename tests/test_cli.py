@@ -76,7 +76,7 @@ def test_run_trains_exports_verifies_and_logs(capsys):
     logs = EventAccumulator("out/logs").Reload()
     for tag in "float/loss", "qat/loss", "qat/validation_accuracy":
         assert [event.step for event in logs.Scalars(tag)] == [1, 2]
-    model = qat.prepare(digits_cnn())
+    model = qat.prepare(digits_cnn(), config=qat.Config(target="portable"))
     model.load_state_dict(torch.load("out/checkpoint.pt"))
     assert exported(model, load(None)["test"][:1][0]) == Path("out/model.tflite").read_bytes()
 

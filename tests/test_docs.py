@@ -88,4 +88,4 @@ def test_links(page):
     )
     for name, anchor in links:
         text = (PAGES[page].parent / (name or page)).read_text(encoding="utf-8")
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in text.lower()
+        assert not anchor or f"#-{anchor}\n" in text.lower().replace(" ", "-")

@@ -65,6 +65,7 @@ class Clamp(Op):
         )
         if low == 0:
             x, low = x.held_in(builder.emit(Relu(), [x.tensor], x.tensor.shape, output)), -math.inf
+            output = x.quantization  # which may have moved
         return x.held_in(builder.clamp(builder.convert(x, output).tensor, (low, high)))
 
 

@@ -31,7 +31,9 @@ def test_overrides_are_typed_and_leave_their_neighbours_alone():
     path = find_recipe("digits")
     recipe = load_recipe(path, overrides)
     assert (recipe.qat.lr, recipe.model_args) == (1e-5, {"width": 8})
-    assert recipe.quantization == Config(rules=[Rule("classifier", quantize=False)])
+    assert recipe.quantization == Config(
+        target="portable", rules=[Rule("classifier", quantize=False)]
+    )
     assert recipe.qat.epochs == load_recipe(path).qat.epochs
 
 

@@ -30,13 +30,14 @@ import pytest, torch, torch._dynamo
 from torch.utils.checkpoint import checkpoint
 torch.__version__ = "3.0.0"
 del torch._C._dynamo.eval_frame._FrameAction, torch._pack_padded_sequence
-del torch._C._autograd._top_saved_tensors_default_hooks
+top_hooks = vars(torch._C._autograd).pop("_top_saved_tensors_default_hooks")
 import qat
 x = torch.randn(4, 2)
 for _ in range(2):
     model = qat.prepare(torch.nn.Linear(2, 2))
     model(x).sum().backward()
     model.eval()(x)
+torch._C._autograd._top_saved_tensors_default_hooks = top_hooks  # checkpoint() itself needs it
 del torch.utils.checkpoint.CheckpointFunction
 with pytest.raises(qat.QatError, match="private PyTorch interface for activation checkpointing"):
     checkpoint(model.train(), x, use_reentrant=False)
