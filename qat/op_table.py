@@ -25,8 +25,8 @@ _NOTES = """
 - Layer norm is computed in int16, by about 25 ops.
 - `sqrt`, `reciprocal` and `div` look up a table, as do `exp`, `log`, `elu` and `gelu` on a target
   that lacks their kernels.
-- `pad` is constant or reflecting, and `interpolate` nearest or linear. A transposed convolution has
-  no groups or dilation.
+- `pad` is constant or reflecting, and `interpolate` nearest or linear.
+- A transposed convolution with groups, dilation or a stride of 1 is written as a convolution.
 
 ## Kernels that a target lacks
 

@@ -13,7 +13,8 @@ from qat.graph.plan import CallSite
 from qat.intercept.forward import PatchedForward
 from qat.intercept.pytrees import map_tensors, tensors_in
 from qat.intercept.tags import READS_METADATA
-from qat.ops.weighted import Convolution, TransposedConvolution
+from qat.ops.transposed import TransposedConvolution
+from qat.ops.weighted import Convolution
 from qat.torch_compat.modules import any_has_hooks
 from qat.torch_compat.tensors import is_view
 

@@ -48,7 +48,6 @@ def training_scales(
     parameters: Sequence[Tensor | None],
     input_scale: Tensor,
     output_scale: Tensor,
-    axis: int,
 ) -> Tensor:
     """The scales that training quantizes a layer's weights with, one for each output channel.
 
@@ -56,7 +55,7 @@ def training_scales(
     quantized as the folded ones will be, and the batch norm itself runs as the user wrote it.
     """
     assert parameters[0] is not None
-    magnitudes = parameters[0].detach().float().abs().movedim(axis, 0).flatten(1)
+    magnitudes = parameters[0].detach().float().abs().flatten(1)
     max_abs, l1_norm = quantizer.max_abs(magnitudes), magnitudes.sum(1)
     gain, bias = fold_terms(magnitudes, parameters[1:], spec.norm_eps)
     int8_scale = input_scale.where(input_scale > 0, math.inf) * 2 ** (spec.bits - 8)
@@ -73,9 +72,16 @@ def training_scales(
 
 
 def layer_constants(
-    builder: Builder, job: Lowering, to_layout: Callable[[Tensor], Tensor], channel_axis: int
+    builder: Builder,
+    job: Lowering,
+    to_layout: Callable[[Tensor], Tensor],
+    channel_axis: int,
+    repeats: int = 1,
 ) -> tuple[graph.Tensor, graph.Tensor, QuantParams | None]:
-    """The folded weights and bias, and output qparams that their sums cannot overflow."""
+    """The folded weights and bias, and output qparams that their sums cannot overflow.
+
+    `to_layout` may spread each output channel's weights over `repeats` channels in a row.
+    """
     (original, *rest), spec, quantizer = job.parameters, job.spec, job.weight_quantizer
     assert original is not None
     rows = original.detach().double().flatten(1)
@@ -113,6 +119,8 @@ def layer_constants(
             bias = bias + ((rows - levels * scales[:, None]) * centers).sum(1)
         bias = round_away(bias / sum_scales)
         rows, bias = levels.to(torch.int8), bias.long() if output.bits == 16 else bias.int()
+        if len(scales) > 1:
+            scales, sum_scales = (s.repeat_interleave(repeats) for s in (scales, sum_scales))
         weight_qparams = QuantParams(tuple(scales.tolist()), axis=channel_axis)
         bias_qparams = QuantParams(tuple(sum_scales.tolist()))
     else:
@@ -120,6 +128,6 @@ def layer_constants(
     weights = to_layout(rows.reshape(original.shape))
     return (
         builder.weights(f"{builder.scope}.weight", weights, weight_qparams, quantizer.bits),
-        builder.constant(f"{builder.scope}.bias", bias, bias_qparams),
+        builder.constant(f"{builder.scope}.bias", bias.repeat_interleave(repeats), bias_qparams),
         output,
     )

@@ -39,12 +39,24 @@ class Slide(NamedTuple):
     stride: int
     before: int
     windows: int
+    dilation: int = 1
 
     @property
     def amounts(self) -> tuple[int, int]:
         """The padding that the windows really touch."""
         end = (self.windows - 1) * self.stride + self.extent - self.before
-        return self.before, max(end - self.size, 0)
+        return max(self.before, 0), max(end - self.size, 0)
+
+    @property
+    def span(self) -> range:
+        """What the windows cover of the axis, once it is padded by `amounts`."""
+        start = max(-self.before, 0)
+        return range(start, start + (self.windows - 1) * self.stride + self.extent)
+
+    def fills(self, after: int) -> bool:
+        """Whether these are all the windows that fit, with so much padding at the end."""
+        room = self.before + self.size + after - self.extent
+        return self.before >= 0 and self.windows == room // self.stride + 1
 
     @property
     def is_same(self) -> bool:
@@ -52,9 +64,12 @@ class Slide(NamedTuple):
         return self.before == before and self.windows == math.ceil(self.size / self.stride)
 
 
+STILL = Slide(1, 1, 1, 0, 1)  # along the height of a one-dimensional op
+
+
 def builtin_padding(slides: Sequence[Slide]) -> Padding | None:
     """The runtime's padding mode that places the windows so, if there is one."""
-    if all(slide.amounts == (0, 0) for slide in slides):
+    if all(slide.amounts == (0, 0) and slide.fills(0) for slide in slides):
         return Padding.VALID
     return Padding.SAME if all(slide.is_same for slide in slides) else None
 
@@ -67,5 +82,13 @@ def padded(
         return tensor, mode
     amounts = [slide.amounts for slide in slides]
     if not builder.target.is_embedded:  # what no window touches now, one may in a resized file
-        amounts = [(before, max(before, after)) for before, after in amounts]
-    return builder.pad(tensor, [(0, 0), *amounts, (0, 0)], fill), Padding.VALID
+        amounts = [
+            (before, max(before, after) if slide.fills(before) else after)
+            for slide, (before, after) in zip(slides, amounts, strict=True)
+        ]
+    tensor = builder.pad(tensor, [(0, 0), *amounts, (0, 0)], fill)
+    spans = [range(size) for size in tensor.shape]
+    for axis, (slide, (_, after)) in enumerate(zip(slides, amounts, strict=True), 1):
+        if not slide.fills(after):
+            spans[axis] = slide.span
+    return builder.slice(tensor, spans), Padding.VALID

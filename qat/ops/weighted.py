@@ -19,13 +19,13 @@ from qat.core.op import (
 )
 from qat.core.registry import per_axis, register_op
 from qat.ops.aligning import emit_convolution
+from qat.ops.convolving import convolve
 from qat.ops.folding import layer_constants, training_scales
-from qat.ops.spatial import Slide, from_nhwc, padded, to_nhwc, two_axes
+from qat.ops.spatial import Slide
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
-from qat.tflite.ops.common import Padding
-from qat.tflite.ops.weighted import Conv2d, DepthwiseConv2d, FullyConnected, TransposeConv
+from qat.tflite.ops.weighted import Conv2d, FullyConnected
 from qat.tflite.target import GROUPS, INT4_WEIGHTS, Kernel
 
 
@@ -34,12 +34,6 @@ class ConvSettings(NamedTuple):
     padding: Any  # an amount for each axis, or "same"
     dilation: tuple[int, ...]
     groups: int
-
-
-class TransposedConvSettings(NamedTuple):
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    output_padding: tuple[int, ...]
 
 
 class CenteredSettings(NamedTuple):
@@ -55,7 +49,6 @@ class Weighted(Op):
 
     has_weights = has_weight_matrix = True
     operator: type[Operator]
-    weight_axis = 0  # of the output channels
 
     def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
         return spec._replace(per_channel=config.per_channel_conv)
@@ -85,10 +78,9 @@ class Weighted(Op):
                 quantizer.parameters(call),
                 input_qparams[0].to(weight.device),
                 quantizer.output_qparams()[0].to(weight.device),
-                self.weight_axis,
             )
         scales = weight_quantizer.training_scales
-        weight = weight_quantizer.fake_quantize(weight, scales, self.weight_axis)
+        weight = weight_quantizer.fake_quantize(weight, scales, 0)
         return Call(self, call.operands, call.settings, (weight, bias))
 
     def channel_axis(self, rank: int) -> int:
@@ -152,45 +144,19 @@ class Convolution(Weighted):
         return rank - self.rank - 1
 
     def compute(self, call: Call[ConvSettings]) -> Tensor:
-        weight, bias = call.parameters
-        assert weight is not None
-        convolve = torch.conv1d if self.rank == 1 else torch.conv2d
-        return convolve(call.operands[0], weight, bias, *call.settings)
+        return getattr(torch, self.name)(call.operands[0], *call.parameters, *call.settings)
 
     def lower(self, builder: Builder, job: Lowering[ConvSettings]) -> Value:
         stride, padding, dilation, groups = job.settings
-        stride, dilation = two_axes(stride, 1), two_axes(dilation, 1)
-        x = to_nhwc(builder, job.operands[0], self.rank)
-        depthwise = 1 < groups == x.shape[3]
-
-        def to_layout(weight: Tensor) -> Tensor:
-            oihw = weight.reshape(*weight.shape[:2], *two_axes(weight.shape[2:], 1))
-            return oihw.permute(1, 2, 3, 0) if depthwise else oihw.permute(0, 2, 3, 1)
-
-        weights, bias, output = layer_constants(builder, job, to_layout, 3 if depthwise else 0)
+        (x,), weight = job.operands, job.parameters[0]
+        assert weight is not None
         slides = []
-        for axis in range(2):
-            size, extent = x.shape[1 + axis], (weights.shape[1 + axis] - 1) * dilation[axis] + 1
-            total = extent - 1 if padding == "same" else 2 * two_axes(padding, 0)[axis]
+        for axis, size in enumerate(x.shape[-self.rank :]):
+            extent = (weight.shape[2 + axis] - 1) * dilation[axis] + 1
+            total = extent - 1 if padding == "same" else 2 * padding[axis]
             count = (size + total - extent) // stride[axis] + 1
-            slides.append(Slide(size, extent, stride[axis], total // 2, count))
-        x, mode = padded(builder, x, slides)
-
-        options = {
-            "padding": int(mode),
-            "stride_h": stride[0],
-            "stride_w": stride[1],
-            "dilation_h_factor": dilation[0],
-            "dilation_w_factor": dilation[1],
-        }
-        operator = (
-            DepthwiseConv2d(depth_multiplier=bias.size // groups, **options)
-            if depthwise
-            else Conv2d(**options)
-        )
-        shape = (x.shape[0], slides[0].windows, slides[1].windows, bias.size)
-        result = emit_convolution(builder, job.spec, operator, [x, weights, bias], shape, output)
-        return from_nhwc(result, job.operands[0], self.rank)
+            slides.append(Slide(size, extent, stride[axis], total // 2, count, dilation[axis]))
+        return convolve(builder, job, slides, groups)
 
     def parse(
         self,
@@ -210,71 +176,7 @@ class Convolution(Weighted):
         return Call(self, (input,), settings, (weight, bias))
 
 
-class TransposedConvolution(Weighted):
-    operator = TransposeConv
-    weight_axis = 1
-
-    def __init__(self, rank: int) -> None:
-        super().__init__(f"conv_transpose{rank}d")
-        self.rank = rank
-
-    def channel_axis(self, rank: int) -> int:
-        return rank - self.rank - 1
-
-    def compute(self, call: Call[TransposedConvSettings]) -> Tensor:
-        return getattr(torch, self.name)(call.operands[0], *call.parameters, *call.settings)
-
-    def lower(self, builder: Builder, job: Lowering[TransposedConvSettings]) -> Value:
-        (source,), (weight, *rest) = job.operands, job.parameters
-        assert weight is not None
-        stride, padding, more = map(two_axes, job.settings, (1, 0, 0))
-        x, kernel = to_nhwc(builder, source, self.rank), two_axes(weight.shape[2:], 1)
-        weight = weight.transpose(0, 1).reshape(weight.shape[1], weight.shape[0], *kernel)
-        own = job._replace(parameters=[weight, *rest])
-        weights, bias, output = layer_constants(builder, own, lambda w: w.permute(0, 2, 3, 1), 0)
-
-        full = [(x.shape[1 + a] - 1) * stride[a] + kernel[a] for a in range(2)]
-        spans = [range(padding[a], full[a] - padding[a] + more[a]) for a in range(2)]
-        is_same = all(
-            len(spans[a]) == x.shape[1 + a] * stride[a]
-            and kernel[a] >= stride[a]
-            and padding[a] == (kernel[a] - stride[a]) // 2
-            for a in range(2)
-        )
-        spans = [range(len(span)) for span in spans] if is_same else spans
-        sizes = [
-            span.stop if is_same else max(span.stop, n) for span, n in zip(spans, full, strict=True)
-        ]
-        shape = (x.shape[0], *sizes, bias.size)
-        mode = Padding.SAME if is_same else Padding.VALID
-        operator = TransposeConv(padding=int(mode), stride_h=stride[0], stride_w=stride[1])
-        inputs = [builder.indices("shape", shape), weights, x, bias]
-        result = builder.emit_clamped(operator, inputs, shape, output, job.spec.activation_range)
-        result = builder.slice(result, [range(shape[0]), *spans, range(bias.size)])
-        return from_nhwc(result, source, self.rank)
-
-    def parse(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        output_padding: Any = 0,
-        groups: int = 1,
-        dilation: Any = 1,
-    ) -> Call:
-        if groups != 1 or max(per_axis(dilation, self.rank)) != 1:
-            raise UnsupportedOp("with groups or dilation")
-        settings = TransposedConvSettings(
-            *[per_axis(each, self.rank) for each in (stride, padding, output_padding)]
-        )
-        return Call(self, (input,), settings, (weight, bias))
-
-
 LINEAR, CONV1D, CONV2D = Linear("linear"), Convolution(1), Convolution(2)
-register_op(torch.conv_transpose1d)(TransposedConvolution(1).parse)
-register_op(torch.conv_transpose2d)(TransposedConvolution(2).parse)
 register_op(torch.conv1d)(CONV1D.parse)
 register_op(torch.conv2d)(CONV2D.parse)
 
