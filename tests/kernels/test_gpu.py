@@ -65,7 +65,7 @@ def test_weights(gpu, shape, has_norm, bits, input_bits, input_scale):
     parameters, eps = [weight, bias if input_scale else None, *norm], 1e-5 if has_norm else None
     spec = FusedOpSpec(LINEAR, None, TARGETS["reference"], norm_eps=eps, bits=input_bits)
     quantizer, qparams = WeightQuantizer(bits), torch.tensor([input_scale, -1.0, 1.0])
-    expected = training_scales(spec, quantizer, parameters, qparams[0], qparams[0], 0)
+    expected = training_scales(spec, quantizer, parameters, qparams[0], qparams[0])
 
     moved = [p if p is None else p.to(gpu) for p in parameters]
     given = moved, eps, qparams, input_bits, quantizer.limit

@@ -20,7 +20,7 @@ def test_it_agrees_with_the_weight_quantizer(shape, has_norm, bits, input_scale,
     parameters, eps = [weight.requires_grad_(), bias, *norm], 1e-5 if has_norm else None
     spec = FusedOpSpec(LINEAR, None, TARGETS["reference"], norm_eps=eps)
     quantizer, qparams = WeightQuantizer(bits), torch.tensor([input_scale, -128, 127])
-    expected = training_scales(spec, quantizer, parameters, qparams[0], qparams[0], 0)
+    expected = training_scales(spec, quantizer, parameters, qparams[0], qparams[0])
     ours, scales = round_rows(parameters, eps, qparams, 8, quantizer.limit, None, channels_last)
     torch.testing.assert_close(scales, expected, rtol=1e-6, atol=0)
     theirs, gradient = quantizer.fake_quantize(weight, scales, 0), torch.randn_like(ours)

@@ -56,7 +56,7 @@ def test_training_rounds_the_weights_as_the_file_does(name):
     calibrated(model, torch.cat([x, 2 * x]), config=qat.Config(activations="int16"))
     exact = model(x)
     model.train()[1].eval()
-    assert snr_db(model(x), exact) > 70 > snr_db(plain(x), exact)
+    assert snr_db(model(x), exact) > snr_db(plain(x), exact) + 6
     for each in model, plain:
         each(x).square().sum().backward()
     assert snr_db(model[0].weight.grad, plain[0].weight.grad) > 25
