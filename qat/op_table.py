@@ -26,7 +26,7 @@ _NOTES = """
 - `sqrt`, `reciprocal` and `div` look up a table, as do `exp`, `log`, `elu` and `gelu` on a target
   that lacks their kernels.
 - `pad` is constant or reflecting, and `interpolate` nearest or linear.
-- A transposed convolution with groups, dilation or a stride of 1 is written as a convolution.
+- A transposed convolution with groups, dilation, int4 weights or a stride of 1 is a convolution.
 
 ## Kernels that a target lacks
 

@@ -188,7 +188,7 @@ def obstacle(module, activations, weights, target):
         return None
     is_wide = activations == "int16" or op in ("lstm", "gru")
     lack = f"{op} has no {'int16' if is_wide else 'int8'} kernel for "
-    if "transpose" in op or (is_wide and target == "micro"):
+    if is_wide and target == "micro":
         return f"{lack}int4 weights on target {target!r}"
     if is_wide:
         return f"{lack}groups with int4 weights" if getattr(module, "groups", 1) > 1 else None

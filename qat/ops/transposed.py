@@ -1,9 +1,9 @@
 """Transposed convolutions.
 
-The runtime's own has no groups and no dilation, and is slower than its convolutions. So it serves
-only the plain strided case. Any other is a convolution with the kernel flipped. With a stride, the
-outputs at each *phase*, or offset within a stride, use taps of their own. Each phase is then an
-output channel, and the phases are interleaved afterwards.
+The runtime's own has no groups, dilation or int4 weights, and is slower than its convolutions. So
+it serves only the plain strided case. Any other is a convolution with the kernel flipped. With a
+stride, the outputs at each *phase*, or offset within a stride, use taps of their own. Each phase is
+then an output channel, and the phases are interleaved afterwards.
 """
 
 import math
@@ -33,11 +33,6 @@ class TransposedConvSettings(NamedTuple):
     groups: int
     dilation: tuple[int, ...]
 
-    @property
-    def has_own_kernel(self) -> bool:
-        is_plain = self.groups == max(self.dilation) == 1
-        return is_plain and len(self.stride) < 3 and max(self.stride) > 1
-
 
 class TransposedConvolution(Weighted):
     operator = TransposeConv
@@ -48,7 +43,7 @@ class TransposedConvolution(Weighted):
 
     def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
         kernels = super().kernels(spec)
-        if spec.settings is None or spec.settings.has_own_kernel:
+        if spec.settings is None or _has_own_kernel(spec):
             return kernels
         return [kernel._replace(code=Conv2d.code) for kernel in kernels]
 
@@ -69,7 +64,7 @@ class TransposedConvolution(Weighted):
 
     def lower(self, builder: Builder, job: Lowering[TransposedConvSettings]) -> Value:
         job = job._replace(parameters=_with_channels_swapped(job.parameters, job.settings.groups))
-        return (_with_own_kernel if job.settings.has_own_kernel else _by_phases)(builder, job)
+        return (_with_own_kernel if _has_own_kernel(job.spec) else _by_phases)(builder, job)
 
     def parse(
         self,
@@ -87,6 +82,12 @@ class TransposedConvolution(Weighted):
         )
         settings = TransposedConvSettings(stride, padding, output_padding, groups, dilation)
         return Call(self, (input,), settings, (weight, bias))
+
+
+def _has_own_kernel(spec: FusedOpSpec) -> bool:
+    stride, _, _, groups, dilation = spec.settings
+    is_plain = groups == max(dilation) == 1 and spec.weight_bits == 8
+    return is_plain and len(stride) < 3 and max(stride) > 1
 
 
 def _with_channels_swapped(

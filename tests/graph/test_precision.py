@@ -144,7 +144,6 @@ def test_recurrent_layers(kind, activations, weights, target):
 @pytest.mark.parametrize(
     ("layer", "x", "activations"),
     [
-        (nn.ConvTranspose1d(2, 2, 2, 2), torch.ones(1, 2, 3), "int8"),
         (nn.Embedding(3, 2), torch.ones(1, 2, dtype=torch.int64), "int8"),
         (nn.Conv1d(2, 2, 2, groups=2), torch.ones(1, 2, 3), "int16"),
     ],

@@ -60,3 +60,9 @@ def test_training_rounds_the_weights_as_the_file_does(name):
     for each in model, plain:
         each(x).square().sum().backward()
     assert snr_db(model[0].weight.grad, plain[0].weight.grad) > 25
+
+
+@pytest.mark.parametrize("target", ["reference", "micro", "portable"])
+def test_int4_weights_run_on_the_convolution_kernel(target):
+    config = qat.Config(weights="int4", target=target)
+    check_model(nn.ConvTranspose1d(16, 3, 4, 2, 1), torch.randn(2, 16, 5), config=config, steps=30)
