@@ -22,12 +22,12 @@ from qat.kernels.fake_quant import straight_through
 from qat.numerics.scales import INT8_STEPS, QuantParams, shift_safe_scale
 from qat.ops.activations import HARD_SIGMOID, SIGMOID, within_kernel_range
 from qat.ops.arithmetic import MUL
-from qat.ops.tables import interpolate, look_up
+from qat.ops.tables import interpolate, look_up, tabulate
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
-from qat.tflite.ops.pointwise import FLOAT_ONLY, Tabulated
+from qat.tflite.ops.pointwise import FLOAT_ONLY, Knotted, Tabulated
 from qat.tflite.target import Kernel
 
 
@@ -75,9 +75,10 @@ class Pointwise(Op):
     ) -> graph.Tensor:
         assert self.operator is not None
         operator = self.operator(*settings)
-        if output and not builder.target.has(operator.code, x.dtype):
-            table = look_up if output.bits == 8 else interpolate
-            return table(builder, x, output, lambda real: self.function(real, *settings))
+        is_int8_only = isinstance(operator, Tabulated) and not isinstance(operator, Knotted)
+        has_kernel = builder.target.has(operator.code, x.dtype)
+        if output and (not has_kernel or (is_int8_only and output.bits == 16)):
+            return tabulate(builder, x, output, lambda real: self.function(real, *settings))
         if output and isinstance(operator, ops.HardSwish):
             if output.bits == 16:  # the kernel is for int8 alone
                 gate = HARD_SIGMOID.emit(builder, x, HARD_SIGMOID.fixed_at(16))
@@ -132,10 +133,10 @@ class Root(Singular):
     def emit(
         self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
     ) -> graph.Tensor:
-        if self.operator is ops.Rsqrt:
+        if self.operator is ops.Rsqrt and x.dtype != "int16":  # whose kernel is coarse near zero
             return rsqrt(builder, builder.clamp(x, (0, math.inf)), output)
         if output:  # SQRT truncates, and DIV is wrong for small numerators
-            return look_up(builder, x, output, self.function)
+            return tabulate(builder, x, output, self.function)
         if self.operator is None:
             return builder.emit(
                 FLOAT_ONLY["DIV"](), [builder.scalar("one", 1, None), x], x.shape, None
@@ -185,7 +186,6 @@ class Prelu(Op):
     """The parameter holds one slope, or one for each channel."""
 
     absorbs_clamp = False
-    activation_bits = (8,)
 
     def compute(self, call: Call[None]) -> Tensor:
         assert call.parameters[0] is not None
@@ -198,12 +198,26 @@ class Prelu(Op):
         source = builder.arrange(x, order)
         shape = [weight.numel() if axis == 1 else 1 for axis in order]
         slopes = lower_constant(builder, weight.reshape(shape), job.spec.constant_bits).tensor
+        if job.output and job.output.bits == 16:
+            is_gentle = bool((weight <= 1).all())
+            return Value.stored(_int16_prelu(builder, source, slopes, job.output, is_gentle), order)
         output = job.output and job.output.widened_to(
             shift_safe_scale(INT8_STEPS**2, source.q.scale * max(slopes.q.scale, 1 / INT8_STEPS))
         )
         return Value.stored(
             builder.emit(ops.Prelu(), [source, slopes], source.shape, output), order
         )
+
+
+def _int16_prelu(
+    builder: Builder, x: graph.Tensor, slopes: graph.Tensor, output: QuantParams, is_gentle: bool
+) -> graph.Tensor:
+    """The kernel is for int8 alone. With no slope above 1, the result is the greater line."""
+    output = output.widened_to(MUL.least_scale(x.q, slopes.q))
+    sides = (x, x) if is_gentle else [builder.clamp(x, b) for b in ((-math.inf, 0), (0, math.inf))]
+    below = builder.emit(ops.Mul(), [sides[0], slopes], x.shape, output, helper=True)
+    above = builder.requantize(sides[1], output)
+    return builder.emit(ops.Maximum() if is_gentle else ops.Add(), [below, above], x.shape, output)
 
 
 def _gelu(x: Tensor, approximate: bool) -> Tensor:
@@ -231,13 +245,13 @@ def _named(op: Pointwise, *functions: Any) -> Pointwise:
     return op
 
 
-_BOTH, _INT8, _FLOAT = (8, 16), (8,), ()
+_BOTH, _FLOAT = (8, 16), ()
 _named(Pointwise("abs", torch.abs, ops.Abs, _BOTH), Tensor.__abs__)
-SQRT = _named(Root("sqrt", torch.sqrt, FLOAT_ONLY["SQRT"], _INT8))
+SQRT = _named(Root("sqrt", torch.sqrt, FLOAT_ONLY["SQRT"], _BOTH))
 RSQRT = _named(Root("rsqrt", torch.rsqrt, ops.Rsqrt, _BOTH))
-RECIPROCAL = _named(Root("reciprocal", torch.reciprocal, None, _INT8))
-_named(Pointwise("exp", torch.exp, ops.Exp, _INT8))
-_named(Singular("log", torch.log, ops.Log, _INT8))
+RECIPROCAL = _named(Root("reciprocal", torch.reciprocal, None, _BOTH))
+_named(Pointwise("exp", torch.exp, ops.Exp, _BOTH))
+_named(Singular("log", torch.log, ops.Log, _BOTH))
 _named(Pointwise("hardswish", F.hardswish, ops.HardSwish, _BOTH), F.hardswish)
 _named(Silu("silu", F.silu, None, _BOTH), F.silu)
 for _name in "sin", "cos", "floor", "ceil", "round":
@@ -245,7 +259,7 @@ for _name in "sin", "cos", "floor", "ceil", "round":
 _named(Softplus("mish", F.mish, None, _FLOAT), F.mish)
 SOFTPLUS = Softplus("softplus", F.softplus, None, _FLOAT)
 POWER = Power("pow", torch.pow, FLOAT_ONLY["POW"], _FLOAT)
-ELU, GELU = Pointwise("elu", F.elu, ops.Elu, _INT8), Pointwise("gelu", _gelu, ops.Gelu, _BOTH)
+ELU, GELU = Pointwise("elu", F.elu, ops.Elu, _BOTH), Pointwise("gelu", _gelu, ops.Gelu, _BOTH)
 LEAKY_RELU, PRELU = Pointwise("leaky_relu", F.leaky_relu, ops.LeakyRelu, _BOTH), Prelu("prelu")
 
 

@@ -5,9 +5,48 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qat.numerics.scales import INT8_MAX, INT8_MIN, INT16_MAX, QuantParams
+from qat.numerics.scales import INT8_MAX, INT8_MIN, INT16_MAX, INT16_MIN, QuantParams
+from qat.numerics.splines import fit_spline
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
+from qat.tflite.graph import Operator
+
+
+def tabulate(
+    builder: Builder, x: graph.Tensor, output: QuantParams, function: Callable[[Tensor], Tensor]
+) -> graph.Tensor:
+    """Any function of an int8 tensor, or of an int16 one to within two steps of an int16 result.
+
+    `function` gets float64. Where it has no value, the result is that at zero.
+    """
+    if x.dtype == "int8":
+        return look_up(builder, x, output, function)
+    if output.bits == 8:
+        finer = QuantParams((output.scale / 128,), bits=16)
+        return builder.requantize(tabulate(builder, x, finer, function), output)
+    real = torch.arange(INT16_MIN, INT16_MAX + 1, dtype=torch.float64, device="cpu") * x.q.scale
+    levels = function(real).double() / output.scale
+    levels = levels.nan_to_num(levels[-INT16_MIN].nan_to_num().item())
+    spline = fit_spline(levels.clamp(INT16_MIN, INT16_MAX))
+
+    def emit(operator: Operator, q: QuantParams | None, *inputs: graph.Tensor) -> graph.Tensor:
+        return builder.emit(operator, inputs, x.shape or (1,), q, helper=True)
+
+    def within(low: int, high: int) -> graph.Tensor:
+        return builder.clamp(x, (low * x.q.scale, high * x.q.scale))
+
+    x = within(*spline.domain)
+    span = builder.requantize(x, QuantParams((x.q.scale * spline.width,), bits=16))
+    index = builder.indices("offset", [spline.offset])
+    for term in span, *(within(*window) for window in spline.windows):
+        index = emit(ops.Add(), None, builder.raw(term), index)
+    start = builder.entries(spline.starts, output, index)
+    if not spline.slopes.any():
+        return start
+    slopes = QuantParams((output.scale / span.q.scale,), bits=16)
+    rest = emit(ops.Sub(), x.q, x, builder.requantize(span, x.q))
+    rise = emit(ops.Mul(), output, rest, builder.entries(spline.slopes, slopes, index))
+    return builder.emit(ops.Add(), [start, rise], start.shape, output)
 
 
 def look_up(

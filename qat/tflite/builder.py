@@ -177,19 +177,27 @@ class Builder:
 
     def look_up(self, x: Tensor, levels: torch.Tensor, quantization: QuantParams) -> Tensor:
         """The entry of `levels` for each element of an int8 tensor, the least first."""
+        if (key := (Gather, x)) not in self._made:
+            inputs = [self.raw(x), self.indices("offset", [-INT8_MIN])]
+            self._made[key] = self.emit(Add(), inputs, x.shape or (1,), None, helper=True)
+        return self.entries(levels, quantization, self._made[key])
+
+    def raw(self, x: Tensor) -> Tensor:
+        """Its integers, in int32."""
+        result = self.tensor(f"{self.scope}/cast", x.shape, None, "int32")
+        self.add(Cast(), [x], [result])
+        return result
+
+    def entries(self, levels: torch.Tensor, quantization: QuantParams, rows: Tensor) -> Tensor:
+        """The rows of a constant table. Without an int16 kernel, each byte has a table."""
         if not self.target.has(Gather.code, f"int{quantization.bits}"):
             scale, high, low = quantization.scale, levels >> 8, (levels & 255) + INT8_MIN
             parts = (high, QuantParams((256 * scale,))), (low, QuantParams((scale,), INT8_MIN))
-            found = [self.look_up(x, part.to(torch.int8), q) for part, q in parts]
+            found = [self.entries(part.to(torch.int8), q, rows) for part, q in parts]
             terms = [self.requantize(part, quantization) for part in found]
             return self.emit(Add(), terms, terms[0].shape, quantization)
-        table, key = self.constant(f"{self.scope}/table", levels, quantization), (Gather, x)
-        if key not in self._made:
-            raw = self.tensor(f"{self.scope}/cast", x.shape, None, "int32")
-            self.add(Cast(), [x], [raw])
-            inputs = [raw, self.indices("offset", [-INT8_MIN])]
-            self._made[key] = self.emit(Add(), inputs, x.shape or (1,), None, helper=True)
-        return self.emit(Gather(), [table, self._made[key]], self._made[key].shape, quantization)
+        table = self.constant(f"{self.scope}/table", levels, quantization)
+        return self.emit(Gather(), [table, rows], (*rows.shape, *levels.shape[1:]), quantization)
 
     def _emit(
         self,
