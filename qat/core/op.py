@@ -182,6 +182,8 @@ class Op:
     is_mask = False  # whether it applies the `mask` field of its settings
     blocks_scores = False  # whether it is a mask that only a softmax can take
     takes_masked_scores = False
+    gives_infinity = False  # minus infinity, for which a file has the least level
+    takes_maximum = False  # of several elements, so that the least level does as well
     only_masks = False  # whether it is covered only where it has a `mask_operand`
     mask_terms: tuple[int, ...] = ()  # the operands that are a mask or bias before a softmax
     takes_lengths = False  # whether it drops the padding of sequences

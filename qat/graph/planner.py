@@ -9,6 +9,7 @@ from qat.graph.masking import settle_masks
 from qat.graph.passes.feedback import find_feedback, tie_feedback
 from qat.graph.passes.fuse import fuse
 from qat.graph.passes.given_ranges import check_given_ranges, give_ranges, share_headroom
+from qat.graph.passes.infinity import check_infinities
 from qat.graph.passes.masks import check_masks, keep_masks_unrounded, match_any_mask
 from qat.graph.passes.normalization import fold_normalization
 from qat.graph.passes.precision import assign_precision, keep_moves_in_float
@@ -25,6 +26,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     prune,
     assign_precision,
     check_masks,
+    check_infinities,
     fuse,
     refuse_problems,
     keep_moves_in_float,

@@ -1,4 +1,4 @@
-"""Padding by a constant or by reflection. Negative amounts crop."""
+"""Padding by a constant, or by values from the edges. Negative amounts crop."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,13 +6,16 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.core.op import Call, Lowering, Op, ScaleRule, UnsupportedOp
+from qat.core.op import Call, Lowering, Movement, Op, ScaleRule, UnsupportedOp
 from qat.core.registry import register_op
 from qat.ops.indexing import select
+from qat.ops.repeating import part, repeated
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, cheapest_order
 from qat.torch_compat import functions
+
+_NEAR_MINUS_INFINITY = -1e30
 
 
 class PadSettings(NamedTuple):
@@ -44,36 +47,58 @@ class Pad(Op):
         )
         if mode == "constant":
             return Value.stored(builder.pad(tensor, stored, value or 0), order)
-        if not builder.target.has(ops.MirrorPad.code, tensor.dtype):
+        if mode != "reflect" or not builder.target.has(ops.MirrorPad.code, tensor.dtype):
             for axis, pair in enumerate(stored):
-                tensor = _reflected(builder, tensor, axis, *pair)
+                tensor = _with_edges(builder, tensor, axis, mode, *pair)
             return Value.stored(tensor, order)
         shape = [size + sum(pair) for size, pair in zip(tensor.shape, stored, strict=True)]
         inputs = [tensor, builder.indices("padding", stored)]
         return Value.stored(builder.emit(ops.MirrorPad(), inputs, shape, x.quantization), order)
 
 
-def _reflected(
-    builder: Builder, x: graph.Tensor, axis: int, before: int, after: int
+class InfinitePad(Movement):
+    """Minus infinity is the least level in a file, which a maximum cannot tell from it."""
+
+    is_listed = False
+    gives_infinity = True
+
+    def compute(self, call: Call[PadSettings]) -> Tensor:
+        return PAD.compute(call)
+
+    def lower(self, builder: Builder, job: Lowering[PadSettings]) -> Value:
+        return PAD.lower(builder, job._replace(output=job.operands[0].quantization))
+
+
+def _with_edges(
+    builder: Builder, x: graph.Tensor, axis: int, mode: str, before: int, after: int
 ) -> graph.Tensor:
-    def mirrored(span: range) -> list[graph.Tensor]:
-        block = [span if other == axis else range(n) for other, n in enumerate(x.shape)]
-        return [builder.reverse(builder.slice(x, block), axis)] if span else []
+    size = x.shape[axis]
 
-    last = x.shape[axis] - 1
-    parts = [*mirrored(range(1, before + 1)), x, *mirrored(range(last - after, last))]
-    return builder.concatenate(parts, axis)
+    def edge(count: int, is_first: bool) -> list[graph.Tensor]:
+        if not count:
+            return []
+        if mode == "replicate":
+            start = 0 if is_first else size - 1
+            return [repeated(builder, part(builder, x, axis, range(start, start + 1)), axis, count)]
+        if mode == "circular":
+            return [part(builder, x, axis, range(size - count, size) if is_first else range(count))]
+        span = range(1, count + 1) if is_first else range(size - 1 - count, size - 1)
+        return [builder.reverse(part(builder, x, axis, span), axis)]
+
+    return builder.concatenate([*edge(before, True), x, *edge(after, False)], axis)
 
 
-PAD = Pad("pad")
+PAD, INFINITE_PAD = Pad("pad"), InfinitePad("pad with -inf")
 
 
 @register_op(F.pad, functions.pad)
 def _pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Call:
-    if mode not in ("constant", "reflect") or (mode == "reflect" and min(pad) < 0):
-        raise UnsupportedOp(f"with mode {mode!r} and these amounts")
-    if value is not None and not abs(value) < 1e30:
-        raise UnsupportedOp("with an infinite value")
+    if mode == "reflect" and min(pad) < 0:
+        raise UnsupportedOp("by reflection with a negative amount")
+    if value is not None and value <= _NEAR_MINUS_INFINITY:
+        return Call(INFINITE_PAD, (input,), PadSettings(tuple(pad), mode, value))
+    if value is not None and not value < -_NEAR_MINUS_INFINITY:
+        raise UnsupportedOp("with NaN or plus infinity")
     return Call(PAD, (input,), PadSettings(tuple(pad), mode, value or None))

@@ -34,6 +34,7 @@ class Pool(Op):
         super().__init__(name)
         self.rank = self.spatial_rank = rank
         self.averages = self.rounds = averages
+        self.takes_maximum = not averages
 
     def emit(
         self,

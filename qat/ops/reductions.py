@@ -42,6 +42,7 @@ class Reduction(Op):
     def __init__(self, name: str, operator: type[ops.Mean]) -> None:
         super().__init__(name)
         self.operator = operator
+        self.takes_maximum = operator is ops.ReduceMax
 
     def is_fitted_to_size(self, settings: ReductionSettings) -> bool:
         return True
