@@ -23,6 +23,7 @@ from qat.intercept.forward import Arguments, Interceptor, PatchedForward
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.snapshot import on_copies
 from qat.intercept.stand_ins import StandIns
+from qat.intercept.views import ViewWrites
 from qat.torch_compat.checkpointing import open_regions
 from qat.torch_compat.functions import is_mask_shortcut
 from qat.torch_compat.modules import is_batch_norm
@@ -55,6 +56,7 @@ class Interpreter(Interceptor):
         self._stand_ins: StandIns | None = None
         self.matcher = Matcher(mode.plan, mode.is_strict)
         self.watch: Callable[[PlanNode, Tensor], None] | None = None  # gets each node's output
+        self.views = ViewWrites() if mode.plan.writes_parts else None
         self._lazy = LazyTensors(self.history.materialized)
         self._normalizations = Normalizations(mode.plan)
         weight = next(forward.module.parameters(), mode.model.observer.table)
@@ -99,6 +101,7 @@ class Interpreter(Interceptor):
 
     def _call(self, arguments: Arguments) -> Any:
         result = self.enter(self.forward, arguments)
+        result = result if self.views is None else self.views.replaced(result)
         for fast_path in self.fast_paths:
             result = fast_path.finish(result)
         return result
@@ -233,6 +236,7 @@ class Interpreter(Interceptor):
         """One that makes the same decisions again, with the same qparams, and observes nothing."""
         repeat = copy.copy(self)
         repeat._lazy, repeat._cursor, repeat.watch = LazyTensors(set()), position, None
+        repeat.views = self.views and ViewWrites()
         return repeat
 
     def _repeat_from(self, position: int, function: Callable[..., Any], *args: Any) -> Any:

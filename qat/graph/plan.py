@@ -145,6 +145,7 @@ class Plan:
     by_key: Mapping[SiteKey, tuple[CallSite | None, ...]] = field(default_factory=dict)
     by_place: Mapping[tuple[str, str], tuple[CallSite, ...]] = field(default_factory=dict)
     retains_activations: bool = False
+    writes_parts: bool = False  # see `Trace`
     may_loop: bool = False  # in Python, and so perhaps over the first axis
 
     def __deepcopy__(self, _: Any) -> Self:

@@ -92,6 +92,7 @@ class Trace:
     written: dict[str, TraceNode | None] = field(default_factory=dict)
     writes_through_views: bool = False  # to an argument
     parameter_names: tuple[str, ...] = ()  # of `forward`, passed or not
+    writes_parts: bool = False  # whether writes to parts of tensors were made functional
 
 
 def constant_kind(constant: Tensor) -> str:

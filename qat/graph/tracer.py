@@ -13,6 +13,7 @@ from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
 from qat.errors import QatError
 from qat.graph.masking import makes_mask, masking_of
 from qat.graph.origins import ConstantOrigins
+from qat.graph.partial_writes import depends_on_partial_writes, through_a_view
 from qat.graph.trace import (
     COMPUTED,
     Address,
@@ -30,6 +31,7 @@ from qat.intercept.forward import Arguments, Interceptor, PatchedForward, descri
 from qat.intercept.pytrees import leaves, objects_in, tensors_in
 from qat.intercept.snapshot import Snapshot, module_state, taken_back
 from qat.intercept.tags import RANDOM, TensorTags, name_of, values_read
+from qat.intercept.views import ViewWrites
 from qat.tflite.layout import Shape
 from qat.torch_compat.functions import is_mask_shortcut
 from qat.torch_compat.tensors import base_of, write_count
@@ -39,14 +41,26 @@ _ESCAPES = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"),
     *("__bool__", "__float__", "__int__", "__index__", "__array__", "__dlpack__"),
 }
-_OUT_OF_PLACE = "Build a new tensor instead of writing to a part of one, as torch.cat does."
 _AS_FLOAT = "Convert the input with .float() first."
 _NOISE = "Draw random numbers only `if self.training`, or pass them in as an argument."
 
 
 def trace(root: PatchedForward, arguments: Arguments, training_inputs: tuple[str, ...]) -> Trace:
+    first = _trace(root, arguments, training_inputs, None)
+    if depends_on_partial_writes(first):
+        return _trace(root, arguments, training_inputs, ViewWrites())
+    return first
+
+
+def _trace(
+    root: PatchedForward,
+    arguments: Arguments,
+    training_inputs: tuple[str, ...],
+    views: ViewWrites | None,
+) -> Trace:
     with torch.inference_mode(False), torch.no_grad(), evaluating(root.module):
         tracer = _Tracer(root, training_inputs)
+        tracer.views = views
         given = root.map(tracer.input, arguments)
         inputs, before = _tensors_by_name(root, given), Snapshot(root.module, given)
         counts = {name: write_count(x) for name, x in inputs.items()}
@@ -67,12 +81,13 @@ def trace(root: PatchedForward, arguments: Arguments, training_inputs: tuple[str
         outputs,
         tracer.visits,
         tracer.escapes,
-        retains_activations,
+        retains_activations or views is not None,  # its views must keep their memory
         shapes,
         changes_state or bool(written),
         written,
         writes_through_views,
         tuple(root.names),
+        writes_parts=views is not None,
     )
 
 
@@ -168,6 +183,7 @@ class _Tracer(Interceptor):
         return node
 
     def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        self.settled(arguments)
         if visit := self.visits.get(forward.path):
             visit.calls += 1
             result = super().enter(forward, arguments)
@@ -198,12 +214,12 @@ class _Tracer(Interceptor):
         )
 
     def node_of(self, tensor: Tensor) -> TraceNode | None:
+        tensor = tensor if self.views is None else self.views.stand_in(tensor)
         node, known_write = self._tags.get(tensor) or (None, None)
         write = self._last_write(tensor)
         if write is known_write or write is None:
             return node
-        problem = Problem(f"{write.name} writes in place through a view", _OUT_OF_PLACE)
-        stale = self._new_node(write.name, [write], problem)
+        stale = self._new_node(write.name, [write], through_a_view(write))
         self.nodes.append(replace(stale, path=write.path, source_line=write.source_line))
         return self.nodes[-1]
 

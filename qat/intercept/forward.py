@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from qat.core.registry import DECOMPOSITIONS, torch_keywords
 from qat.intercept.own_eval import after_own_eval
 from qat.intercept.pytrees import Mapper, leaves
+from qat.intercept.views import ViewWrites
 from qat.pickling import pickled_as
 
 
@@ -150,21 +151,28 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.owner = owner
         self.path = ""
+        self.views: ViewWrites | None = None  # for a model that writes to parts of tensors
 
     def handles(self, forward: PatchedForward) -> bool:
         return forward.owner is self.owner
 
     def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        self.settled(arguments)
         outer, self.path = self.path, forward.path
         try:
-            return forward.call_original(arguments)
+            return self.settled(forward.call_original(arguments))
         finally:
             self.path = outer
+
+    def settled(self, values: Any) -> Any:
+        if self.views is not None:
+            self.views.settle(values)
+        return values
 
     def intercept(self, function: Callable[..., Any], *args: Any) -> Any:
         outer, _thread.interceptor = _thread.interceptor, self
         try:
-            with self:
+            with self, self.views or nullcontext():
                 return function(*args)
         finally:
             _thread.interceptor = outer

@@ -15,19 +15,10 @@ from torch import Tensor
 from qat.intercept.containers import are_same, items_of, refill
 from qat.intercept.forward import Arguments, PatchedForward
 from qat.intercept.pytrees import Mapper, tensors_in
+from qat.intercept.writes import RESHAPES_IN_PLACE, name_of_write, written_by
 
-_RESHAPES = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
-_LEAVES_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 _FILLS = {"__setitem__": 2, "masked_fill_": 2, "index_fill_": 3}  # the place of the value
 _SCATTERS = ("__setitem__", "index_", "masked_", "scatter_", "put_")
-_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
-_SPECIAL_WRITES = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
-# The compiler can look a function up, but cannot read its name.
-_COMPILED_NAMES = {
-    **{getattr(Tensor, n): n for n in dir(Tensor) if n.endswith("_") and not n.startswith("_")},
-    **{getattr(Tensor, name): name for name in _SPECIAL_WRITES},
-    **{getattr(torch, name): name for name in ("relu_", "clamp_", "tanh_", "sigmoid_")},
-}
 
 
 @dataclass
@@ -62,13 +53,7 @@ class StandIns:
         self._copies = [(original, copy, items_of(copy)) for original, copy in mapper.copies]
 
     def before_op(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if "out" in kwargs:
-            written = kwargs["out"]
-        elif _is_in_place(function) or kwargs.get("inplace"):
-            written = args[0] if args else kwargs.get("input", kwargs.get("tensor"))
-        else:
-            return
-        for target in tensors_in(written):
+        for target in written_by(function, args, kwargs):
             for stand_in in self._stand_ins:
                 if _overlaps(target, stand_in.tensor):
                     _note_write(stand_in, target, function, args, kwargs)
@@ -125,19 +110,6 @@ def call_with_type(
     return typed.in_callers_containers(result)
 
 
-def _name_of(function: Any) -> str:
-    if torch.compiler.is_compiling():
-        return _COMPILED_NAMES.get(function, "")
-    return getattr(function, "__name__", "")
-
-
-def _is_in_place(function: Any) -> bool:
-    name = _name_of(function)
-    if not name.endswith("__"):
-        return name.endswith("_") and name not in _LEAVES_VALUES
-    return name in _SPECIAL_WRITES or (name == "__set__" and function.__self__.__name__ == "data")
-
-
 def _overlaps(target: Tensor, x: Tensor) -> bool:
     if target is x or torch.compiler.is_compiling():
         return target is x
@@ -149,9 +121,9 @@ def _overlaps(target: Tensor, x: Tensor) -> bool:
 def _note_write(
     stand_in: _StandIn, target: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    x, name = stand_in.tensor, _name_of(function)
-    if name in _RESHAPES or name == "__set__":  # these leave other views as they are
-        if target is x and name in _RESHAPES:
+    x, name = stand_in.tensor, name_of_write(function)
+    if name in RESHAPES_IN_PLACE or name == "__set__":  # these leave other views as they are
+        if target is x and name in RESHAPES_IN_PLACE:
             stand_in.reshapes.append((function, args[1:], kwargs))
         elif target is x:
             stand_in.is_whole = True

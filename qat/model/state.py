@@ -188,7 +188,7 @@ class ModelState:
             if flags not in self.latest:
                 graph_break("call the prepared model once, or give qat.prepare an example")
             if flags in self._eager_flags:
-                graph_break("forward writes to a part of an argument")
+                graph_break("forward writes to a part of a tensor")
             return self.latest[flags]
 
         # The first axis is the batch, and no reason to trace again, unless Python loops over it.
@@ -201,7 +201,7 @@ class ModelState:
             known = (history for history in self.histories() if history.plan == plan)
             history = self._by_shapes[key] = next(known, None) or PlanHistory(plan)
             self.changing_state.update([history] if traced.changes_state else [])
-            if traced.writes_through_views:
+            if traced.writes_through_views or traced.writes_parts:
                 self._eager_flags[flags] = True
         if self.latest.get(flags) is not self._by_shapes[key]:
             self.latest[flags] = self._by_shapes[key]

@@ -1,5 +1,8 @@
 """Views and in-place writes."""
 
+from contextlib import AbstractContextManager
+
+import torch
 from torch import Tensor
 
 from qat.torch_compat.versions import private
@@ -18,3 +21,8 @@ def base_of(x: Tensor) -> Tensor | None:
 @private("following in-place ops")
 def write_count(x: Tensor) -> int:
     return x._version
+
+
+@private("writes through views")
+def unintercepted() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()

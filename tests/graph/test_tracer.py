@@ -5,13 +5,6 @@ from torch import nn
 import qat
 from tests.helpers import Net, assert_exact, calibrated
 
-
-def through_a_view(m, x):
-    y = m.a(x)
-    y.view(-1).relu_()
-    return y
-
-
 REFUSALS = {
     r"cumprod is not covered yet, in module '0' \(.*test_tracer.py:\d+\)": (
         lambda m, x: m.a(x).cumprod(1)
@@ -25,7 +18,6 @@ REFUSALS = {
     "constant that holds NaN or infinity": lambda m, x: m.a(x) + torch.tensor(torch.inf),
     "only before a softmax": lambda m, x: m.a(x) + torch.tensor(-torch.inf),
     "as torch.int64": lambda m, x: m.a(x).long() + 1,
-    "in place through a view": through_a_view,
 }
 
 

@@ -51,7 +51,7 @@ def test_padded_layers_train():
     model, x = Net(forward, a=a, b=b), torch.randn(2, 3, 5, 5)
     check_model(model, x, steps=4)
     trained(model, x)
-    assert a.weight.grad.isfinite().all() and a.weight.grad.any()
+    assert 0 < a.weight.grad.norm() < math.inf
     assert model.eval()(x).isfinite().all()
 
 

@@ -56,6 +56,7 @@ def index_sites(plan: Plan, context: Context) -> Plan:
         by_key={key: tuple(found) for key, found in by_key.items() if any(found)},
         by_place={place: tuple(found) for place, found in by_place.items()},
         retains_activations=trace.retains_activations,
+        writes_parts=trace.writes_parts,
         may_loop=any(visit.calls > 1 for visit in trace.visits.values())
         or any(traced.op and traced.op.is_loop_body(traced.settings) for traced in index),
     )
