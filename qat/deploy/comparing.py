@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qat.checks.rows import copied
 from qat.core.op import is_real
+from qat.deploy.feeding import Feeder
 from qat.execute.modes.export import Lowered, file_order
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import plain_tensors
@@ -45,6 +46,29 @@ def file_inputs(prepared: Prepared, lowered: Lowered, arguments: Arguments) -> d
     given = prepared.root.plain_tensors(arguments)
     names = [name for name in lowered.graph.inputs if name not in lowered.states]
     return {name: in_file_order(given[name], lowered.moved_ranks) for name in names}
+
+
+def in_whole_calls(
+    prepared: Prepared, lowered: Lowered, feeder: Feeder, arguments: Arguments
+) -> Arguments:
+    """Without the frames at the end of a sequence that do not fill a streaming file's call."""
+    if feeder.stream is None or feeder.stream.frames == 1:
+        return arguments
+    inputs = file_inputs(prepared, lowered, arguments)
+    length, axes = (
+        feeder.length([*inputs.values()]),
+        dict(zip(inputs, feeder.stream.inputs, strict=True)),
+    )
+
+    def cut(name: str, x: Tensor) -> Tensor:
+        axis = axes.get(name)
+        return (
+            x
+            if axis is None
+            else x.narrow(file_order(x.dim(), lowered.moved_ranks)[axis], 0, length)
+        )
+
+    return prepared.root.map(cut, arguments, unpack=True)
 
 
 def file_outputs(lowered: Lowered, results: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -57,7 +57,9 @@ class ExportReport:
     """What `export` wrote. `ops` counts the file's operators by name.
 
     For a streaming file, `states` maps each state's input to the output that feeds it at the next
-    call. A sequence starts with each state filled with its zero point.
+    call. A sequence starts with each state filled with its zero point. A call takes
+    `frames_per_call` frames. `delays` has each output that looks ahead, with the number of its
+    frames that come before the sequence's first one and are to be dropped.
 
     `arena_bytes` is TensorFlow Lite Micro's tensor arena, if that is the target and is installed.
     It is measured with this host's 64-bit pointers, so a 32-bit device needs somewhat less.
@@ -93,6 +95,8 @@ class ExportReport:
     signatures: dict[str, Signature] = field(default_factory=dict)
     min_runtime_version: str = ""
     oldest_releases: tuple[str, ...] = ()
+    frames_per_call: int = 1
+    delays: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         example = _easiest_runtime(self.target, self.runtimes).interpreter.example
@@ -118,6 +122,7 @@ class ExportReport:
                     f"  state  {new} feeds {old}; start at its zero point"
                     for old, new in self.states.items()
                 ),
+                *(f"  delay  drop the first {n} frames of {x}" for x, n in self.delays.items()),
                 "  ops    " + ", ".join(f"{count} {name}" for name, count in self.ops.items()),
                 *([arena] if self.arena_bytes else []),
                 *([f"  check  {', '.join(found)}"] if found else []),
@@ -161,6 +166,8 @@ def make_report(
             *arena_notes,
         ),
         states=dict(lowered.states),
+        frames_per_call=lowered.frames,
+        delays={name: delay for name, delay in lowered.delays.items() if delay},
         arena_bytes=arena,
         runtimes=verdicts,
         min_runtime_version=releases[0].release.version,

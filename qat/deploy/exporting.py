@@ -1,6 +1,5 @@
 """`export`: a prepared model to a `.tflite` file."""
 
-import contextlib
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import fit_example, float_type, last_seen, resized
+from qat.batches import fit_example, last_seen, resized
 from qat.core.op import is_real
 from qat.deploy.baked_values import (
     notes_on_arguments,
@@ -22,18 +21,17 @@ from qat.deploy.baked_values import (
 from qat.deploy.describing import Description, ignored_normalization, make_metadata
 from qat.deploy.export_report import ExportReport, make_report
 from qat.deploy.feeding import Stream
+from qat.deploy.lowering import USUAL_ENDS, Timeline, as_the_model_takes, lower, require_data
 from qat.deploy.optional_states import derive_ranges
-from qat.deploy.parts import cut_to
 from qat.deploy.self_check import NOT_CHECKED, check_file
 from qat.deploy.signatures import batch_size, describe_signatures, wanted_signatures
-from qat.deploy.streaming import Timeline, find_timeline
+from qat.deploy.streaming import at_least_one_call, find_timeline
 from qat.errors import ForwardError, QatError, QatWarning
-from qat.execute.interpreter import Interpreter
-from qat.execute.modes.export import Ends, ExportMode, Lowered, file_order
+from qat.execute.modes.export import Ends, Lowered, file_order
 from qat.files import write_atomically
 from qat.graph.trace import Trace
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward
-from qat.intercept.pytrees import plain_tensors, tensors_in
+from qat.intercept.pytrees import tensors_in
 from qat.intercept.snapshot import on_copies
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
@@ -45,7 +43,7 @@ from qat.tflite.resizable import make_resizable
 from qat.tflite.size_guards import guard_sizes
 from qat.torch_compat.modules import has_forward_hooks
 
-_USUAL_ENDS, _NO_DESCRIPTION = Ends(), Description()
+_NO_DESCRIPTION = Description()
 
 
 @with_whole_weights
@@ -64,15 +62,20 @@ def export(
     labels: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     normalization: Any = None,
     min_runtime_version: str | None = None,
+    time_axis: int | Mapping[str, int] | None = None,
+    frames_per_call: int | None = None,
 ) -> ExportReport:
     """Write the file that computes what `model.eval()` does, and return a report.
 
     Shapes are the example's; with none, those last seen, at batch 1. Inputs and outputs keep
     PyTorch's order and shapes, unless `channels_last` moves the channels of feature maps to the
-    last axis. `io` is "int", "uint8" or "float". With `streaming`, the file
-    takes one frame, and the recurrent layers' states are its last inputs and outputs.
-    `dynamic_batch` lets LiteRT resize the batch. A path that ends in `.h` or `.cc` gets the file
-    as a C array, with its op resolver for TensorFlow Lite Micro.
+    last axis. `io` is "int", "uint8" or "float". `dynamic_batch` lets LiteRT resize the batch. A
+    path that ends in `.h` or `.cc` gets the file as a C array, with its op resolver for TensorFlow
+    Lite Micro.
+
+    With `streaming`, the file takes a sequence a frame at a time, or as many as its strides need,
+    and its states are its last inputs and outputs. `frames_per_call` asks for more. `time_axis`
+    is that of the first input, or of each by name, for a model that leaves it in doubt.
 
     `outputs` lists the results to keep, by name or by position, or maps each to a new name.
     `signatures` lists submodules or methods that `forward` calls, or maps a name to each. The file
@@ -98,6 +101,8 @@ def export(
             f"{prepared.target.name!r} rounds differently or crashes. Prepare the model with "
             f"{' or '.join(names)}, or export a .tflite file."
         )
+    if not streaming and (time_axis is not None or frames_per_call is not None):
+        raise QatError("time_axis and frames_per_call are for a file with streaming=True")
     description, parts = Description(labels, normalization), None
     if signatures is not None:
         parts = wanted_signatures(prepared, signatures, streaming)
@@ -112,13 +117,17 @@ def export(
         return build_file(prepared, arguments, timeline, ends, dynamic_batch, parts, description)
 
     try:
-        as_traced = _as_the_model_takes(prepared, example)
+        as_traced = as_the_model_takes(prepared, example)
         with prepared.as_in_a_file(), prepared.attributing_errors(as_traced):
             traced = prepared.trace(as_traced)
         if traced.changes_state:
             refuse_carried_state(prepared, as_traced)
         own_notes = derive_ranges(prepared, as_traced)
-        timeline = find_timeline(prepared, example) if streaming else None
+        timeline = (
+            find_timeline(prepared, example, time_axis, frames_per_call, ends)
+            if streaming
+            else None
+        )
         lowered, content = build(example)
     except ForwardError as error:
         if example_inputs is not None:
@@ -127,7 +136,8 @@ def export(
     _check_constants(prepared, example, traced, lambda other: build(other)[1] == content)
     _check_hooks(prepared, example)
     report = make_report(os.fspath(path), content, prepared, lowered, example)
-    checked = check_file(prepared, content, lowered, example) if check else NOT_CHECKED
+    trial = at_least_one_call(prepared, example, timeline)
+    checked = check_file(prepared, content, lowered, trial) if check else NOT_CHECKED
     ignored = ignored_normalization(lowered.graph, description)
     checked = checked._replace(warnings=(*checked.warnings, *ignored))
     for message in checked.warnings:
@@ -174,7 +184,7 @@ def build_file(
     prepared: Prepared,
     arguments: Arguments,
     timeline: Timeline | None = None,
-    ends: Ends = _USUAL_ENDS,
+    ends: Ends = USUAL_ENDS,
     dynamic_batch: bool = False,
     parts: Mapping[str, str] | None = None,
     description: Description = _NO_DESCRIPTION,
@@ -182,11 +192,8 @@ def build_file(
     """With a `timeline`, the file streams. With `parts`, it has a signature for each."""
     from qat.tflite.writer import serialize  # here, because training needs no LiteRT
 
-    if timeline:
-        arguments = resized(prepared, arguments, timeline.arguments, 1)
-
     def graph_of(part: str) -> Lowered:
-        options = ends._replace(outputs=None) if part else ends, timeline is not None, part
+        options = ends._replace(outputs=None) if part else ends, timeline, part
         if not dynamic_batch:
             return _with_guards(prepared, lower(prepared, arguments, *options))
         axes = prepared.batch_axes(arguments)
@@ -248,56 +255,14 @@ def _stream(lowered: Lowered, timeline: Timeline) -> Stream:
             for n, t in inputs.items()
             if n not in lowered.states
         ],
-        [stored(timeline.results.get(own), outputs[n]) for n, own in lowered.results.items()],
+        [
+            lowered.time_axes.get(name, stored(timeline.results.get(own), outputs[name]))
+            for name, own in lowered.results.items()
+        ],
         len(lowered.states),
+        lowered.frames,
+        [lowered.delays.get(name, 0) for name in lowered.results],
     )
-
-
-def require_data(prepared: Prepared) -> None:
-    is_all_float = any(not plan.required_ranges for plan in prepared.plans())
-    if not (is_all_float or prepared.observer.table[:, 2].any()):
-        raise QatError(
-            "the model has seen no data, so it has no ranges. Train it, call qat.calibrate, or "
-            "load a checkpoint of the prepared model."
-        )
-
-
-def lower(
-    prepared: Prepared,
-    arguments: Arguments,
-    ends: Ends = _USUAL_ENDS,
-    streaming: bool = False,
-    part: str = "",
-) -> Lowered:
-    """The graph of the model, or of a part of it, at the shapes of the model's `arguments`."""
-    root = prepared.root
-    given = _as_the_model_takes(prepared, arguments)
-    with prepared.as_in_a_file(), on_copies(root, given) as arguments:
-        with prepared.attributing_errors(arguments):
-            plan = prepared.make_plan(arguments)
-        if not plan.outputs:
-            raise QatError(
-                "every result of forward depends on the labels, so there is nothing to export. "
-                "Return the predictions too, or make the labels optional."
-            )
-        prepared.observer.require_known(plan.required_ranges)
-        shapes = {name: tuple(x.shape) for name, x in root.plain_tensors(arguments).items()}
-        mode = ExportMode(prepared, plan, shapes, ends, streaming)
-        for name, x in root.leaves(arguments):
-            if isinstance(x, Tensor) and name not in plan.modules[""].arguments:
-                mode.masks.start(name, x)
-        interpreter = Interpreter(mode, root)
-        names = [name for name, _ in root.leaves(arguments)]  # before `forward` changes them
-        with cut_to(prepared, part, interpreter, mode) if part else contextlib.nullcontext():
-            result = interpreter.run_in_place(arguments)
-        if not interpreter.followed_plan(result):
-            raise QatError("forward took two different paths on the same input, in eval mode")
-        return mode.finish(names, plain_tensors(result))
-
-
-def _as_the_model_takes(prepared: Prepared, arguments: Arguments) -> Arguments:
-    given = prepared.root.without(prepared.training_inputs, arguments)
-    return prepared.root.map(lambda _, x: x.to(float_type(prepared, x)), given, unpack=True)
 
 
 def _check_constants(
@@ -310,7 +275,7 @@ def _check_constants(
     other = _other_data(prepared, example)
     with prepared.as_in_a_file():
         if traced.changes_state:
-            prepared.run_in_float(prepared.root, _as_the_model_takes(prepared, example))
+            prepared.run_in_float(prepared.root, as_the_model_takes(prepared, example))
         if not gives_same(other):
             raise QatError(
                 "the model's constants changed from one call to the next, so the file would hold "

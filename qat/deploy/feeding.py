@@ -20,6 +20,8 @@ class Stream(NamedTuple):
     inputs: Axes
     outputs: Axes
     states: int
+    frames: int = 1  # of the inputs, in one call
+    delays: Sequence[int] = ()  # how many frames of each output come before the sequence's first
 
 
 class Feeder:
@@ -68,25 +70,57 @@ class Feeder:
             return runtime(piece)
         states = [self._stored_as(tensor, torch.zeros(tensor.shape)) for tensor in self.states]
         timed, frames = list(zip(piece, self.stream.inputs, strict=True)), []
-        for time in range(max(x.shape[axis] for x, axis in timed if axis is not None)):
-            frame = [x if axis is None else x.narrow(axis, time, 1) for x, axis in timed]
+        for time in range(0, self.length(piece), count := self.stream.frames):
+            frame = [x if axis is None else x.narrow(axis, time, count) for x, axis in timed]
             results = runtime([*frame, *states])
             frames.append(results[: len(self.outputs)])
             states = results[len(self.outputs) :]
-        columns = zip(zip(*frames, strict=True), self.stream.outputs, strict=True)
-        return [parts[-1] if axis is None else torch.cat(parts, axis) for parts, axis in columns]
+        columns = zip(zip(*frames, strict=True), self._timing(), strict=True)
+        return [
+            parts[-1] if axis is None else _frames(torch.cat(parts, axis), axis, delay, None)
+            for parts, (axis, delay) in columns
+        ]
+
+    def length(self, inputs: Sequence[Tensor]) -> int:
+        """The frames of the sequences that fill whole calls of a streaming file."""
+        assert self.stream is not None
+        timed = zip(inputs, self.stream.inputs, strict=True)
+        length = min(x.shape[axis] for x, axis in timed if axis is not None)
+        if length < self.stream.frames:
+            raise QatError(f"a call takes {self.stream.frames} frames, and a batch has {length}")
+        return length - length % self.stream.frames
+
+    def reached(self, inputs: Sequence[Tensor], results: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The results without the frames at their end, for which a stream is still waiting."""
+        if self.stream is None or not results:
+            return results
+        calls, kept = self.length(inputs) // self.stream.frames, dict(results)
+        for name, tensor, (axis, delay) in zip(results, self.outputs, self._timing(), strict=True):
+            if axis is not None:
+                kept[name] = _frames(
+                    kept[name], axis, 0, max(calls * tensor.shape[axis] - delay, 0)
+                )
+        return kept
+
+    def _timing(self) -> list[tuple[int | None, int]]:
+        """Each output's time axis and delay."""
+        axes = self.stream.outputs if self.stream else [None] * len(self.outputs)
+        return list(zip(axes, (self.stream and self.stream.delays) or [0] * len(axes), strict=True))
 
     def run(self, runtime: Call, pieces: list[list[Tensor]], likes: list[Tensor]) -> list[Tensor]:
         """The file's real outputs for a whole batch, shaped as `likes`."""
         results = []
         columns = zip(*(self.call(runtime, piece) for piece in pieces), strict=True)
-        for tensor, parts, like in zip(self.outputs, columns, likes, strict=True):
+        times = (axis for axis, _ in self._timing())
+        for tensor, parts, like, time in zip(self.outputs, columns, likes, times, strict=True):
+            if time is not None:  # a model may trim frames that the stream puts out
+                parts = tuple(_frames(part, time, 0, like.shape[time]) for part in parts)
             values, sizes = parts[0], zip(parts[0].shape, like.shape, strict=False)
             for axis in [axis for axis, (own, wanted) in enumerate(sizes) if own != wanted][:1]:
                 values = torch.cat(parts, axis)[(*[slice(None)] * axis, slice(like.shape[axis]))]
             if (
                 values.numel() != like.numel()
-                or like.numel() <= (len(parts) - 1) * parts[0].numel()
+                or 0 < like.numel() <= (len(parts) - 1) * parts[0].numel()
             ):
                 raise QatError(
                     f"the output {tensor.name} does not follow the batch axis. Verify with batches "
@@ -100,3 +134,7 @@ class Feeder:
         if tensor.quantization:
             return self.target.quantize(x, tensor.q)
         return x.to(getattr(torch, tensor.dtype))
+
+
+def _frames(x: Tensor, axis: int, start: int, stop: int | None) -> Tensor:
+    return x[(*[slice(None)] * axis, slice(start, stop))]

@@ -11,7 +11,14 @@ from torch import Tensor
 from qat.checks.isolation import isolated as leaving_no_trace
 from qat.checks.rows import as_exported, can_take, copied, window
 from qat.checks.signal import check_signal
-from qat.deploy.comparing import Difference, evaluated, file_inputs, file_outputs, output_scales
+from qat.deploy.comparing import (
+    Difference,
+    evaluated,
+    file_inputs,
+    file_outputs,
+    in_whole_calls,
+    output_scales,
+)
 from qat.deploy.divergence import first_difference
 from qat.deploy.feeding import Feeder
 from qat.deploy.signatures import signature_calls
@@ -60,6 +67,8 @@ def check_file(prepared: Prepared, content: bytes, lowered: Lowered, example: Ar
         try:
             count = _count_in_signatures if lowered.signatures else _count_mismatches
             mismatches = count(prepared, content, lowered, example, signal.rows)
+            if mismatches is None:
+                notes.append("the file is unchecked against eval(): the example ends in its delay")
         except RuntimeFailure as error:
             nodes = lowered.graph.walk()
             if not any(isinstance(n.operator, Softmax) and n.operator.may_abort(n) for n in nodes):
@@ -78,7 +87,7 @@ def _obstacle(prepared: Prepared) -> str | None:
 
 def _count_mismatches(
     prepared: Prepared, content: bytes, lowered: Lowered, example: Arguments, rows: list[Arguments]
-) -> int:
+) -> int | None:
     from qat.tflite.reader import parse  # here, because training needs no LiteRT
 
     stored, target = parse(content), prepared.target
@@ -87,17 +96,19 @@ def _count_mismatches(
     is_promised = all(node.spec.quantized for node in lowered.plan.nodes if node.spec)
     with isolated(target, content) as child:
         for arguments in _in_the_files_shapes(prepared, lowered, example, rows):
+            arguments = in_whole_calls(prepared, lowered, feeder, arguments)
             inputs = list(file_inputs(prepared, lowered, arguments).values())
             pieces = feeder.split(inputs, [None] * len(inputs))
             with leaving_no_trace(prepared), warnings.catch_warnings():
                 warnings.simplefilter("ignore", QatWarning)
-                expected = list(file_outputs(lowered, evaluated(prepared, arguments)).values())
+                results = file_outputs(lowered, evaluated(prepared, arguments))
+            expected = list(feeder.reached(inputs, results).values())
             actual = feeder.run(Runtime(child.ask), pieces, expected)
             difference.add(_without_nan(expected, actual), actual, output_scales(file))
             if difference.mismatches and is_promised:
                 layer = first_difference(target, content, lowered.graph, file, feeder, pieces)
                 raise _refusal(prepared, difference, layer)
-    return difference.mismatches
+    return difference.mismatches if difference.elements else None
 
 
 def _count_in_signatures(

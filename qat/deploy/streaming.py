@@ -1,168 +1,185 @@
-"""Whether a model can run frame by frame, and along which axes."""
+"""Which axis of a model's inputs is time, and whether the model can stream along it."""
 
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from qat.batches import resized
-from qat.core.op import Call
-from qat.errors import ForwardError, QatError
-from qat.execute.interpreter import Interpreter
-from qat.execute.modes.observe import ObserveMode
-from qat.graph.plan import CallSite, Plan, PlanNode
+from qat.deploy.lowering import USUAL_ENDS, Timeline, as_the_model_takes, lower, lower_roughly
+from qat.deploy.stepping import find_stepping_timeline
+from qat.errors import ForwardError, QatError, unknown_name
+from qat.execute.modes.export import Ends, Lowered, Recurrence
+from qat.graph.plan import Plan
 from qat.intercept.forward import Arguments
-from qat.intercept.pytrees import plain_tensors
 from qat.model.prepared import Prepared
+from qat.tflite.layout import Shape
+from qat.tflite.streaming.rewrite import CannotStream
+from qat.tflite.streaming.steps import common_stride
 
-_LEAST_TRIAL_STEPS = 8
-_WAY_OUT = "Export it without streaming, or move that part out of the model."
-
-
-class Timeline(NamedTuple):
-    """Time axes by name. A result that has none is that of the latest frame."""
-
-    arguments: dict[str, int]
-    results: dict[str, int]
+_LEAST_LENGTH = 4
 
 
-def find_timeline(prepared: Prepared, example: Arguments) -> Timeline:
-    """Try the float model on a whole sequence and frame by frame. Refuse it if the two differ.
+class _Candidate(NamedTuple):
+    """Axes that `forward` lets vary, and what streaming along them comes to."""
 
-    A trial covers every op, whichever way it reaches across time.
-    """
-    with prepared.as_in_a_file():
-        example = resized(prepared, example, prepared.batch_axes(example), 1)
+    timeline: Timeline
+    is_scanned: bool  # by a recurrent layer
+    outcome: Lowered | CannotStream
+
+    @property
+    def is_causal(self) -> bool:
+        found = self.outcome
+        return isinstance(found, Lowered) and bool(found.states) and not any(found.delays.values())
+
+    def is_batch(self, axes: Collection[tuple[str, int]]) -> bool:
+        is_stateless = isinstance(self.outcome, Lowered) and not self.outcome.states
+        return is_stateless and next(iter(self.timeline.arguments.items())) in axes
+
+    def __str__(self) -> str:
+        name, axis = next(iter(self.timeline.arguments.items()))
+        return f"axis {axis} of {name!r}"
+
+
+def find_timeline(
+    prepared: Prepared,
+    example: Arguments,
+    time_axis: Any = None,
+    frames: Any = None,
+    ends: Ends = USUAL_ENDS,
+) -> Timeline:
+    """Refuses, by the layer's name, a model that cannot stream. The model must have ranges."""
+    if frames is not None and not (type(frames) is int and frames > 0):
+        raise QatError(f"frames_per_call is a whole number above 0, not {frames!r}")
+    example = as_the_model_takes(prepared, example)
+    with prepared.as_in_a_file(), prepared.attributing_errors(example):
         plan = prepared.make_plan(example)
-        layers = [(node.name, node.spec) for node in plan.nodes if node.spec and node.is_stateful]
-        if not layers:
-            raise QatError("streaming=True needs an LSTM or GRU, and the model has none")
-        for name, spec in layers:
-            if obstacle := spec.op.streaming_obstacle(spec.settings):
-                raise QatError(f"{name} cannot stream: {obstacle}")
-        states = {node.name for node in plan.nodes if node.spec is None and node.state}
-        axes = _time_axes(prepared, example, states)
-        seen = [
-            prepared.root.plain_tensors(a or example) for a in (example, prepared.last_arguments)
-        ]
-        lengths = [
-            x[n].shape[a] for x in seen for n, a in axes.items() if n in x and x[n].dim() > a
-        ]
-        whole = resized(prepared, example, axes, max(_LEAST_TRIAL_STEPS, *lengths))
-        return Timeline(axes, _compare(prepared, _with_noise(prepared, whole, states), axes))
+    may_step = frames in (None, 1) and any(node.is_stateful for node in plan.nodes)
+    if may_step and plan.may_loop:
+        with contextlib.suppress(QatError):  # a loop need not be over time
+            return _stepping(prepared, example, time_axis)
+    try:
+        return _chosen(_candidates(prepared, plan, example, time_axis, frames, ends), time_axis)
+    except QatError:
+        with contextlib.suppress(QatError):
+            if may_step and not plan.may_loop:
+                return _stepping(prepared, example, time_axis)
+        raise
 
 
-def _time_axes(prepared: Prepared, example: Arguments, states: set[str]) -> dict[str, int]:
-    """The axis that gives the recurrent layers one step for each of its entries."""
-    given = {n: x for n, x in prepared.root.plain_tensors(example).items() if n not in states}
-    failure = ""
-
-    def steps_at(axes: dict[str, int], length: int) -> int:
-        arguments = resized(prepared, example, axes, length)
-        with prepared.attributing_errors(arguments):
-            nodes = prepared.trace(arguments).nodes
-        return sum(node.shape[0] for node in nodes if node.op and node.op.is_stateful)
-
-    for name, x in given.items():
-        for axis, size in enumerate(x.shape):
-            alike = {
-                n: axis for n, other in given.items() if other.shape[axis : axis + 1] == (size,)
-            }
-            for axes in alike, {name: axis}:
-                try:
-                    many = steps_at(axes, _LEAST_TRIAL_STEPS)
-                except ForwardError:
-                    continue  # not an axis that forward lets vary
-                try:
-                    if many == _LEAST_TRIAL_STEPS * steps_at(axes, 1):
-                        return axes
-                except ForwardError as error:
-                    failure = f" On a single frame, forward fails with: {error}."
-    raise QatError(
-        "the model cannot stream: no input axis gives its recurrent layers one step a frame. "
-        f"A layer that pools, strides or flattens over time prevents that, as does a loop of "
-        f"fixed length.{failure} {_WAY_OUT}"
-    )
+def at_least_one_call(
+    prepared: Prepared, example: Arguments, timeline: Timeline | None
+) -> Arguments:
+    """The example, or a longer one if it is too short to try the file on."""
+    if timeline is None or timeline.lengths is None:
+        return example
+    name, axis = next(iter(timeline.arguments.items()))
+    length, frames = prepared.root.plain_tensors(example)[name].shape[axis], timeline.frames or 1
+    if length % frames == 0 and length >= _LEAST_LENGTH * frames:
+        return example
+    return resized(prepared, example, timeline.arguments, timeline.lengths[0])
 
 
-def _with_noise(prepared: Prepared, arguments: Arguments, states: set[str]) -> Arguments:
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(name: str, x: Tensor) -> Tensor:
-        values = torch.randn(x.shape, generator=generator, device="cpu")
-        return x if name in states else (values if x.is_floating_point() else values > 0).to(x)
-
-    return prepared.root.map(noise, arguments)
+def _stepping(prepared: Prepared, example: Arguments, time_axis: Any) -> Timeline:
+    timeline = find_stepping_timeline(prepared, example)
+    if time_axis not in (None, timeline.arguments, next(iter(timeline.arguments.values()))):
+        raise QatError("the model loops over another axis than time_axis")
+    return timeline
 
 
-class _Carrying(ObserveMode):
-    """Starts each stateful op where the call before left it."""
-
-    def __init__(self, prepared: Prepared, plan: Plan, carried: dict[int, list[Tensor]]) -> None:
-        super().__init__(prepared, plan)
-        self.carried = carried
-
-    def run_site(self, site: CallSite, call: Call) -> Any:
-        if not call.op.is_stateful:
-            return super().run_site(site, call)
-        states = self.carried.get(site.index, call.operands[1:])
-        y, *finals = super().run_site(site, call._replace(operands=(call.operands[0], *states)))
-        self.carried[site.index] = finals
-        return y, *finals
-
-
-def _values(run: Interpreter, arguments: Arguments) -> dict[int | str, Tensor]:
-    """Every node's output by number, and every result by name."""
-    values: dict[int | str, Tensor] = {}
-
-    def keep(node: PlanNode, value: Tensor) -> None:
-        values[node.index] = value.clone()
-
-    run.watch = keep
-    values.update(plain_tensors(run.run(arguments)))
-    return values
-
-
-def _compare(prepared: Prepared, whole: Arguments, axes: dict[str, int]) -> dict[str, int]:
-    root = prepared.root
-    first, axis = next(iter(axes.items()))
-    frames = [
-        root.map(lambda n, x, t=t: x.narrow(axes[n], t, 1) if n in axes else x, whole, unpack=True)  # type: ignore[misc]
-        for t in range(root.plain_tensors(whole)[first].shape[axis])
-    ]
-    plan, frame_plan = prepared.make_plan(whole), prepared.make_plan(frames[0])
-    expected = _values(Interpreter(ObserveMode(prepared, plan), root), whole)
-    carried: dict[int, list[Tensor]] = {}
-    found = [
-        _values(Interpreter(_Carrying(prepared, frame_plan, carried), root), f) for f in frames
-    ]
-
-    result_axes = {}
-    for key, name in _comparable(plan, frame_plan).items():
-        value, parts = expected[key], [values.get(key, expected[key][None]) for values in found]
-        longer = [
-            a for a, (m, n) in enumerate(zip(value.shape, parts[0].shape, strict=False)) if m != n
-        ]
-        joined = torch.cat(parts, longer[0]) if longer else parts[-1]
-        slack = 100 * torch.finfo(value.dtype).eps ** 0.8 if value.is_floating_point() else 0
-        if joined.shape != value.shape or (joined - value).abs().max() > slack * value.abs().max():
-            raise QatError(
-                f"{name} cannot stream: it depends on earlier or later frames, as pooling or a "
-                f"convolution over time does. {_WAY_OUT}"
-            )
-        if longer and isinstance(key, str):
-            result_axes[key] = longer[0]
-    if others := sorted(set(plan.required_ranges) ^ set(frame_plan.required_ranges)):
+def _chosen(candidates: list[_Candidate], time_axis: Any) -> Timeline:
+    if not candidates:
+        axis = "any axis of its inputs" if time_axis is None else f"time_axis={time_axis}"
         raise QatError(
-            f"the model cannot stream: the range {others[0]!r} is not the same for every frame, "
-            f"since forward treats some frames differently. {_WAY_OUT}"
+            f"the model cannot stream: forward takes no other length along {axis}, as when it "
+            "flattens time into a dense layer. Export it without streaming."
         )
-    return result_axes
+    scanned = [each for each in candidates if each.is_scanned]
+    causal = [each for each in scanned or candidates if each.is_causal]
+    likely = causal or scanned or candidates
+    if len(likely) > 1 and not all(isinstance(each.outcome, QatError) for each in likely):
+        raise QatError(
+            f"the model leaves in doubt which axis is time: {' or '.join(map(str, likely))}. "
+            "Pass time_axis."
+        )
+    if isinstance(likely[0].outcome, QatError):
+        along = f" That is with {likely[0]} as time." if len(likely) > 1 else ""
+        raise QatError(
+            f"{likely[0].outcome}{along} Export it without streaming, or leave that part outside "
+            "the file."
+        )
+    return likely[0].timeline._replace(frames=likely[0].outcome.frames)
 
 
-def _comparable(plan: Plan, frame_plan: Plan) -> dict[int | str, str]:
-    """What to compare, and its name. A Python loop over time has no nodes to pair up."""
-    pairs = [node.name for node in plan.nodes] == [node.name for node in frame_plan.nodes]
-    nodes = [node for node in plan.nodes if pairs and node.state != "given" and node.traced]
-    names: dict[int | str, str] = {node.index: node.name for node in nodes}
-    return {**names, **{name: f"the result {name!r}" for name in plan.outputs}}
+def _candidates(
+    prepared: Prepared, plan: Plan, example: Arguments, time_axis: Any, frames: Any, ends: Ends
+) -> list[_Candidate]:
+    states = {node.name for node in plan.nodes if node.spec is None and node.state}
+    given = prepared.root.plain_tensors(example)
+    shapes = {name: tuple(x.shape) for name, x in given.items() if name not in states}
+    graph = lower_roughly(prepared, example, ends, Recurrence.DEFERRED).builder.graph
+    stride, batch_axes = common_stride(graph), prepared.batch_axes(example)
+    found: list[_Candidate] = []
+    for choices in _time_axes(shapes, time_axis, batch_axes):
+        first, axis = next(iter(choices[0].items()))
+        trials = (
+            _trial(prepared, example, Timeline(axes, {}, lengths, frames), ends)
+            for axes in choices
+            for lengths in _lengths(shapes[first][axis], stride, frames or 1)
+        )
+        candidate = next(filter(None, trials), None)
+        if candidate and candidate.timeline.arguments not in [c.timeline.arguments for c in found]:
+            found.append(candidate)
+    batch = {(name, axis) for name, own in batch_axes.items() for axis in (0, own)}
+    return [c for c in found if time_axis is not None or not c.is_batch(batch)]
+
+
+def _time_axes(
+    shapes: Mapping[str, Shape], time_axis: Any, batch_axes: Mapping[str, int]
+) -> Iterator[list[dict[str, int]]]:
+    """For each axis that may be time: with the inputs that match it there, and then alone."""
+    if isinstance(time_axis, Mapping) and time_axis:
+        yield [{name: _checked(shapes, name, axis) for name, axis in time_axis.items()}]
+        return
+    for name, shape in shapes.items():
+        # A later axis that seems to be the batch may be time, as in [1, time, bands].
+        axes = range(batch_axes.get(name) == 0, len(shape))
+        for axis in axes if time_axis is None else [_checked(shapes, name, time_axis)]:
+            alike = {n: axis for n, own in shapes.items() if own[axis : axis + 1] == (shape[axis],)}
+            yield [alike, {name: axis}][: min(2, len(alike))]
+        if time_axis is not None:
+            return
+
+
+def _checked(shapes: Mapping[str, Shape], name: str, axis: Any) -> int:
+    if name not in shapes:
+        raise QatError(f"time_axis matches nothing: {unknown_name('input', name, shapes)}")
+    if type(axis) is not int or not -len(shapes[name]) <= axis < len(shapes[name]):
+        raise QatError(f"time_axis={axis!r} is no axis of {name!r}, which is {list(shapes[name])}")
+    return axis % len(shapes[name])
+
+
+def _lengths(length: int, stride: int, frames: int) -> Iterator[tuple[int, int]]:
+    """Pairs to lower at. Whole strides apart, the two have the same padding at their ends."""
+    unit = frames * (stride if stride <= 4 * max(length, _LEAST_LENGTH) else 1)
+    base = -(-max(length, _LEAST_LENGTH) // unit) * unit
+    yield 2 * base, 3 * base
+    yield length + 2 * unit, length + 4 * unit  # for a model that needs a certain remainder
+
+
+def _trial(
+    prepared: Prepared, example: Arguments, timeline: Timeline, ends: Ends
+) -> _Candidate | None:
+    steps = []
+    for length in timeline.lengths or ():
+        sequence = resized(prepared, example, timeline.arguments, length)
+        try:
+            with prepared.as_in_a_file(), prepared.attributing_errors(sequence):
+                nodes = prepared.trace(sequence).nodes
+        except ForwardError:
+            return None
+        steps.append([node.shape[0] for node in nodes if node.op and node.op.is_stateful])
+    try:
+        outcome: Lowered | CannotStream = lower(prepared, example, ends, timeline)
+    except CannotStream as obstacle:
+        outcome = obstacle
+    return _Candidate(timeline, steps[0] != steps[1], outcome)

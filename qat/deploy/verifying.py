@@ -13,12 +13,20 @@ from torch import Tensor, nn
 
 from qat.batches import each_batch, resized
 from qat.checks.distance import OutputNoise, describe_distance, float_results
-from qat.deploy.comparing import Difference, evaluated, file_inputs, file_outputs, output_scales
+from qat.deploy.comparing import (
+    Difference,
+    evaluated,
+    file_inputs,
+    file_outputs,
+    in_whole_calls,
+    output_scales,
+)
 from qat.deploy.divergence import first_difference
-from qat.deploy.exporting import lower, require_data
 from qat.deploy.feedback import fed_back_pairs
 from qat.deploy.feeding import Feeder
+from qat.deploy.lowering import lower, require_data
 from qat.deploy.signatures import signature_calls
+from qat.deploy.streaming import find_timeline
 from qat.errors import QatError, QatWarning
 from qat.execute.modes.export import Ends, Lowered, file_order
 from qat.intercept.forward import Arguments
@@ -268,10 +276,13 @@ class _Comparison:
 
     def _add_batch(self, lowered: Lowered, arguments: Arguments, axes: dict[str, int]) -> None:
         prepared = self.prepared
+        arguments = in_whole_calls(prepared, lowered, self.feeder, arguments)
         inputs = file_inputs(prepared, lowered, arguments)
         results, real = evaluated(prepared, arguments), float_results(prepared, arguments)
         outputs = self._add_call(lowered, inputs, axes, results)
-        self.to_float.add(file_outputs(lowered, real), outputs)
+        self.to_float.add(
+            self.feeder.reached([*inputs.values()], file_outputs(lowered, real)), outputs
+        )
         if pairs := fed_back_pairs(lowered, self.file):
             states = {pair.argument: results[pair.result] for pair in pairs}
             arguments = prepared.root.map(states.get, arguments, unpack=True)
@@ -293,7 +304,7 @@ class _Comparison:
             for name, x in inputs.items()
         ]
         pieces = feeder.split(values, feeder.with_folded_axes(values, stated))
-        expected = file_outputs(lowered, results)
+        expected = feeder.reached(values, file_outputs(lowered, results))
         actual = feeder.run(self.main.runtime, pieces, list(expected.values()))
         before = self.difference.mismatches
         self.difference.add(list(expected.values()), actual, scales, is_repeat)
@@ -348,7 +359,7 @@ def _lower_like(
     axes: dict[str, int],
     metadata: dict[str, Any],
 ) -> Lowered:
-    """The model's graph at the file's batch size and, if it streams, on one frame."""
+    """The model's graph at the file's batch size and, if it streams, frames a call."""
     given, moved_ranks = prepared.root.plain_tensors(arguments), metadata["channels_last_ranks"]
     sizes = {
         t.name: dict(zip(file_order(len(t.shape), moved_ranks), t.shape, strict=True))
@@ -367,17 +378,18 @@ def _lower_like(
         if (axis := axes.get(name, next(folded, None))) is not None:
             size = own.get(axis, max(1, x.shape[axis] * batch // total))
             arguments = resized(prepared, arguments, {name: axis}, size)
-    if feeder.stream:
-        times = zip(feeder.inputs, feeder.stream.inputs, strict=True)
-        frame = {
-            t.name: file_order(len(t.shape), moved_ranks)[a] for t, a in times if a is not None
-        }
-        arguments = resized(prepared, arguments, frame, 1)
     float_io = all(tensor.quantization is None for tensor in (*feeder.inputs, *feeder.outputs))
     io = metadata.get("io", "float" if float_io else "int")  # early files do not say
     outputs = dict(metadata.get("outputs", ())) or None
     ends = Ends(io, bool(moved_ranks), outputs, metadata.get("written_for"))
-    lowered = lower(prepared, arguments, ends, bool(feeder.stream))
+    timeline = None
+    if stream := feeder.stream:
+        timed = zip(feeder.inputs, stream.inputs, strict=True)
+        times = {
+            t.name: file_order(len(t.shape), moved_ranks)[a] for t, a in timed if a is not None
+        }
+        timeline = find_timeline(prepared, arguments, times, stream.frames, ends)
+    lowered = lower(prepared, arguments, ends, timeline)
     for kind in "inputs", "outputs":
         wanted = [tensor.shape for tensor in (*getattr(feeder, kind), *feeder.states)]
         found = [tensor.shape for tensor in getattr(lowered.graph, kind).values()]

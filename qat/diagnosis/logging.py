@@ -10,7 +10,7 @@ from torch import nn
 
 from qat.batches import each_batch
 from qat.checks.isolation import isolated
-from qat.deploy.exporting import require_data
+from qat.deploy.lowering import require_data
 from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import BINS, MARGIN, Statistics, real_range
 from qat.errors import QatError, QatWarning

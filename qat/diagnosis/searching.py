@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from qat.batches import each_batch, float_type, last_seen
 from qat.config import Config, Rule, assign_rules, selects
 from qat.deploy.exporting import build_file
+from qat.deploy.lowering import Timeline
 from qat.deploy.streaming import find_timeline
 from qat.errors import ForwardError, QatError
 from qat.execute.interpreter import Interpreter
@@ -112,7 +113,8 @@ class _Trials:
             with prepared.attributing_errors(batch):
                 prepared.plan_for(batch)
         self.example = last_seen(prepared)
-        self.timeline = find_timeline(prepared, self.example) if streaming else None
+        self.streaming = streaming
+        self.timeline: Timeline | None = None  # which takes ranges to find
         nodes = [node for batch in self.batches for node in prepared.plan_for(batch).plan.nodes]
         owners = dict.fromkeys(
             node.traced[0].path
@@ -163,6 +165,8 @@ class _Trials:
 
     def size(self, narrow: Collection[str]) -> int:
         self._calibrate(narrow)
+        if self.streaming and self.timeline is None:
+            self.timeline = find_timeline(self.prepared, self.example)
         return len(build_file(self.prepared, self.example, self.timeline)[1])
 
     def error(self, narrow: Collection[str]) -> float:

@@ -9,7 +9,7 @@ from torch import nn
 from qat.batches import each_batch, last_seen, resized
 from qat.checks.isolation import isolated
 from qat.checks.layers import describe
-from qat.deploy.exporting import lower, require_data
+from qat.deploy.lowering import lower, require_data
 from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import real_range
 from qat.diagnosis.table import LayerSummary, Summary

@@ -7,10 +7,12 @@ from qat.graph.trace import Trace, TraceNode
 
 def sequence_batch(trace: Trace) -> tuple[int, dict[str, int]]:
     """The batch size as the ops tell it, and its axis in the inputs that it comes from."""
-    size, found = 0, dict[TraceNode, int]()
+    told = {n: own for n in trace.nodes if n.op and (own := n.op.batch_axes(n.shape))}
+    # A layer that runs over frequency has the batch times the frames as its own.
+    size, found = math.gcd(*(size for size, _ in told.values())), dict[TraceNode, int]()
     for node in reversed(trace.nodes):
-        if node.op and (own := node.op.batch_axes(node.shape)):
-            size, axes = own
+        if node in told:
+            axes = told[node][1]
         elif node.op and node in found:
             axes = [node.op.source_axis(node.settings, found[node])] * len(node.operands)
         else:

@@ -43,7 +43,7 @@ def lower_as_weighted_sum(
     operator: graph.Operator
     shapes: Sequence[Shape]  # of the input, the weights and the output
     lanes = max(n for n in range(1, _MOST_LANES + 1) if channels % n == 0)
-    is_block = places[-1] - places[0] < len(places) and channels > 1
+    is_block = places[-1] - places[0] < len(places) and channels > 1 and not builder.will_stream
     rows, height = x.tensor.size // (count * channels), x.shape[order[places[0]]]
     # Dilation does nothing along an axis of one tap, but keeps CMSIS-NN from buffering the window.
     dilation = 2 if builder.target.embedded_runtime and count > _MOST_BUFFERED_TAPS else 1

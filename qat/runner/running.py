@@ -67,6 +67,7 @@ def run_recipe(
         # A refusal should come before the training, not after it.
         trial = prepare(copy.deepcopy(model), example, recipe.quantization)
         if recipe.streaming:
+            calibrate(trial, [example], check=False)
             find_timeline(prepared_state(trial), as_arguments(example))
         if not ranks.is_first:  # for dropout and augmentation of its own
             seed_all((recipe.seed + ranks.own) % 2**64)

@@ -53,6 +53,8 @@ class Builder:
         self.target = target
         self.scope = ""  # names what is added next
         self.pinned: QuantParams | None = None  # which other tensors have too, and so cannot move
+        # Whether some axis may be time, on whose length no form or constant may then depend.
+        self.will_stream = False
         self._names: Counter[str] = Counter()
         self._made: dict[tuple[object, ...], Tensor] = {}
         self._joined: dict[Tensor, tuple[int, Sequence[Tensor]]] = {}  # the axis and the parts
@@ -62,6 +64,12 @@ class Builder:
         inner.scope, inner._names = self.scope, self._names
         inner.graph.name = self.unique(f"{self.scope}/{name}")
         return inner
+
+    def sibling(self) -> "Builder":
+        """For a graph that takes this one's place, and keeps some of its tensors."""
+        other = Builder(self.target)
+        other._names = self._names.copy()
+        return other
 
     def unique(self, name: str) -> str:
         self._names[name] += 1

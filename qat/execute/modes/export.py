@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from qat.errors import QatError, unknown_name
 from qat.execute.mask_chains import MaskChains
 from qat.execute.mask_tracer import MaskTracer
 from qat.execute.mode import Mode, Model
+from qat.execute.scans import lower_as_scan
 from qat.graph.passes.masks import mask_arguments
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.intercept.tags import name_of
@@ -25,6 +27,7 @@ from qat.tflite.faults import avoid_faults
 from qat.tflite.graph import Graph, Node
 from qat.tflite.layout import Order, Shape, Value, channels_last_order, permuted, plain_order
 from qat.tflite.simplify import simplify
+from qat.tflite.streaming.rewrite import stream_graph
 
 
 class Ends(NamedTuple):
@@ -35,6 +38,14 @@ class Ends(NamedTuple):
     # The results to keep, in order, each with its new name or with "" for the usual one.
     outputs: Mapping[str, str] | None = None
     min_runtime_version: str | None = None
+
+
+class Recurrence(Enum):
+    """How stateful ops are lowered."""
+
+    WHOLE = "over the sequence, from the states that `forward` gives"
+    CARRIED = "from states that the file takes, and returns"
+    DEFERRED = "once `ExportMode.stream` has found which of them run along time"
 
 
 class Passed(NamedTuple):
@@ -56,6 +67,10 @@ class Lowered:
     )  # each output's name in `forward`'s result
     # Of a streaming file: the names of each state's input and output, which come last.
     states: dict[str, str] = field(default_factory=dict)
+    frames: int = 1  # of the inputs, in one call
+    # By output: its axis in the file, and how many of its frames come before the sequence's first.
+    time_axes: dict[str, int] = field(default_factory=dict)
+    delays: dict[str, int] = field(default_factory=dict)
     model_inputs: list[str] = field(default_factory=list)  # those named as `forward` names them
     signatures: dict[str, "Lowered"] = field(default_factory=dict)  # what the file has instead
 
@@ -66,7 +81,7 @@ def file_order(rank: int, moved_ranks: Sequence[int]) -> Order:
 
 
 class ExportMode(Mode):
-    """The float model runs alongside, to give shapes and constants. Call `finish` afterwards."""
+    """The float model runs alongside, for shapes and constants. Then `add_ends`, and `finish`."""
 
     def __init__(
         self,
@@ -74,10 +89,11 @@ class ExportMode(Mode):
         plan: Plan,
         input_shapes: Mapping[str, Shape],
         ends: Ends,
-        streaming: bool,
+        recurrence: Recurrence,
     ) -> None:
         super().__init__(model, plan)
-        self.input_shapes, self.ends, self.streaming = input_shapes, ends, streaming
+        self.input_shapes, self.ends, self.recurrence = input_shapes, ends, recurrence
+        self._argument_names: Sequence[str] = ()
         self.qparams = [
             None if row is None else QuantParams.from_row(row.tolist())
             for row in model.observer.calculate_qparams(plan.nodes)
@@ -86,6 +102,7 @@ class ExportMode(Mode):
         is_1d = any(node.op and node.op.spatial_rank == 1 for node in plan.nodes)
         moved_ranks = ((3, 4) if is_1d else (4,)) if ends.channels_last else ()
         self.builder = Builder(model.target)
+        self.builder.will_stream = recurrence is Recurrence.DEFERRED
         self.masks = MaskTracer(
             self.builder, mask_arguments(plan), lambda rank: file_order(rank, moved_ranks)
         )
@@ -173,9 +190,13 @@ class ExportMode(Mode):
             node.spec, call.settings, self.parameters(node, call), own, self.weight_state(node)
         )
         names: list[str] = []
-        if self.streaming and node.is_stateful:
+        if self.recurrence is Recurrence.CARRIED and node.is_stateful:
             names, operands[1:] = self._state_inputs(node, call, job)
-        value, *final_states = lower_node(self.builder, job, operands)
+        if self.recurrence is Recurrence.DEFERRED and node.is_stateful:
+            given = [i is not None and self.plan.nodes[i].state == "given" for i in node.inputs[1:]]
+            value, *final_states = lower_as_scan(self.builder, job, operands, node.shape, given)
+        else:
+            value, *final_states = lower_node(self.builder, job, operands)
         self.lowered.values[node.index], self._final_states[node.index] = value, final_states
         self._carried.update(zip(names, final_states, strict=False))
 
@@ -213,13 +234,15 @@ class ExportMode(Mode):
     def end_part(self, results: Mapping[str, Passed]) -> None:
         self.part_results = dict(results)
 
-    def finish(self, argument_names: Sequence[str], results: Mapping[str, Tensor]) -> Lowered:
-        graph = self.builder.graph
+    def add_ends(self, argument_names: Sequence[str], results: Mapping[str, Tensor]) -> None:
+        self._argument_names = argument_names
         outputs = self.part_results or {
             name: Passed(self.plan.nodes[index], tuple(results[name].shape))
             for name, index in self.plan.outputs.items()
         }
-        if self.streaming:  # the file's own states replace those that forward returns
+        if (
+            self.recurrence is not Recurrence.WHOLE
+        ):  # the file's own states replace those that forward returns
             outputs = {
                 name: each for name, each in outputs.items() if not each.node.state
             } or outputs
@@ -230,12 +253,30 @@ class ExportMode(Mode):
         for name, value in self._carried.items():
             self.lowered.states[name] = f"next_{name}"
             self._add_output(f"next_{name}", value, is_state=True)
+
+    def stream(self, twin: Graph, frames: int | None) -> None:
+        """Go on with a graph that streams. `twin` is this one for a longer sequence."""
+        streamed, lowered = stream_graph(self.builder, twin, frames), self.lowered
+        self.builder, graph = streamed.builder, streamed.builder.graph
+        lowered.graph, lowered.frames = graph, streamed.frames
+        lowered.time_axes = {name: x.axis for name, x in streamed.timed.items()}
+        lowered.delays = {name: x.delay for name, x in streamed.timed.items()}
+        outputs, graph.outputs = graph.outputs, {}
+        for state, new in streamed.states.items():
+            graph.inputs[state.name], lowered.states[state.name] = state, f"next_{state.name}"
+            outputs[f"next_{state.name}"] = new
+        for name, tensor in outputs.items():
+            self.builder.scope = name
+            self._set_output(name, tensor)
+
+    def finish(self) -> Lowered:
+        graph = self.builder.graph
         simplify(graph)
         replaced = avoid_faults(self.builder, faults_to_avoid(self.ends.min_runtime_version))
         for nodes in self.lowered.nodes.values():
             nodes[:] = [new for node in nodes for new in replaced.get(node, [node])]
         require_version(graph, self.ends.min_runtime_version)
-        self._keep_read_inputs([*argument_names, *self._carried])
+        self._keep_read_inputs([*self._argument_names, *self.lowered.states])
         if self.ends.outputs is not None:
             named = {name: graph.outputs[name] for name in self.lowered.results}
             if taken := sorted(named.keys() & {*graph.inputs, *self.lowered.states.values()}):
@@ -258,15 +299,19 @@ class ExportMode(Mode):
             _name_tensors(graph, graph.inputs, self.builder)
 
     def _add_output(self, name: str, value: Value, is_state: bool = False) -> None:
-        builder, graph = self.builder, self.builder.graph
+        builder = self.builder
         builder.scope = name
         tensor = builder.arrange(value, file_order(len(value.shape), self.lowered.moved_ranks))
         if self.ends.io == "float" and not is_state:
             tensor = builder.requantize(tensor, None)
         elif self.ends.io == "uint8" and tensor.quantization and not is_state:
             tensor = builder.with_sign(tensor, _unsigned(name, tensor.q).is_unsigned)
+        self._set_output(name, tensor)
+
+    def _set_output(self, name: str, tensor: tflite.Tensor) -> None:
+        graph = self.builder.graph
         if tensor in (*graph.inputs.values(), *graph.outputs.values()):
-            tensor = builder.copy(tensor, tensor.shape)  # each end needs memory of its own
+            tensor = self.builder.copy(tensor, tensor.shape)  # each end needs memory of its own
         graph.outputs[name] = tensor
 
 

@@ -1,0 +1,1 @@
+"""From the graph of a whole sequence to one that takes a few frames a call and keeps states."""
