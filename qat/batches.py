@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from qat.errors import QatError
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import tensors_in
+from qat.model.borders import at_border
 from qat.model.loss_calls import for_prediction
 from qat.model.prepared import Prepared
 
@@ -121,7 +122,34 @@ def last_seen(prepared: Prepared) -> Arguments:
             "the model has not been called, so its shapes are unknown. Pass example_inputs."
         )
     arguments = resized(prepared, prepared.last_arguments, {}, 0)
+    if prepared.zones is not None:
+        arguments = for_the_file(prepared, _with_data(prepared, arguments))
     return resized(prepared, arguments, prepared.batch_axes(arguments), 1)
+
+
+def _with_data(prepared: Prepared, zeros: Arguments) -> Arguments:
+    """Code outside the file may fail on silence. So it gets the latest rows, or else noise."""
+    root, generator = prepared.root, torch.Generator().manual_seed(0)
+    rows = {
+        n: x for c in prepared.observed.recent.calls[:1] for n, x in root.plain_tensors(c).items()
+    }
+
+    def filled(name: str, x: Tensor) -> Tensor:
+        if name in rows and rows[name].shape == x.shape:
+            return rows[name].to(x)
+        if x.is_floating_point():
+            return torch.rand(x.shape, generator=generator, device="cpu").to(x)
+        return x
+
+    return root.map(filled, zeros)
+
+
+def for_the_file(prepared: Prepared, arguments: Arguments) -> Arguments:
+    """Arguments whose tensors are the file's inputs, even if it starts inside the model."""
+    if prepared.zones is None:
+        return arguments
+    typed = prepared.root.map(lambda _, x: x.to(float_type(prepared, x)), arguments)
+    return at_border(prepared, typed)
 
 
 def resized(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import inspect
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -28,8 +29,9 @@ _CHOICES: dict[str, Collection[Any]] = {
     "per_channel_dense": (True, False),
     "per_channel_conv": (True, False),
     "quantize": (True, False),
+    "outside": (True, False),
 }
-_LATER = "per_channel_conv", "input_ranges", "output_range", "headroom"
+_LATER = "per_channel_conv", "input_ranges", "output_range", "headroom", "outside"
 Range = tuple[float, float]
 _WIDEST_RANGE = 3e38  # in float32
 
@@ -75,6 +77,10 @@ class Rule(_Checked):
     `output_range=(low, high)` fixes the range of what the modules return, after any batch norm and
     clamp that are fused with it. `headroom=1.5` makes each observed range inside them that much
     wider.
+
+    `outside=True` leaves modules at either end of the model out of the file, and they run as
+    written. `match` may then name a method too, or be "" for the model's own `forward`.
+    `outside=False` takes a part of those back in, whatever the order of the rules.
     """
 
     match: str | type[nn.Module]
@@ -86,6 +92,7 @@ class Rule(_Checked):
     per_channel_conv: bool | None = None
     output_range: Range | None = None
     headroom: float | None = None
+    outside: bool | None = None
 
     def __post_init__(self) -> None:
         is_class = isinstance(self.match, type) and issubclass(self.match, nn.Module)
@@ -230,13 +237,39 @@ def assign_rules(config: Config, modules: Mapping[str, nn.Module]) -> dict[str, 
         matched[path] = inherited | own
     used = set().union(*matched.values())
     for index, rule in enumerate(config.rules):
-        if index in used:
+        if rule.outside is not None and rule == Rule(rule.match, outside=rule.outside):
+            matched = {path: found - {index} for path, found in matched.items()}  # it hides none
+        if index in used or _methods(rule, modules):
             continue
         if isinstance(rule.match, str):
             hint = unknown_name("module", rule.match, [path for path in modules if path][:200])
             raise QatError(f"the rule for {rule.match!r} matches nothing: {hint}")
         raise QatError(f"the rule for {rule.match.__name__} matches nothing: no module is one")
     return {path: config.rules[min(found)] for path, found in matched.items() if found}
+
+
+def assign_sides(config: Config, modules: Mapping[str, nn.Module]) -> dict[str, bool]:
+    """The modules and methods that rules put outside the file (True) or inside, by path."""
+    sides: dict[str, bool] = {}
+    for rule in config.rules:
+        if rule.outside is not None:
+            paths = [path for path, module in modules.items() if selects(rule, path, module)]
+            for path in paths or _methods(rule, modules):
+                sides.setdefault(path, rule.outside)
+    return sides
+
+
+def _methods(rule: Rule, modules: Mapping[str, nn.Module]) -> list[str]:
+    """The paths of those that the rule names. That of a `forward` is its module's."""
+    if rule.outside is None or not isinstance(rule.match, str):
+        return []
+    owners, _, name = rule.match.rpartition(".")
+    return [
+        path if name == "forward" else f"{path}.{name}".lstrip(".")
+        for path, module in modules.items()
+        if fnmatch.fnmatchcase(path, owners)
+        and inspect.isroutine(getattr(type(module), name, None))
+    ]
 
 
 def selects(rule: Rule, path: str, module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qat.batches import float_type
+from qat.batches import float_type, for_the_file
 from qat.errors import ForwardError
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
@@ -113,7 +113,7 @@ def copied(prepared: Prepared, arguments: Arguments) -> Arguments:
         device = x.device if weight is None else weight.device
         return x.to(device, float_type(prepared, x), copy=True)
 
-    return prepared.root.map(copy, arguments)
+    return for_the_file(prepared, prepared.root.map(copy, arguments))
 
 
 def _cut(prepared: Prepared, call: Arguments, axes: dict[str, int], count: int) -> Arguments:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -64,6 +64,8 @@ class Interpreter(Interceptor):
         # The site of every covered op so far, and where among them a repeated run has got to.
         self._log: list[CallSite | None] = []
         self._cursor: int | None = None
+        # Of a model with parts outside the file: each input's site, stand-in and own value.
+        self._admitted: list[tuple[int, Tensor, Tensor]] = []
 
     def run(self, arguments: Arguments) -> Any:
         if not self._is_extra:
@@ -86,6 +88,7 @@ class Interpreter(Interceptor):
             result = self.intercept(self._call, stand_ins.arguments)
         finally:
             self._stand_ins = None
+            self._admitted = self._admitted if self.mode.is_checkpointed else []
             self._lazy.materialize_all()
             for fast_path in self.fast_paths:
                 fast_path.close()
@@ -97,7 +100,8 @@ class Interpreter(Interceptor):
         if self.forward.labels is not None:  # a loss may need only a part of the prediction
             return True
         sites = self.plan.modules[self.forward.path].sites
-        return self.matcher.kept_to(sites, None if self.forward.path else result)
+        is_whole = not self.forward.path and self.plan.border is None
+        return self.matcher.kept_to(sites, result if is_whole else None)
 
     def _call(self, arguments: Arguments) -> Any:
         result = self.enter(self.forward, arguments)
@@ -106,13 +110,40 @@ class Interpreter(Interceptor):
             result = fast_path.finish(result)
         return result
 
-    def _admit(self, name: str, x: Tensor) -> Tensor:
-        index = self.plan.modules[self.forward.path].arguments.get(name)
+    def before_crossing(self) -> None:
+        self._note_regions()
+
+    def cross_inwards(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        inputs = self.plan.border.inputs if self.plan.border else {}
+        known = self.plan.modules[""].arguments
+        return {
+            name: self._admit(inputs[name], x, "")
+            for name, x in tensors.items()
+            if inputs.get(name) in known
+        }
+
+    def cross_outwards(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The caller of the file has each input as it was before rounding, and so has this code."""
+        self._lazy.materialize(None, list(tensors.values()))
+        for fast_path in self.fast_paths:
+            fast_path.before_other(None, tuple(tensors.values()), {})
+        return {
+            name: original
+            for name, x in tensors.items()
+            for index, stand_in, original in self._admitted
+            if x is stand_in and (tag := self.matcher.tags.get(x)) and tag.site == index
+        }
+
+    def _admit(self, name: str, x: Tensor, path: str | None = None) -> Tensor:
+        arguments = self.plan.modules[self.forward.path if path is None else path].arguments
+        index, original = arguments.get(name), x
         if index is not None:
             site = self.plan.sites[index]
             if self.model.observer.learned is not None:  # the scale's gradient needs it unwritten
                 x = x.clone()
             x = self._watched(site, self.mode.run_input(site.node, x) if site.last else x)
+            if self.passage is not None:
+                self._admitted.append((index, x, original))
         if index is not None or is_training_input(name, tuple(self.model.config.training_inputs)):
             self.matcher.mark(x, index)
         return x
@@ -131,6 +162,8 @@ class Interpreter(Interceptor):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self.is_outside:
+            return self._run_outside(func, args, kwargs)
         if self.mode.is_strict and is_autocast_on(self._device_type):  # by `forward` itself
             return without_autocast(
                 self._device_type, self.__torch_function__, func, types, args, kwargs
@@ -150,6 +183,16 @@ class Interpreter(Interceptor):
             self.matcher.follow(func, args, kwargs, result, self.path)
         elif self._cursor is None and call is not None:
             self.matcher.inherit(result, call.operands[0])
+        return result
+
+    def _run_outside(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """As written. Its results are followed, since training may lead them back to a site."""
+        self._lazy.materialize(function, (args, kwargs))
+        for fast_path in self.fast_paths:
+            args = fast_path.before_other(function, args, kwargs)
+        result = function(*args, **kwargs)
+        if self._cursor is None and not self.mode.is_strict:
+            self.matcher.follow(function, args, kwargs, result, self.path)
         return result
 
     def _run_covered(self, call: Call, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -219,11 +262,7 @@ class Interpreter(Interceptor):
 
     def _find_site(self, call: Call) -> tuple[CallSite | None, Match | None]:
         """A repeated run takes the sites from the log, and has no matches."""
-        if not torch.compiler.is_compiling():
-            position = len(self._log) if self._cursor is None else self._cursor
-            for region in open_regions():
-                self.mode.is_checkpointed = True
-                region.rerun = region.rerun or functools.partial(self._repeat_from, position)
+        self._note_regions()
         if self._cursor is not None:
             self._cursor += 1
             return self._log[self._cursor - 1], None
@@ -232,6 +271,16 @@ class Interpreter(Interceptor):
         self._log.append(site)
         return site, match
 
+    def _note_regions(self) -> None:
+        """Each checkpointed region that is open will run again from here."""
+        if not torch.compiler.is_compiling():
+            position = len(self._log) if self._cursor is None else self._cursor
+            for region in open_regions():
+                self.mode.is_checkpointed = True
+                if not region.rerun:
+                    passage = self.passage and self.passage.fork()
+                    region.rerun = functools.partial(self._repeat_from, position, passage)
+
     def repeated(self, position: int) -> Interpreter:
         """One that makes the same decisions again, with the same qparams, and observes nothing."""
         repeat = copy.copy(self)
@@ -239,8 +288,12 @@ class Interpreter(Interceptor):
         repeat.views = self.views and ViewWrites()
         return repeat
 
-    def _repeat_from(self, position: int, function: Callable[..., Any], *args: Any) -> Any:
-        return self.repeated(position).intercept(function, *args)
+    def _repeat_from(
+        self, position: int, passage: Any, function: Callable[..., Any], *args: Any
+    ) -> Any:
+        repeat = self.repeated(position)
+        repeat.passage = passage and passage.fork()
+        return repeat.intercept(function, *args)
 
 
 class _Repeater(Interceptor):

@@ -10,6 +10,7 @@ from qat.config import Config, Range, Rule
 from qat.core.op import FusedOpSpec, Movement, Op
 from qat.graph.naming import split_part_name
 from qat.graph.trace import Address, Problem, Trace, TraceNode
+from qat.intercept.borders import Border
 from qat.numerics.scales import QScheme, QuantParams
 from qat.quantizers.ties import Tie
 from qat.tflite.layout import Shape
@@ -138,6 +139,7 @@ class Plan:
     # For each result that looks like the next value of a state, that state's argument. The two
     # may differ in their first axis, and in qparams if their nodes are only tied.
     feedback: Mapping[str, str] = field(default_factory=dict)
+    border: Border | None = None  # if some part of the model is outside the file
 
     sites: tuple[CallSite, ...] = ()
     modules: Mapping[str, ModuleSites] = field(default_factory=dict)

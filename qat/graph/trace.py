@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qat.core.op import Op
 from qat.errors import QatError
+from qat.intercept.borders import Border
 from qat.numerics.scales import QuantParams
 from qat.tflite.layout import Shape
 
@@ -92,6 +93,7 @@ class Trace:
     written: dict[str, TraceNode | None] = field(default_factory=dict)
     writes_through_views: bool = False  # to an argument
     parameter_names: tuple[str, ...] = ()  # of `forward`, passed or not
+    border: Border | None = None  # if some part of the model is outside the file
     writes_parts: bool = False  # whether writes to parts of tensors were made functional
 
 

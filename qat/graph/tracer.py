@@ -1,7 +1,7 @@
 """Runs the model once, in float and in evaluation mode, and notes what it does."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from qat.core.op import INDEX_TYPES, RAW_TYPES, Call, Movement, UnsupportedOp, is_real
 from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
 from qat.errors import QatError
+from qat.graph.borders import BorderTracer
 from qat.graph.masking import makes_mask, masking_of
 from qat.graph.origins import ConstantOrigins
 from qat.graph.partial_writes import depends_on_partial_writes, through_a_view
@@ -26,6 +27,7 @@ from qat.graph.trace import (
     is_training_input,
 )
 from qat.intercept import stack
+from qat.intercept.borders import Border, replay_of
 from qat.intercept.containers import NAMESPACES, PLAIN
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
 from qat.intercept.pytrees import leaves, objects_in, tensors_in
@@ -67,7 +69,10 @@ def _trace(
         try:
             result = tracer.intercept(tracer.enter, root, given)
             retains_activations = tracer.retains_activations((result, inputs))
-            outputs, shapes = _outputs(tracer, result, arguments)
+            if tracer.borders is None or replay_of(arguments):
+                border, (outputs, shapes) = None, _outputs(tracer, result, arguments)
+            else:
+                border, outputs, shapes = _outputs_at_border(tracer, tracer.borders, result)
             written = {
                 name: tracer.node_of(x)
                 for name, x in _tensors_by_name(root, given).items()
@@ -88,6 +93,7 @@ def _trace(
         writes_through_views,
         tuple(root.names),
         writes_parts=views is not None,
+        border=border,
     )
 
 
@@ -137,6 +143,16 @@ def _outputs(
     return nodes, {name: tuple(x.shape) for name, x in tensors.items()}
 
 
+def _outputs_at_border(
+    tracer: "_Tracer", borders: BorderTracer, result: Any
+) -> tuple[Border, dict[str, TraceNode | None], dict[str, Shape]]:
+    tensors = {name: x for name, x in leaves(result) if isinstance(x, Tensor)}
+    outputs, border = borders.finish(tensors)
+    inputs = (node for node in tracer.nodes if node.name in border.inputs and node.is_input)
+    tracer.visits[""].arguments.update({node.name: node for node in inputs})
+    return border, outputs, {**borders.shapes, **{n: tuple(x.shape) for n, x in tensors.items()}}
+
+
 class _Tracer(Interceptor):
     def __init__(self, root: PatchedForward, training_inputs: tuple[str, ...]) -> None:
         super().__init__(root.owner)
@@ -151,6 +167,8 @@ class _Tracer(Interceptor):
         self._addresses: dict[Tensor, list[Address]] = {}
         self._origins = ConstantOrigins(self._addresses)
         self._paused = False
+        zones = root.owner.zones
+        self.borders = zones and BorderTracer(self, zones, lambda f: name_of(f) in _ESCAPES)
         for path, module in root.module.named_modules():
             own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
             for name, tensor in own:
@@ -158,10 +176,22 @@ class _Tracer(Interceptor):
 
     def input(self, name: str, tensor: Tensor) -> Tensor:
         copy = tensor.clone()  # `forward` may write to its input
-        self.start(name, copy)
+        node = self.start(name, copy)
+        if self.borders:
+            self.borders.note_input(copy, node)
         return copy
 
-    def start(self, name: str, tensor: Tensor) -> TraceNode:
+    def cross_inwards(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self.borders.inwards(path, tensors)
+
+    def cross_outwards(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self.borders.outwards(path, tensors)
+        return {}
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        return tensor in self._addresses
+
+    def start(self, name: str, tensor: Tensor, is_loss: bool = False) -> TraceNode:
         is_integer, problem = not is_real(tensor), None
         if is_integer and tensor.dtype not in INDEX_TYPES:
             problem = Problem(
@@ -174,12 +204,12 @@ class _Tracer(Interceptor):
             shape=tuple(tensor.shape),
             is_integer=is_integer,
             raw_qparams=RAW_TYPES.get(tensor.dtype),
-            is_loss=is_training_input(name, self.training_inputs),
+            is_loss=is_loss or is_training_input(name, self.training_inputs),
             from_integers=is_integer,
             problem=problem,
         )
         self.nodes.append(node)
-        self._tag(tensor, node)
+        self.tag(tensor, node)
         return node
 
     def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
@@ -229,6 +259,8 @@ class _Tracer(Interceptor):
         kwargs = kwargs or {}
         if self._paused:
             return func(*args, **kwargs)
+        if self.is_outside:
+            return self.borders.follow(func, args, kwargs)
         if is_mask_shortcut(func):  # or the file would lack the mask
             return False
         if decomposes(func, args, kwargs):
@@ -256,7 +288,7 @@ class _Tracer(Interceptor):
         if call and (unsupported := _problem_of(call, name, known, result)):
             call, problem = None, unsupported
         if call and call.op.is_alias:
-            self._tag(result, known[call.operands[0]])
+            self.tag(result, known[call.operands[0]])
             return result
         written = [tensor for tensor, count in counts if write_count(tensor) != count]
         results = tensors_in(result)[: 1 if call else None]
@@ -276,7 +308,7 @@ class _Tracer(Interceptor):
         for tensor in written:
             self._writes[_address_of(tensor)] = node, tensor
         for tensor in *results, *written:
-            self._tag(tensor, node)
+            self.tag(tensor, node)
         return result
 
     def _with_call(self, node: TraceNode, call: Call, known: dict[Tensor, TraceNode]) -> TraceNode:
@@ -330,7 +362,7 @@ class _Tracer(Interceptor):
         write = self._writes.get(_address_of(tensor)) if self._writes else None
         return write[0] if write else None
 
-    def _tag(self, tensor: Tensor, node: TraceNode) -> None:
+    def tag(self, tensor: Tensor, node: TraceNode) -> None:
         self._tags.set(tensor, (node, self._last_write(tensor)))
 
     def _check_escape(self, name: str, known: dict[Tensor, TraceNode]) -> None:

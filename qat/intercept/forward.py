@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -31,6 +31,7 @@ class Owner(Protocol):
     by_hand: bool
     # For the modules that an earlier prepared model has patched, this one's own stand-ins.
     borrowed: dict[nn.Module, PatchedForward]
+    zones: Any  # `borders.Zones`, or None if no part is outside the file
 
     def call(self, forward: PatchedForward, arguments: Arguments) -> Any: ...
 
@@ -40,6 +41,10 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def current_interceptor() -> Interceptor | None:
+    return _thread.interceptor
 
 
 class _AnyEntry:
@@ -86,13 +91,16 @@ class PatchedForward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         interceptor = _thread.interceptor
         if interceptor is not None and interceptor.handles(self):
-            return interceptor.enter(self, Arguments(args, kwargs))
+            return interceptor.call(self, Arguments(args, kwargs))
         caller = None if interceptor is None else interceptor.owner
         if interceptor is not None and caller is not None and self.module in caller.borrowed:
-            return interceptor.enter(caller.borrowed[self.module], Arguments(args, kwargs))
+            return interceptor.call(caller.borrowed[self.module], Arguments(args, kwargs))
         return self.owner.call(self, Arguments(args, kwargs))
 
     def call_original(self, arguments: Arguments) -> Any:
+        run = None if self.path else _thread.interceptor
+        if run is not None and run.passage is not None and not run.passage.active:
+            return run.passage.call_model(run, self, arguments)
         if self.inner is not None:
             return self.inner(*arguments.args, **arguments.kwargs)
         return type(self.module).forward(self.module, *arguments.args, **arguments.kwargs)
@@ -152,6 +160,30 @@ class Interceptor(TorchFunctionMode):
         self.owner = owner
         self.path = ""
         self.views: ViewWrites | None = None  # for a model that writes to parts of tensors
+        self.passage: Any = None  # `borders.Passage`, if some part is outside the file
+        if owner is not None and owner.zones is not None:
+            self.passage = owner.zones.start()
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether the code that is running now is outside the file."""
+        return self.passage is not None and self.passage.is_outside
+
+    def before_crossing(self) -> None:
+        """A module or method on the other side of the file's border is about to be called."""
+
+    def cross_inwards(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """What the file's side gets in place of some of the tensors that come from outside."""
+        return {}
+
+    def cross_outwards(self, path: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {}
+
+    def call(self, forward: PatchedForward, arguments: Arguments) -> Any:
+        """A call that the running code makes."""
+        if self.passage is None or not (forward.path or self.passage.active):
+            return self.enter(forward, arguments)
+        return self.passage.call(self, forward, arguments, self.enter)
 
     def handles(self, forward: PatchedForward) -> bool:
         return forward.owner is self.owner
@@ -172,7 +204,8 @@ class Interceptor(TorchFunctionMode):
     def intercept(self, function: Callable[..., Any], *args: Any) -> Any:
         outer, _thread.interceptor = _thread.interceptor, self
         try:
-            with self, self.views or nullcontext():
+            methods = nullcontext() if self.passage is None else self.passage.patching_methods()
+            with methods, self, self.views or nullcontext():
                 return function(*args)
         finally:
             _thread.interceptor = outer

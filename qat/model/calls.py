@@ -31,6 +31,8 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
     is_training, compiling = forward.module.training, torch.compiler.is_compiling()
     if compiling:
         require_support()
+        if state.zones is not None:
+            graph_break("a part of the model is outside the file")
     if state.forwards.get(forward.path) is not forward:
         state.attach()
     if not (is_training and compiling):

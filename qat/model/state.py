@@ -14,7 +14,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from qat.config import Config
+from qat.config import Config, assign_rules, assign_sides
 from qat.core.op import RAW_TYPES
 from qat.errors import ForwardError, QatError
 from qat.execute.mode import PlanHistory
@@ -22,8 +22,9 @@ from qat.fastpaths.program_cache import ProgramCache
 from qat.graph.axes import sequence_batch
 from qat.graph.plan import Plan
 from qat.graph.planner import make_plan
-from qat.graph.trace import Trace
+from qat.graph.trace import Trace, ancestors
 from qat.graph.tracer import trace
+from qat.intercept.borders import Zones, replay_of
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
 from qat.intercept.snapshot import on_copies, taken_back
 from qat.model.averaging import Follower, Observed
@@ -63,6 +64,7 @@ class ModelState:
         self.modules: dict[str, nn.Module] = {}
         self.forwards: dict[str, PatchedForward] = {}
         self.borrowed: dict[nn.Module, PatchedForward] = {}
+        self.zones: Zones | None = None  # if some part is outside the file
         self.loss_calls: dict[Any, Any] = {}  # by the kind of batch; see `loss_calls.py`
         self._by_shapes: dict[Any, PlanHistory] = {}
         self._batch_axes: dict[Any, dict[str, int]] = {}
@@ -133,6 +135,10 @@ class ModelState:
                 else:
                     vars(module).update(forward=forward, _qat=forward)
             forward.path, self.forwards[path] = path, forward
+        self._set_sides(assign_sides(self.config, modules))
+
+    def _set_sides(self, sides: dict[str, bool]) -> None:
+        self.zones = Zones(sides, self.modules) if any(sides.values()) else None
 
     def _is_taken(self, module: nn.Module) -> bool:
         """Whether another prepared model has patched it."""
@@ -143,6 +149,7 @@ class ModelState:
         """Start again with other settings, and with no ranges."""
         self.config, self._by_shapes, self.latest = config, {}, {}
         self.follower = None
+        self._set_sides(assign_sides(config, self.modules))
         self.observed.observer, self.loaded = OBSERVERS[config.range_estimator](), LoadedRanges()
 
     # Plans
@@ -171,11 +178,40 @@ class ModelState:
 
     def _trace_and_plan(self, arguments: Arguments) -> tuple[Trace, Plan]:
         with self._unsharded(arguments) as given:
-            plan = make_plan(traced := self.trace(given), self.modules, self.config)
+            traced = self.trace(given)
+            try:
+                plan = make_plan(traced, self.modules, self.config)
+            except QatError:
+                if (found := self._with_float_ends_outside(traced, given)) is None:
+                    raise
+                traced, plan = found
         self.observer.add(plan.observed_ranges)
         self.loaded.adopt(plan, self.modules, self.observer)
         if self.observer.learned:
             self.observer.learned.warn_if_not_learned(plan.learned_names)
+        return traced, plan
+
+    def _with_float_ends_outside(
+        self, traced: Trace, arguments: Arguments
+    ) -> tuple[Trace, Plan] | None:
+        """A module that is to stay in float, and that no file can hold, may be at either end."""
+        rules, before = assign_rules(self.config, self.modules), self.zones
+        sides = dict(before.stated) if before else {}
+        for node in ancestors(traced.nodes, [x for x in traced.outputs.values() if x]):
+            path, rule = node.path, rules.get(node.path)
+            if node.problem and rule and not (rule.quantize or node.is_loss):
+                while path and rules.get(path.rpartition(".")[0]) is rule:
+                    path = path.rpartition(".")[0]
+                sides.setdefault(path, True)
+        if replay_of(arguments) or sides == (before.stated if before else {}):
+            return None
+        self._set_sides(sides)
+        try:
+            plan = make_plan(traced := self.trace(arguments), self.modules, self.config)
+        except QatError:
+            self.zones = before
+            return None
+        self._by_shapes, self.latest = {}, {}
         return traced, plan
 
     def plan_for(self, arguments: Arguments, refresh: bool = False) -> PlanHistory:
@@ -193,6 +229,9 @@ class ModelState:
 
         # The first axis is the batch, and no reason to trace again, unless Python loops over it.
         start = 0 if flags in self.latest and self.latest[flags].plan.may_loop else 1
+        if flags in self.latest and (latest := self.latest[flags].plan).border is not None:
+            # Nor is the size of what only code outside the file reads, such as each image's.
+            named = [(name, x) for name, x in named if name in latest.modules[""].arguments]
         key = flags, tuple(x.shape[start:] for _, x in named if isinstance(x, Tensor))
         if refresh or key not in self._by_shapes:
             traced, plan = self._trace_and_plan(arguments)
@@ -205,9 +244,10 @@ class ModelState:
                 self._eager_flags[flags] = True
         if self.latest.get(flags) is not self._by_shapes[key]:
             self.latest[flags] = self._by_shapes[key]
-        self.observed.arguments = root.map(
-            lambda _, x: torch.empty_like(x, device="meta"), arguments
-        )
+        if not replay_of(arguments):
+            self.observed.arguments = root.map(
+                lambda _, x: torch.empty_like(x, device="meta"), arguments
+            )
         return self._by_shapes[key]
 
     def before_changes(
@@ -256,6 +296,8 @@ class ModelState:
         )
 
     def _remembered_batch_axes(self, arguments: Arguments) -> dict[str, int]:
+        if self.zones is not None:  # code outside the file may make the batch from anything
+            return {}
         named = self.forwards[""].leaves(arguments)
         key = tuple((name, _flag(x)) for name, x in named)
         if key not in self._batch_axes:

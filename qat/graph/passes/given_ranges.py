@@ -13,7 +13,7 @@ from qat.intercept.forward import PatchedForward, describe
 
 def check_input_names(config: Config, forward: PatchedForward) -> None:
     """As far as the signature tells. `give_ranges` sees the arguments themselves."""
-    is_open = forward.takes_any_count or forward.takes_any_keyword
+    is_open = forward.takes_any_count or forward.takes_any_keyword or forward.owner.zones
     for name in config.input_ranges or ():
         if not is_open and name.partition(".")[0] not in forward.names:
             raise _matches_nothing(name, forward.names)

@@ -13,6 +13,7 @@ def prune(plan: Plan, context: Context) -> Plan:
     outputs = {name: node for name, node in trace.outputs.items() if node and not node.is_loss}
     ends = list(outputs.values()) or _feeding_losses(trace)
     live = ancestors(trace.nodes, ends)
+    live.sort(key=lambda node: not node.is_input)  # one from outside the file may come late
     takes_lengths = any(node.op and node.op.takes_lengths for node in live)
     for origins, error in trace.escapes:
         # Integers may leave as lengths for packing, as long as the file does not read them too.
@@ -48,6 +49,7 @@ def prune(plan: Plan, context: Context) -> Plan:
         outputs={name: index[node] for name, node in outputs.items()},
         ends=tuple(index[node] for node in ends),
         left_out=tuple(name for name in trace.outputs if name not in outputs),
+        border=trace.border,
     )
 
 

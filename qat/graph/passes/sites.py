@@ -44,7 +44,11 @@ def index_sites(plan: Plan, context: Context) -> Plan:
     modules = {
         path: ModuleSites(
             {name: index[traced] for name, traced in visit.arguments.items() if traced in index},
-            tuple(index[traced] for traced in trace.nodes[visit.span] if traced in index),
+            tuple(
+                index[traced]
+                for traced in trace.nodes[visit.span]
+                if traced in index and not traced.is_input
+            ),
             visit.calls,
         )
         for path, visit in trace.visits.items()
