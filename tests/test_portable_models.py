@@ -28,7 +28,9 @@ def expected_refusals(model, config):
     found = set()
     for function in model.functions:
         op = NO_INT16.get(function, [None])[0] if config.activations == "int16" else None
-        if op := op or UNAVAILABLE_ON_PORTABLE.get(function):
+        if config.activations == "int8":
+            op = UNAVAILABLE_ON_PORTABLE.get(function)
+        if op:
             found.add((f"{op} has no {config.activations} kernel", "own forward"))
     for index, layer in enumerate(model.layers):
         activations, weights = types_of(config, index)
@@ -36,9 +38,7 @@ def expected_refusals(model, config):
             op = type(module).__name__.lower().replace("transpose", "_transpose")
             has_int4 = op in ("linear", "conv1d", "conv2d") and activations == "int8"
             has_matrix = isinstance(module, (nn.Linear, nn.RNNBase)) or op.startswith("conv")
-            if op == "prelu" and activations == "int16":
-                found.add(("prelu has no int16 kernel", repr(path)))
-            elif has_matrix and weights == "int4" and not has_int4:
+            if has_matrix and weights == "int4" and not has_int4:
                 found.add((f"{op} has no int", repr(path)))
     return found
 

@@ -38,21 +38,21 @@ UNARY = [
     *(F.relu, F.relu6, F.hardtanh, torch.sigmoid, torch.tanh, F.silu, torch.abs),
     *(F.hardswish, F.hardsigmoid, F.leaky_relu, torch.neg, torch.square),
     F.gelu,
-    int8_only("elu", F.elu),
-    int8_only("normalize", F.normalize),
+    F.elu,
+    F.normalize,
     lambda x: x.clamp(-0.4, 1.7),
     lambda x: x.clamp(min=3),
-    int8_only("exp", lambda x: x.clamp(max=4).exp()),
-    int8_only("log", lambda x: (x.abs() + 0.1).log()),
+    lambda x: x.clamp(max=4).exp(),
+    lambda x: (x.abs() + 0.1).log(),
     lambda x: (x.abs() + 0.1).rsqrt(),
-    int8_only("sqrt", lambda x: x.abs().sqrt()),
+    lambda x: x.abs().sqrt(),
     lambda x: x.softmax(1),
-    int8_only("log_softmax", log_softmax),
+    log_softmax,
     lambda x: 1e3 - x * 1e-3,
     lambda x: x * 0,
     lambda x: x - x.mean(-1, keepdim=True),
     lambda x: x.sum(1, keepdim=True),
-    int8_only("amax", lambda x: x.amax(-1, keepdim=True), ["micro"]),
+    lambda x: x.amax(-1, keepdim=True),
     lambda x: x.transpose(1, -1),
     lambda x: x.flatten(1),
     lambda x: x.flip(1)[..., ::2],
@@ -72,7 +72,7 @@ SPATIAL = [
 BINARY = [
     *(torch.add, torch.sub, torch.mul, torch.maximum),
     lambda a, b: torch.cat([a, b], 1),
-    int8_only("div", lambda a, b: a / (b.abs() + 0.5)),
+    lambda a, b: a / (b.abs() + 0.5),
     lambda a, b: a * b.mean(1, keepdim=True),
 ]
 
@@ -182,8 +182,6 @@ def types_of(config, index):
 def obstacle(module, activations, weights, target):
     """What a refusal must say of this module, if it cannot have these types."""
     op = type(module).__name__.lower().replace("transpose", "_transpose")
-    if op == "prelu" and activations == "int16":
-        return "prelu has no int16 kernel"
     if weights != "int4" or not op.startswith(("linear", "conv", "lstm", "gru")):
         return None
     is_wide = activations == "int16" or op in ("lstm", "gru")

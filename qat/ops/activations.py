@@ -20,13 +20,18 @@ from qat.core.op import (
 from qat.core.registry import register_op
 from qat.kernels.fake_quant import straight_through
 from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, QuantParams
+from qat.ops.block_scaling import of_row_means, unit_rows, up_to
+from qat.ops.rows import row_maxima
 from qat.ops.shape import Dim
 from qat.ops.tabled_softmax import tabled_softmax
+from qat.ops.tables import tabulate
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, with_last
 from qat.tflite.ops import activations as runtime
 from qat.tflite.target import Kernel
+
+_INT16_LOGARITHMS = QuantParams((2.0**-10,), bits=16)  # down to -32
 
 
 class FixedRange(Op):
@@ -116,8 +121,10 @@ class Softmax(AlongAxis):
 
 class LogSoftmax(AlongAxis):
     operator = runtime.LogSoftmax()
-    activation_bits = (8,)
     clips = True
+
+    def fixed_at(self, bits: int) -> QuantParams | None:
+        return _INT16_LOGARITHMS if bits == 16 else self.fixed
 
     def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
         return [Kernel(self.operator.code, spec.dtype)]
@@ -125,16 +132,28 @@ class LogSoftmax(AlongAxis):
     def compute(self, call: Call[Dim]) -> Tensor:
         return call.operands[0].log_softmax(call.settings.dim)
 
+    def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
+        if output is None or output.bits == 8:  # the kernel has no int16 form
+            return super().emit(builder, x, output)
+        # A distance may be twice the range. At a finer scale, the result would saturate too.
+        distances, count = x.q.widened_to(min(2 * x.q.scale, output.scale)), x.shape[-1]
+        inputs = [x, row_maxima(builder, x)]
+        below = builder.emit(ops.Sub(), inputs, x.shape, distances, helper=True)
+        terms = tabulate(builder, below, up_to(1), torch.exp)
+        totals = of_row_means(builder, terms, output, lambda m: (count * m).clamp(min=1).log())
+        return builder.emit(ops.Sub(), [builder.requantize(below, output), totals], x.shape, output)
+
 
 class Normalize(AlongAxis):
     operator = runtime.L2Normalization()
-    activation_bits = (8,)
     is_probability = False
 
     def compute(self, call: Call[Dim]) -> Tensor:
         return F.normalize(call.operands[0], dim=call.settings.dim)
 
     def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
+        if output and output.bits == 16:
+            return unit_rows(builder, x, output)
         if len(x.shape) <= 4:  # the kernel's limit
             return super().emit(builder, x, output)
         rows = builder.reshape(x, (x.size // x.shape[-1], x.shape[-1]))

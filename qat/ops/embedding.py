@@ -1,8 +1,12 @@
-"""Embedding: rows of a table, which is quantized as the output is."""
+"""Embedding: rows of an int8 table.
+
+It is quantized as an int8 output is. For an int16 output, each row has a scale of its own.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,7 +21,11 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import register_op
+from qat.kernels.fake_quant import straight_through
+from qat.numerics.scales import INT8_MAX, WEIGHT_SCALE_FLOOR, QuantParams
+from qat.ops.block_scaling import as_int16, times
 from qat.quantizers.weights import WeightQuantizer
+from qat.tflite import graph
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 from qat.tflite.ops.movement import Gather
@@ -49,9 +57,6 @@ class Embedding(Op):
     def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
         return [Kernel("GATHER", "int8", (INT4_WEIGHTS,))] if spec.weight_bits == 4 else []
 
-    def output_bits(self, spec: FusedOpSpec) -> int:
-        return 8  # the output has the type of the table
-
     def covered_values(self, call: Call[EmbeddingSettings]) -> Tensor:
         """The range covers the rows that this batch lacks, too."""
         assert call.parameters[0] is not None
@@ -61,19 +66,39 @@ class Embedding(Op):
         self, call: Call[EmbeddingSettings], quantizer: FakeQuantizer
     ) -> Tensor:
         quantizer.cover(self.covered_values(call))
-        return quantizer.fake_quantize(self.compute(call), observe=False)
+        rows = self.compute(call)
+        if quantizer.spec.bits == 16:
+            levels, peaks = _by_rows(rows)
+            rows = straight_through((levels * peaks / INT8_MAX).to(rows.dtype), rows)
+        return quantizer.fake_quantize(rows, observe=False)
 
     def lower(self, builder: Builder, job: Lowering[EmbeddingSettings]) -> Value:
         (rows,), (weight,) = job.operands, job.parameters
         assert weight is not None
         require_finite(builder, weight)
-        data = job.output.quantize(weight.detach()) if job.output else weight.detach().float()
-        table = builder.constant(f"{builder.scope}.weight", data, job.output)
         order = rows.nearest_order()  # so that numbers need no TRANSPOSE
-        source = builder.arrange(rows, order)
-        shape = (*source.shape, weight.shape[1])
-        result = builder.emit(Gather(), [table, source], shape, job.output)
+        source, output = builder.arrange(rows, order), job.output
+
+        def gathered(data: Tensor, q: QuantParams | None) -> graph.Tensor:
+            table = builder.constant(f"{builder.scope}.weight", data, q)
+            return builder.emit(Gather(), [table, source], (*source.shape, weight.shape[1]), q)
+
+        if output and output.bits == 16:
+            levels, peaks = _by_rows(weight)
+            units = Value.stored(gathered(levels.to(torch.int8), QuantParams((1 / INT8_MAX,))))
+            gains = builder.entries(output.quantize(peaks), output, source)
+            result = times(builder, as_int16(builder, units).tensor, gains, output)
+        else:
+            data = output.quantize(weight.detach()) if output else weight.detach().float()
+            result = gathered(data, output)
         return Value.stored(result, (*order, len(order)))
+
+
+def _by_rows(table: Tensor) -> tuple[Tensor, Tensor]:
+    """The int8 levels of each row, and its greatest size."""
+    table = table.detach().float()
+    peaks = table.abs().amax(-1, keepdim=True)
+    return (table / peaks.clamp(min=WEIGHT_SCALE_FLOOR) * INT8_MAX).round(), peaks
 
 
 EMBEDDING = Embedding("embedding")

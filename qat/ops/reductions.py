@@ -19,13 +19,13 @@ from qat.core.registry import register_decomposition, register_op
 from qat.numerics.scales import QuantParams, shift_safe_scale
 from qat.ops.aligning import aligns
 from qat.ops.arithmetic import MAXIMUM, MINIMUM
+from qat.ops.rows import as_rows, row_maxima
 from qat.ops.shape import Dim
 from qat.ops.weighted_sum import lower_as_weighted_sum
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, cheapest_order, plain_order, with_last
 from qat.tflite.ops.pointwise import FLOAT_ONLY
-from qat.tflite.target import Kernel
 
 
 class ReductionSettings(NamedTuple):
@@ -116,8 +116,21 @@ class Extreme(Reduction):
     rule = ScaleRule.SAME
     rounds = False
 
-    def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
-        return [Kernel(self.operator.code, spec.dtype)]
+    def lower(self, builder: Builder, job: Lowering[ReductionSettings]) -> Value:
+        (x,), (axes, keep) = job.operands, job.settings
+        if builder.target.has(self.operator.code, x.tensor.dtype):
+            return super().lower(builder, job)
+        rows, result_in = as_rows(builder, x, axes, keep)
+
+        def mirrored(tensor: graph.Tensor) -> graph.Tensor:
+            """For a minimum. Unlike negation, this leaves no level out."""
+            if self.operator is ops.ReduceMax:
+                return tensor
+            inputs = [builder.scalar("mirror", -tensor.q.scale, tensor.q), tensor]
+            return builder.emit(ops.Sub(), inputs, tensor.shape, tensor.q, helper=True)
+
+        extremes = mirrored(row_maxima(builder, mirrored(rows)))
+        return result_in(builder.clamp(extremes, job.spec.activation_range))
 
 
 class Position(Op):

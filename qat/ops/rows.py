@@ -1,11 +1,26 @@
 """Reductions along the last axis, as steps of a larger lowering."""
 
 import math
+from collections.abc import Callable, Sequence
 
 from qat.numerics.scales import QuantParams
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
+from qat.tflite.layout import Value, cheapest_order, permuted
+
+
+def as_rows(
+    builder: Builder, x: Value, axes: Sequence[int], keepdim: bool
+) -> tuple[graph.Tensor, Callable[[graph.Tensor], Value]]:
+    """A matrix whose rows run over `axes`, and the way back from one result for each row."""
+    stored = cheapest_order([x])
+    order = tuple(sorted(stored, key=lambda axis: axis in axes))
+    size = math.prod(permuted(x.shape, tuple(axes)))
+    rows = builder.reshape(builder.arrange(x, order), (x.tensor.size // size, size))
+    whole = tuple(1 if axis in axes else n for axis, n in enumerate(x.shape))
+    shape = [n for axis, n in enumerate(whole) if keepdim or axis not in axes]
+    return rows, lambda result: Value.held(result, whole, order).reshaped(shape)
 
 
 def row_means(builder: Builder, x: graph.Tensor, q: QuantParams | None) -> graph.Tensor:

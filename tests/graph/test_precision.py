@@ -19,12 +19,9 @@ from tests.helpers import (
 from tests.ops.test_attention import FROM_AN_ARGUMENT, attention
 from tests.ops.test_functions import FUNCTIONS, MODULES, after_a_convolution
 
-INT8_ONLY = {
-    *("log_softmax", "normalize", "pixel_shuffle", "pixel_unshuffle", "sqrt", "log", "elu"),
-    *("div", "div of a number", "div by a constant", "PReLU", "one slope"),
-}
+INT8_ONLY = {"pixel_shuffle", "pixel_unshuffle"}
 NOT_ON_MICRO = {
-    *("amax", "nearest", "nearest to a size", "nearest-exact"),
+    *("nearest", "nearest to a size", "nearest-exact"),
     *("bilinear", "aligned", "linear"),
 }
 
