@@ -79,8 +79,9 @@ def file_outputs(lowered: Lowered, results: dict[str, Tensor]) -> dict[str, Tens
 
 def evaluated(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
     args, kwargs = copied(prepared, prepared.root.without(prepared.training_inputs, arguments))
+    model = prepared.root if prepared.zones else prepared.model  # whose hooks are outside the file
     with prepared.as_in_a_file():
-        return plain_tensors(prepared.model(*args, **kwargs))
+        return plain_tensors(model(*args, **kwargs))
 
 
 def in_file_order(x: Tensor, moved_ranks: Sequence[int]) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import fit_example, last_seen, resized
+from qat.batches import fit_example, for_the_file, last_seen, resized
 from qat.core.op import is_real
 from qat.deploy.baked_values import (
     notes_on_arguments,
@@ -30,9 +30,11 @@ from qat.errors import ForwardError, QatError, QatWarning
 from qat.execute.modes.export import Ends, Lowered, file_order
 from qat.files import write_atomically
 from qat.graph.trace import Trace
+from qat.intercept.borders import replay_of
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.snapshot import on_copies
+from qat.model.borders import models_own
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
@@ -117,6 +119,7 @@ def export(
         return build_file(prepared, arguments, timeline, ends, dynamic_batch, parts, description)
 
     try:
+        example = for_the_file(prepared, example)
         as_traced = as_the_model_takes(prepared, example)
         with prepared.as_in_a_file(), prepared.attributing_errors(as_traced):
             traced = prepared.trace(as_traced)
@@ -142,6 +145,7 @@ def export(
     checked = checked._replace(warnings=(*checked.warnings, *ignored))
     for message in checked.warnings:
         warnings.warn(message, QatWarning, stacklevel=3)
+    own_notes += replay.border.notes if (replay := replay_of(example)) else ()
     own_notes += notes_on_labels(prepared, example_inputs, example)
     own_notes += notes_on_arguments(prepared, example, traced, lowered)
     report = replace(report, notes=(*report.notes, *own_notes))
@@ -320,7 +324,7 @@ def _check_hooks(prepared: Prepared, example: Arguments) -> None:
     model, probe = prepared.model, _Probe(prepared)
     if not has_forward_hooks(model):
         return
-    noise = _other_data(prepared, example)
+    noise = _other_data(prepared, models_own(prepared, example))
     with prepared.as_in_a_file(), on_copies(prepared.root, noise) as given:
         result = probe.intercept(lambda: model(*given.args, **given.kwargs))
     if not (_equal(probe.taken, tensors_in(noise)) and _equal(probe.returned, tensors_in(result))):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat.batches import each_batch, resized
+from qat.batches import each_batch, for_the_file, resized
 from qat.checks.distance import OutputNoise, describe_distance, float_results
 from qat.deploy.comparing import (
     Difference,
@@ -250,6 +250,7 @@ class _Comparison:
             [n for s in self.stored.signatures.values() for n in s.inputs],
         )
         for arguments in each_batch(prepared, batches, wanted):
+            arguments = for_the_file(prepared, arguments)
             with warnings.catch_warnings(action="ignore", category=QatWarning):
                 calls = list(signature_calls(prepared, self.stored, arguments))
             for selection, feeder, pieces, expected, real, scales in calls:
@@ -340,7 +341,7 @@ def _with_axes(
     """
     root = prepared.root
     for batch in batches:
-        arguments = root.map(lambda _, x: x, batch, unpack=True)
+        arguments = root.map(lambda _, x: x, for_the_file(prepared, batch), unpack=True)
         axes, given = prepared.batch_axes(arguments), root.plain_tensors(arguments)
         first = next((t for t in feeder.inputs if 0 < axes.get(t.name, 0) < len(t.shape)), None)
         if first is None or all(len(t.shape) > 2 for t in feeder.outputs):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import each_batch, float_type, last_seen
+from qat.batches import each_batch, float_type, for_the_file, last_seen
 from qat.config import Config, Rule, assign_rules, selects
 from qat.deploy.exporting import build_file
 from qat.deploy.lowering import Timeline
@@ -194,7 +194,7 @@ class _Trials:
     def _outputs(self, in_float: bool) -> dict[str, Tensor]:
         prepared, parts = self.prepared, dict[str, list[Tensor]]()
         with prepared.as_in_a_file():
-            for batch in self.batches:
+            for batch in (for_the_file(prepared, each) for each in self.batches):
                 plan = prepared.plan_for(batch).plan
                 given = prepared.root.map(lambda _, x: x.clone(), batch)
                 run = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from qat.batches import each_batch, last_seen, resized
+from qat.batches import each_batch, for_the_file, last_seen, resized
 from qat.checks.isolation import isolated
 from qat.checks.layers import describe
 from qat.deploy.lowering import lower, require_data
@@ -44,7 +44,7 @@ def examine(
     measurement, example = Measurement(prepared), None
     with isolated(prepared):
         for arguments in () if batches is None else each_batch(prepared, batches):
-            measurement.add(arguments)
+            measurement.add(arguments := for_the_file(prepared, arguments))
             example = example or arguments
         lowered = _lower_one(prepared, example)
         return Summary(tuple(_rows(prepared, lowered, measurement))), measurement, lowered
@@ -59,7 +59,7 @@ def _lower_one(prepared: Prepared, example: Arguments | None) -> Lowered:
     except ForwardError:  # `forward` needs its batch size
         given = example or prepared.last_arguments
         assert given is not None
-        return lower(prepared, resized(prepared, given, {}, 0))
+        return lower(prepared, for_the_file(prepared, resized(prepared, given, {}, 0)))
 
 
 def _rows(prepared: Prepared, lowered: Lowered, measurement: Measurement) -> Iterable[LayerSummary]:
