@@ -15,5 +15,6 @@ qat:
   epochs: 4
   lr: 1e-4
   clip_norm: 1
-quantization:  # not portable: TensorFlow Lite Micro has no int4 kernel for int16 states
+quantization:
+  target: portable
   weights: int4

@@ -6,7 +6,6 @@ import random
 
 import pytest
 import torch
-from torch import nn
 
 import qat
 from tests.helpers import output_scales, steps_apart
@@ -36,9 +35,7 @@ def expected_refusals(model, config):
         activations, weights = types_of(config, index)
         for path, module in layer.named_modules(prefix=f"layers.{index}"):
             op = type(module).__name__.lower().replace("transpose", "_transpose")
-            has_int4 = op in ("linear", "conv1d", "conv2d") and activations == "int8"
-            has_matrix = isinstance(module, (nn.Linear, nn.RNNBase)) or op.startswith("conv")
-            if has_matrix and weights == "int4" and not has_int4:
+            if getattr(module, "groups", 1) > 1 and (activations, weights) == ("int16", "int4"):
                 found.add((f"{op} has no int", repr(path)))
     return found
 

@@ -186,10 +186,9 @@ def obstacle(module, activations, weights, target):
         return None
     is_wide = activations == "int16" or op in ("lstm", "gru")
     lack = f"{op} has no {'int16' if is_wide else 'int8'} kernel for "
-    if is_wide and target == "micro":
-        return f"{lack}int4 weights on target {target!r}"
     if is_wide:
-        return f"{lack}groups with int4 weights" if getattr(module, "groups", 1) > 1 else None
+        is_lacking = getattr(module, "groups", 1) > 1 and target != "micro"
+        return f"{lack}groups with int4 weights" if is_lacking else None
     varies = op != "linear" and target == "xnnpack"
     return f"{lack}int4 weights on target 'xnnpack', since its rounding depends" if varies else None
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qat.numerics import tables
 from qat.numerics.fixed_point import rescale, saturate
-from qat.targets.cmsis.faults import FAULTS, IGNORES_STATE
+from qat.targets.cmsis.faults import FAULTS, IGNORES_STATE, NO_INT4_FOR_INT16
 from qat.targets.cmsis.memory import extra_arena
 from qat.targets.cmsis.multipliers import require_either_precision, require_either_ratio
 from qat.targets.registry import register_target
@@ -80,11 +80,10 @@ _PORTABLE_KERNELS = Target(
         Missing(("TRANSPOSE", "GATHER", "FLOOR_DIV"), ("int32",)),
         Missing(("STRIDED_SLICE",), (*_INTEGERS, "int32", "float32"), (FIVE_AXES,)),
         Missing(("TRANSPOSE_CONV", "GATHER"), _INTEGERS, (INT4_WEIGHTS,)),
-        Missing(("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"), ("int16",), (INT4_WEIGHTS,)),
         *(Missing((ops.SequenceLstm.code,), ("int8",), (each,)) for each in LSTM_FEATURES),
     ),
     checks={"RESIZE_BILINEAR": require_inside},
-    faults=(),
+    faults=(NO_INT4_FOR_INT16,),
     kernels={
         "LOGISTIC": _logistic_or_tanh,
         "TANH": _logistic_or_tanh,

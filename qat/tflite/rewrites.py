@@ -15,6 +15,7 @@ from qat.tflite.builder import Builder
 from qat.tflite.graph import Node, Operator, Tensor
 from qat.tflite.layout import Shape
 from qat.tflite.ops.common import Activation, Fusing, Padding, same_padding
+from qat.tflite.ops.movement import RAW_LEVELS
 
 
 def dense_on_rows(builder: Builder, node: Node) -> Tensor:
@@ -61,6 +62,24 @@ def with_int8_weights(builder: Builder, node: Node) -> Tensor:
     x, weights, bias = node.inputs
     weights = replace(_holding(builder, weights, _data(weights)), dtype="int8")
     return _add(builder, node, node.operator, [x, weights, bias], node.output.shape)
+
+
+def with_unpacked_weights(builder: Builder, node: Node) -> Tensor:
+    """The int4 weights stay in the file, and their product with an identity makes them int8."""
+    x, weights, bias = node.inputs
+    levels, unit = _data(weights).flatten(), RAW_LEVELS
+    if len(levels) % 2:
+        return with_int8_weights(builder, node)
+    identity = torch.eye(2, dtype=torch.int8, device="cpu")
+    factors = [
+        builder.constant(f"{builder.scope}/identity", identity, unit),
+        builder.weights(weights.name, levels.view(2, -1).T.contiguous(), unit, 4),
+    ]
+    rows = builder.tensor(f"{weights.name}/unpacked", (2, len(levels) // 2), unit)
+    builder.add(ops.FullyConnected(), factors, [rows])
+    unpacked = builder.tensor(f"{weights.name}/int8", weights.shape, weights.quantization)
+    builder.add(ops.Reshape(), [rows, builder.indices("shape", weights.shape)], [unpacked])
+    return _add(builder, node, node.operator, [x, unpacked, bias], node.output.shape)
 
 
 def with_separate_clamp(builder: Builder, node: Node) -> Tensor:

@@ -25,6 +25,7 @@ def simplify(graph: Graph) -> None:
     _merge_reshapes(graph)
     graph.drop_unused_nodes()
     _share_constants(graph)
+    _share_constant_nodes(graph)
 
 
 class _Absorber:
@@ -144,3 +145,16 @@ def _share_constants(graph: Graph) -> None:
 
     for node in graph.walk():
         node.inputs = list(map(shared, node.inputs))
+
+
+def _share_constant_nodes(graph: Graph) -> None:
+    """What is computed from constants alone, such as unpacked weights, is computed once."""
+    first: dict[tuple[object, ...], Tensor] = {}
+    shared: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        node.inputs = [shared.get(tensor, tensor) for tensor in node.inputs]
+        is_constant = all(tensor.data is not None or tensor in shared for tensor in node.inputs)
+        if is_constant and isinstance(node.operator, (FullyConnected, Reshape)):
+            key = node.operator, *node.inputs, node.output.quantization
+            shared[node.output] = first.setdefault(key, node.output)
+    graph.drop_unused_nodes()

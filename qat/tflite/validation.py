@@ -59,8 +59,9 @@ def _check_tensor(tensor: Tensor) -> None:
     if q := tensor.quantization:
         _require(tensor, all(0 < s < math.inf for s in q.scales), "positive, finite scales")
         if len(q.scales) != 1:
-            fits = data is not None and tensor.shape[q.axis :][:1] == (len(q.scales),)
-            _require(tensor, fits, "one scale, or as a constant one for each channel")
+            may_be_weights = data is not None or len(tensor.shape) == 4
+            fits = may_be_weights and tensor.shape[q.axis :][:1] == (len(q.scales),)
+            _require(tensor, fits, "one scale, or as weights one for each channel")
         if tensor.dtype in ("int8", "uint8"):
             least, greatest = q.limits
             rule = f"a zero point from {least} to {greatest}"

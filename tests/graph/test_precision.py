@@ -124,10 +124,6 @@ def test_rules_give_each_layer_its_types_and_training_has_the_requantization(tar
 def test_recurrent_layers(kind, activations, weights, target):
     model = Net(lambda m, x: m.head(m.rnn(x)[0]), rnn=kind(5, 7, 2), head=nn.Linear(7, 3))
     x, config = torch.randn(40, 2, 5), qat.Config(activations, weights, target)
-    if (weights, target) == ("int4", "micro"):
-        with pytest.raises(qat.QatError, match="int4 weights on target 'micro'"):
-            qat.prepare(model, x, config)
-        return
     steps = 96 if weights == "int8" else 8 if activations == "int8" else 1400
     found = types(check_model(model, x, config=config, steps=steps))
     assert (found["input_0"], found["rnn.l1.weight_hh"], found["head"]) == (

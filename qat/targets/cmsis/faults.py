@@ -29,6 +29,10 @@ def _is_int16_or_int4(node: Node) -> bool:
     return node.output.dtype == "int16" or _has_int4_weights(node)
 
 
+def _is_int16_and_int4(node: Node) -> bool:
+    return node.output.dtype == "int16" and _has_int4_weights(node)
+
+
 def _has_scale_per_row(node: Node) -> bool:
     return _is_int16_or_int4(node) and len(node.inputs[1].q.scales) > 1
 
@@ -101,6 +105,13 @@ def _overflows_offsets(node: Node) -> bool:
 
 
 _DENSE, _CONV, _TRANSPOSED = ("FULLY_CONNECTED",), ("CONV_2D",), ("TRANSPOSE_CONV",)
+# The portable kernels share this one.
+NO_INT4_FOR_INT16 = Fault(
+    (*_DENSE, *_CONV, "DEPTHWISE_CONV_2D"),
+    _is_int16_and_int4,
+    "there is no int16 kernel for int4 weights",
+    None,
+)
 _IN_FLOAT32 = "it rounds the ratio of its scales to float32"
 _FOUR_AXES = "it takes at most four axes"
 FAULTS = (
@@ -141,6 +152,8 @@ FAULTS = (
         "it misreads int4 weights on Helium, and with an odd number of channels",
         rewrites.with_int8_weights,
     ),
+    NO_INT4_FOR_INT16._replace(codes=_DENSE, rewrite=rewrites.dense_as_convolution),
+    NO_INT4_FOR_INT16._replace(codes=_CONV, rewrite=rewrites.with_unpacked_weights),
     Fault(("RELU", "LEAKY_RELU"), _is_gentle_and_imprecise, _IN_FLOAT32, rewrites.relu_as_maximum),
     Fault(("LEAKY_RELU",), _is_steep_and_imprecise, _IN_FLOAT32, None),
     Fault(_TRANSPOSED, _has_clamp, "it drops the fused activation", rewrites.with_separate_clamp),

@@ -6,12 +6,14 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 
+from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import require_one_quantization
 
 # TensorFlow Lite Micro's limit; LiteRT has none.
 MAX_CONCATENATION_INPUTS = 10
 MOST_AXES = 5
+RAW_LEVELS = QuantParams((1.0,))  # which a RESHAPE may give their scales
 FIVE_AXES = "five axes"  # a feature of a kernel
 
 
@@ -45,7 +47,8 @@ class Reshape(_Copying):
     int8_version = int16_version = 1
 
     def check(self, node: Node) -> None:
-        require_one_quantization(node)
+        if node.inputs[0].quantization != RAW_LEVELS:
+            require_one_quantization(node)
         node.require(node.inputs[0].size == node.output.size, "as many elements out as in")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ import qat
 from qat.numerics.fixed_point import rescale
 from qat.targets import TARGETS
 from qat.tflite.reader import parse
-from tests.helpers import Net, calibrated, check_model, exported, op_counts
+from tests.helpers import Net, assert_exact, calibrated, check_model, exported, op_counts
 
 pytest.importorskip("tflite_micro", reason="there is no wheel for this platform")
 
@@ -256,3 +256,12 @@ def test_a_checkpoint_of_the_fused_form_needs_no_calibration(has_plan, tmp_path)
     assert "UNIDIRECTIONAL_SEQUENCE_LSTM" not in report.ops
     with torch.no_grad():
         assert (new.eval()(x) - old(x)).abs().max() <= 3 * report.outputs[0].scale
+
+
+def test_int4_weights_for_int16_input_stay_packed_and_are_unpacked_once():
+    x, sizes = torch.randn(5, 1, 48), {}
+    for weights in "int8", "int4":
+        model = calibrated(nn.GRU(48, 48), x, config=qat.Config(weights=weights, target="micro"))
+        sizes[weights] = len(content := assert_exact(model, x))
+    assert op_counts(content)["FULLY_CONNECTED"] == 2
+    assert sizes["int8"] - sizes["int4"] > 3 * 48 * 48 - 4 * 250  # less four more ops
