@@ -1,6 +1,6 @@
 """A stateful op as a placeholder, in a graph that will be rewritten to stream."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -18,14 +18,19 @@ def lower_as_scan(
     operands: Sequence[Value | Tensor],
     shape: Shape,
     given: Sequence[bool],
+    note_shape: Callable[[Shape], None],
 ) -> list[Value]:
-    """The result, of `shape`, and the final states. `given` marks states that are arguments."""
+    """The result, of `shape`, and the final states. `given` marks states that are arguments.
+
+    `note_shape` is told the result's shape in one call of the file.
+    """
     op, layer = job.spec.op, builder.scope
 
     def lower(later: Builder, inputs: Sequence[graph.Tensor]) -> list[graph.Tensor]:
         scope, later.scope = later.scope, layer
         results = lower_node(later, job, [Value.stored(tensor) for tensor in inputs])
         tensors = [later.arrange(value) for value in results]
+        note_shape(results[0].shape)
         later.scope, later.pinned = scope, None
         return tensors
 

@@ -68,7 +68,10 @@ def test_int4_weights_are_the_trained_integers_in_half_the_bytes(activations, pe
         torch.randn(8, 3, 7),
     )
     config = qat.Config(activations, "int4", target, per_channel_dense=per_channel)
-    if (activations, target) in (("int16", "micro"), ("int8", "xnnpack")):
+    if (activations, target) == ("int16", "micro"):  # the file unpacks them itself
+        assert_exact(trained(qat.prepare(model, x, config), x), x)
+        return
+    if (activations, target) == ("int8", "xnnpack"):
         with pytest.raises(qat.QatError, match=rf"(?=.*int4 weights).*target '{target}'"):
             qat.prepare(model, x, config)
         return

@@ -1,5 +1,6 @@
 """The mode behind `export()`: the nodes that `eval()` runs one by one, as one graph."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,6 +68,7 @@ class Lowered:
     )  # each output's name in `forward`'s result
     # Of a streaming file: the names of each state's input and output, which come last.
     states: dict[str, str] = field(default_factory=dict)
+    shapes: dict[int, Shape] = field(default_factory=dict)  # by plan node, if not the traced ones
     frames: int = 1  # of the inputs, in one call
     # By output: its axis in the file, and how many of its frames come before the sequence's first.
     time_axes: dict[str, int] = field(default_factory=dict)
@@ -194,7 +196,10 @@ class ExportMode(Mode):
             names, operands[1:] = self._state_inputs(node, call, job)
         if self.recurrence is Recurrence.DEFERRED and node.is_stateful:
             given = [i is not None and self.plan.nodes[i].state == "given" for i in node.inputs[1:]]
-            value, *final_states = lower_as_scan(self.builder, job, operands, node.shape, given)
+            note = functools.partial(self.lowered.shapes.__setitem__, node.index)
+            value, *final_states = lower_as_scan(
+                self.builder, job, operands, node.shape, given, note
+            )
         else:
             value, *final_states = lower_node(self.builder, job, operands)
         self.lowered.values[node.index], self._final_states[node.index] = value, final_states
