@@ -157,6 +157,7 @@ class Op:
 
     # What it can take
     activation_bits: tuple[int, ...] = (8, 16)  # none, if it runs only in float
+    prefers_float = False  # to a rounding of its own before or after it, where float is allowed
     most_axes = MOST_AXES
     spatial_rank = 0  # how many axes it slides a window along
     takes_integers = False

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat.core.fallbacks import find_fallback
 from qat.core.op import RAW_TYPES, Call, UnsupportedOp
 from qat.core.registry import SPELLINGS, decomposes, parse
+from qat.core.signatures import tensors_of
 from qat.execute.autocast import is_autocast_on, without_autocast
 from qat.execute.lazy import LazyTensors
 from qat.execute.matching import Match, Matcher
@@ -61,8 +63,9 @@ class Interpreter(Interceptor):
         self._normalizations = Normalizations(mode.plan)
         weight = next(forward.module.parameters(), mode.model.observer.table)
         self._device_type = weight.device.type
-        # The site of every covered op so far, and where among them a repeated run has got to.
-        self._log: list[CallSite | None] = []
+        # The site of every covered op so far, or which of a function's tensors were data, and
+        # where among them a repeated run has got to.
+        self._log: list[Any] = []
         self._cursor: int | None = None
         # Of a model with parts outside the file: each input's site, stand-in and own value.
         self._admitted: list[tuple[int, Tensor, Tensor]] = []
@@ -175,6 +178,9 @@ class Interpreter(Interceptor):
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         call = _covered(func, args, kwargs)
+        if call is None and self.plan.fallbacks and (body := self._fallback(func, args, kwargs)):
+            with self:
+                return body()
         if call is not None and not call.op.is_alias:
             return self._run_covered(call, func, args, kwargs)
         self._lazy.materialize(func, (args, kwargs))
@@ -194,6 +200,17 @@ class Interpreter(Interceptor):
         if self._cursor is None and not self.mode.is_strict:
             self.matcher.follow(function, args, kwargs, result, self.path)
         return result
+
+    def _fallback(self, function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+        """What runs in place of a function, if the plan has that here and it is on data."""
+        if (self.path, function) not in self.plan.fallbacks:
+            return None
+        self._note_regions()
+        if self._cursor is None:
+            self._log.append(is_data := self.matcher.which_are_data(tensors_of(args, kwargs)))
+        else:
+            is_data, self._cursor = self._log[self._cursor], self._cursor + 1
+        return find_fallback(function, args, kwargs, is_data) if any(is_data) else None
 
     def _run_covered(self, call: Call, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         if self.model.norm_frozen:

@@ -89,6 +89,15 @@ class Matcher:
             for result in results:
                 self.tags.set(result, tag)
 
+    def which_are_data(self, tensors: Sequence[Tensor]) -> list[bool]:
+        """Which are real and depend on the input. In a loss, none counts."""
+        tags = [self.tags.get(x) for x in tensors]
+        is_loss = any(tag is not None and tag.is_loss for tag in tags)
+        return [
+            not is_loss and tag is not None and bool(tag.origins) and is_real(x)
+            for x, tag in zip(tensors, tags, strict=True)
+        ]
+
     def match(self, call: Call, path: str) -> Match | None:
         found = [self.tags.get(operand) for operand in call.operands]
         tags = [tag for tag in found if tag is not None]

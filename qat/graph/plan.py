@@ -9,7 +9,7 @@ from torch import nn
 from qat.config import Config, Range, Rule
 from qat.core.op import FusedOpSpec, Movement, Op
 from qat.graph.naming import split_part_name
-from qat.graph.trace import Address, Problem, Trace, TraceNode
+from qat.graph.trace import Address, Place, Problem, Trace, TraceNode
 from qat.intercept.borders import Border
 from qat.numerics.scales import QScheme, QuantParams
 from qat.quantizers.ties import Tie
@@ -146,6 +146,7 @@ class Plan:
     # Sites with one key, in order of their calls. None stands for a call that reaches no output.
     by_key: Mapping[SiteKey, tuple[CallSite | None, ...]] = field(default_factory=dict)
     by_place: Mapping[tuple[str, str], tuple[CallSite, ...]] = field(default_factory=dict)
+    fallbacks: frozenset[Place] = frozenset()  # the functions that run as others
     retains_activations: bool = False
     writes_parts: bool = False  # see `Trace`
     may_loop: bool = False  # in Python, and so perhaps over the first axis

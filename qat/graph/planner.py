@@ -12,7 +12,11 @@ from qat.graph.passes.given_ranges import check_given_ranges, give_ranges, share
 from qat.graph.passes.infinity import check_infinities
 from qat.graph.passes.masks import check_masks, keep_masks_unrounded, match_any_mask
 from qat.graph.passes.normalization import fold_normalization
-from qat.graph.passes.precision import assign_precision, keep_moves_in_float
+from qat.graph.passes.precision import (
+    assign_precision,
+    keep_moves_in_float,
+    quantize_between_integers,
+)
 from qat.graph.passes.prune import prune
 from qat.graph.passes.qparams import assign_qparams, observe_after_packing
 from qat.graph.passes.refuse import refuse_problems
@@ -30,6 +34,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     fuse,
     refuse_problems,
     keep_moves_in_float,
+    quantize_between_integers,
     give_ranges,
     type_given_states,
     find_feedback,

@@ -15,6 +15,7 @@ from qat.tflite.layout import Shape
 
 Address = tuple[str, str]  # a module's path and the name of its parameter or buffer
 COMPUTED: Address = "", ""  # of a weight that is neither
+Place = tuple[str, Any]  # a module's path, and a function that is called in it
 
 
 class Problem(NamedTuple):
@@ -58,6 +59,7 @@ class TraceNode:
     problem: Problem | None = None
     source_line: str = ""
     stack: tuple[tuple[int, Any], ...] = field(default=(), repr=False)
+    fallbacks: tuple[Place, ...] = field(default=(), repr=False)  # that it is a step of
 
     @property
     def sources(self) -> list[TraceNode]:
@@ -95,6 +97,8 @@ class Trace:
     parameter_names: tuple[str, ...] = ()  # of `forward`, passed or not
     border: Border | None = None  # if some part of the model is outside the file
     writes_parts: bool = False  # whether writes to parts of tensors were made functional
+    # The functions that fallbacks have stood in for, each with the positions of its results.
+    fallbacks: dict[Place, set[int]] = field(default_factory=dict)
 
 
 def constant_kind(constant: Tensor) -> str:

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.core.fallbacks import find_fallback
 from qat.core.op import INDEX_TYPES, RAW_TYPES, Call, Movement, UnsupportedOp, is_real
 from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
+from qat.core.signatures import tensors_of
 from qat.errors import QatError
 from qat.graph.borders import BorderTracer
 from qat.graph.masking import makes_mask, masking_of
@@ -18,6 +20,7 @@ from qat.graph.partial_writes import depends_on_partial_writes, through_a_view
 from qat.graph.trace import (
     COMPUTED,
     Address,
+    Place,
     Problem,
     Trace,
     TraceNode,
@@ -32,7 +35,7 @@ from qat.intercept.containers import NAMESPACES, PLAIN
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
 from qat.intercept.pytrees import leaves, objects_in, tensors_in
 from qat.intercept.snapshot import Snapshot, module_state, taken_back
-from qat.intercept.tags import RANDOM, TensorTags, name_of, values_read
+from qat.intercept.tags import RANDOM, READS_METADATA, TensorTags, name_of, values_read
 from qat.intercept.views import ViewWrites
 from qat.tflite.layout import Shape
 from qat.torch_compat.functions import is_mask_shortcut
@@ -93,6 +96,7 @@ def _trace(
         writes_through_views,
         tuple(root.names),
         writes_parts=views is not None,
+        fallbacks=tracer.fallbacks,
         border=border,
     )
 
@@ -167,6 +171,8 @@ class _Tracer(Interceptor):
         self._addresses: dict[Tensor, list[Address]] = {}
         self._origins = ConstantOrigins(self._addresses)
         self._paused = False
+        self.fallbacks: dict[Place, set[int]] = {}
+        self._open: list[tuple[Place, int]] = []  # the running fallbacks, with their first nodes
         zones = root.owner.zones
         self.borders = zones and BorderTracer(self, zones, lambda f: name_of(f) in _ESCAPES)
         for path, module in root.module.named_modules():
@@ -266,6 +272,8 @@ class _Tracer(Interceptor):
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         name, (call, problem) = name_of(func), _parsed(func, args, kwargs)
+        if call is None and not problem.fault and (body := self._fallback(func, args, kwargs)):
+            return self._run_fallback(func, body, tensors_of(args, kwargs))
         if call and makes_mask(call, self.node_of):
             call = None
         read = (
@@ -311,6 +319,31 @@ class _Tracer(Interceptor):
             self.tag(tensor, node)
         return result
 
+    def _fallback(self, function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+        if function in READS_METADATA or function in RANDOM or name_of(function) in _ESCAPES:
+            return None
+        known = {x: node for x in values_read(function, args, kwargs) if (node := self.node_of(x))}
+        data = {x for x, node in known.items() if is_real(x) and not node.from_integers}
+        if not data or any(node.is_loss for node in known.values()):
+            return None
+        return find_fallback(function, args, kwargs, [x in data for x in tensors_of(args, kwargs)])
+
+    def _run_fallback(self, function: Any, body: Callable[[], Any], given: list[Tensor]) -> Any:
+        counts = [(x, write_count(x)) for x in given if not x.is_inference()]
+        self._open.append(((self.path, function), len(self.nodes)))
+        try:
+            with self:
+                result = body()
+        finally:
+            place, _ = self._open.pop()
+        for x, count in counts:
+            if write_count(x) != count and (node := self.node_of(x)):
+                self._writes[_address_of(x)] = node, x
+                self.tag(x, node)
+        made = self.fallbacks.setdefault(place, set())
+        made.update(node.position for x in tensors_in(result) if (node := self.node_of(x)))
+        return result
+
     def _with_call(self, node: TraceNode, call: Call, known: dict[Tensor, TraceNode]) -> TraceNode:
         op, data = call.op, list(call.operands)
         if node.masking and node.masking.position is not None:  # to the plan, a mask is a constant
@@ -342,6 +375,13 @@ class _Tracer(Interceptor):
 
     def _new_node(self, name: str, sources: list[TraceNode], problem: Problem) -> TraceNode:
         frames = stack.frames_up_to(trace.__code__)
+        calls = [
+            (id(f.f_code), stack.positions(f.f_code)[f.f_lasti // 2])
+            for f in frames
+            if f.f_code.co_filename != __file__
+        ]
+        # A fallback's steps may all be called from one line, but are no turns of a loop.
+        steps = [(0, len(self.nodes) - start) for _, start in self._open]
         return TraceNode(
             len(self.nodes),
             name,
@@ -351,11 +391,8 @@ class _Tracer(Interceptor):
             from_integers=bool(sources) and all(source.from_integers for source in sources),
             problem=problem,
             source_line=stack.source_line(frames),
-            stack=tuple(
-                (id(f.f_code), stack.positions(f.f_code)[f.f_lasti // 2])
-                for f in frames
-                if f.f_code.co_filename != __file__
-            ),
+            stack=(*steps, *calls),
+            fallbacks=tuple(place for place, _ in self._open),
         )
 
     def _last_write(self, tensor: Tensor) -> TraceNode | None:

@@ -156,9 +156,10 @@ def _multi_head_attention(
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Tensors are [time, batch, width], or have no batch."""
-    weights = (
-        [others[f"{n}_proj_weight"] for n in "qkv"] if in_weight is None else in_weight.chunk(3)
-    )
+    if in_weight is None or others.get("use_separate_proj_weight"):
+        weights = [others[f"{n}_proj_weight"] for n in "qkv"]
+    else:
+        weights = list(in_weight.chunk(3))
     biases = [None] * 3 if in_bias is None else in_bias.chunk(3)
     batch = query.shape[1] if query.dim() == 3 else 1
 

@@ -28,6 +28,7 @@ from qat.tflite.layout import Value
 # LiteRT's int16 RSQRT is a table with a knot every 128 levels, and is of no use below the first.
 _FIRST_KNOT = 128 / INT16_MAX
 _HEADROOM = 1.2  # for that table's error near the knot
+_LONGEST_SUM = 2**16 - 1  # of int16 terms, in the int32 of MEAN
 
 
 class LayerNormSettings(NamedTuple):
@@ -53,15 +54,11 @@ class LayerNorm(Op):
 
     def lower(self, builder: Builder, job: Lowering[LayerNormSettings]) -> Value:
         (x,), (count, eps), (weight, bias) = job.operands, job.settings, job.parameters
-        size, e = math.prod(x.shape[-count:]), _Emitter(builder, job.output is not None)
+        size, e = math.prod(x.shape[-count:]), Emitter(builder, job.output is not None)
         source = builder.arrange(x.reshaped((*x.shape[:-count], size)))
-        # Room for a difference from the mean, which may span the input's whole range.
-        max_abs = source.q.scale * 2.0 ** (source.q.bits - 15) * INT16_MAX if job.output else 1
-        centred = builder.requantize(source, e.up_to(max_abs))
-        if self.centres:
-            centred = e.emit(ops.Sub(), max_abs, centred, e.mean(centred, max_abs))
+        centred, max_abs = e.centred(source, self.centres)
         if job.output:
-            result = _normalize_integers(e, centred, max_abs, eps)
+            result = normalize_integers(e, centred, max_abs, eps)
         else:
             variance = e.plus(e.mean(e.times(centred, centred, 1), 1), eps, 1)
             result = e.times(centred, e.rsqrt(variance, 1), 1)
@@ -79,7 +76,7 @@ class LayerNorm(Op):
 
 
 @dataclass
-class _Emitter:
+class Emitter:
     """Each result is int16 up to a given `max_abs`, or else float."""
 
     builder: Builder
@@ -93,8 +90,16 @@ class _Emitter:
             operator, inputs, inputs[0].shape, self.up_to(max_abs), helper=True
         )
 
-    def constant(self, name: str, real: Tensor, max_abs: float) -> graph.Tensor:
-        real, q = real.detach().float().flatten(), self.up_to(max_abs)
+    def centred(self, x: graph.Tensor, centres: bool = True) -> tuple[graph.Tensor, float]:
+        """Each row less its mean, with room for the input's whole range, and that `max_abs`."""
+        max_abs = x.q.scale * 2.0 ** (x.q.bits - 15) * INT16_MAX if self.is_integer else 1
+        x = self.builder.requantize(x, self.up_to(max_abs))
+        return self.emit(ops.Sub(), max_abs, x, self.mean(x, max_abs)) if centres else x, max_abs
+
+    def constant(
+        self, name: str, real: Tensor, max_abs: float, shape: Sequence[int] = (-1,)
+    ) -> graph.Tensor:
+        real, q = real.detach().float().reshape(shape), self.up_to(max_abs)
         return self.builder.constant(
             f"{self.builder.scope}.{name}", q.quantize(real) if q else real, q
         )
@@ -108,6 +113,13 @@ class _Emitter:
         return self.emit(ops.Add(), max_abs, x, term)
 
     def mean(self, x: graph.Tensor, max_abs: float) -> graph.Tensor:
+        *rows, size = x.shape
+        if self.is_integer and (parts := -(-size // _LONGEST_SUM)) > 1:
+            # The few zeros that even out the parts move the mean by under a step.
+            x = self.builder.pad(x, [*[(0, 0)] * len(rows), (0, -size % parts)])
+            x = self.builder.reshape(x, (math.prod(rows), parts, x.shape[-1] // parts))
+            means = self.mean(x, min(max_abs * parts, x.q.scale * INT16_MAX))
+            x = self.builder.reshape(means, (*rows, parts))
         return row_means(self.builder, x, self.up_to(max_abs))
 
     def peak(self, x: graph.Tensor) -> graph.Tensor:
@@ -123,23 +135,36 @@ class _Emitter:
         return self.rsqrt(shifted, math.sqrt(_HEADROOM / floor))
 
 
-def _normalize_integers(e: _Emitter, x: graph.Tensor, max_abs: float, eps: float) -> graph.Tensor:
+def normalize_integers(
+    e: Emitter, x: graph.Tensor, max_abs: float, eps: float, limit: float | None = None
+) -> graph.Tensor:
     """Squares of int16 would lose every row that is far quieter than the loudest.
 
     So each row is first scaled to a peak near 1. That gain may be rough, as the norm undoes it.
+    A `limit` on the result is for rows so long that their variance may be far below the peak.
     """
     floor, root_size = max(max_abs * _FIRST_KNOT, math.sqrt(eps)), math.sqrt(x.shape[-1])
     root = e.rough_rsqrt(e.peak(x), floor, max_abs)
     gain = e.times(root, root, _HEADROOM / floor)
     x, most = e.times(x, gain, _HEADROOM), _HEADROOM**2
-    variance = e.mean(e.times(x, x, most), most)
-    if eps / floor**2 > 1 / INT16_MAX:
+    squares, has_eps = e.times(x, x, most), eps / floor**2 > 1 / INT16_MAX
+    variance = e.mean(squares, most)
+    if has_eps:
         weight = e.builder.scalar("eps", eps, e.up_to(eps))
         share = e.times(e.times(gain, gain, most / floor**2), weight, most)
         variance = e.emit(ops.Add(), most, variance, share)
     # The table again, on what its rough first answer leaves, which is near 1.
     first = e.rough_rsqrt(variance, most * _FIRST_KNOT, most)
-    rest = e.times(e.times(variance, first, most), first, most)
+    if limit is None:
+        rest = e.times(e.times(variance, first, most), first, most)
+    else:  # the variance has too few levels, so it is taken again
+        top, root_size = _HEADROOM / (most * _FIRST_KNOT), min(root_size, limit)
+        terms = e.times(squares, e.times(first, first, top), most * min(top, x.shape[-1]))
+        rest = e.mean(terms, most)
+        if has_eps:
+            weight = e.builder.scalar("eps", math.sqrt(eps), e.up_to(math.sqrt(eps)))
+            share = e.times(e.times(gain, weight, _HEADROOM), first, _HEADROOM)
+            rest = e.emit(ops.Add(), most, rest, e.times(share, share, most))
     inverse = e.times(first, e.rsqrt(rest, 12), 2 * max(root_size, 16))
     return e.times(x, inverse, min(root_size, max_abs / math.sqrt(eps or 1e-30)))
 

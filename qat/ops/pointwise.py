@@ -39,10 +39,6 @@ class LeakyReluSettings(NamedTuple):
     negative_slope: float
 
 
-class PowerSettings(NamedTuple):
-    exponent: float
-
-
 class Pointwise(Op):
     """Any settings are the function's other arguments, and also the operator's options."""
 
@@ -154,34 +150,6 @@ class Silu(Pointwise):
         return builder.emit(ops.Mul(), [x, gate], x.shape, output)
 
 
-class Softplus(Pointwise):
-    """Or Mish, which is built on it."""
-
-    def emit(
-        self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
-    ) -> graph.Tensor:
-        def emit(operator: Operator, *inputs: graph.Tensor) -> graph.Tensor:
-            return builder.emit(operator, inputs, x.shape, None, helper=True)
-
-        # As relu(x) + log(1 + exp(-|x|)), which cannot overflow.
-        small = emit(
-            ops.Exp(), emit(ops.Mul(), emit(ops.Abs(), x), builder.scalar("sign", -1, None))
-        )
-        rest = emit(ops.Log(), emit(ops.Add(), small, builder.scalar("one", 1, None)))
-        result = emit(ops.Add(), emit(ops.Relu(), x), rest)
-        return (
-            result if self.function is F.softplus else emit(ops.Mul(), x, emit(ops.Tanh(), result))
-        )
-
-
-class Power(Pointwise):
-    def emit(
-        self, builder: Builder, x: graph.Tensor, output: QuantParams | None, *settings: Any
-    ) -> graph.Tensor:
-        inputs = [x, builder.scalar("exponent", settings[0], None)]
-        return builder.emit(FLOAT_ONLY["POW"](), inputs, x.shape, None)
-
-
 class Prelu(Op):
     """The parameter holds one slope, or one for each channel."""
 
@@ -245,7 +213,7 @@ def _named(op: Pointwise, *functions: Any) -> Pointwise:
     return op
 
 
-_BOTH, _FLOAT = (8, 16), ()
+_BOTH = 8, 16
 _named(Pointwise("abs", torch.abs, ops.Abs, _BOTH), Tensor.__abs__)
 SQRT = _named(Root("sqrt", torch.sqrt, FLOAT_ONLY["SQRT"], _BOTH))
 RSQRT = _named(Root("rsqrt", torch.rsqrt, ops.Rsqrt, _BOTH))
@@ -254,20 +222,8 @@ _named(Pointwise("exp", torch.exp, ops.Exp, _BOTH))
 _named(Singular("log", torch.log, ops.Log, _BOTH))
 _named(Pointwise("hardswish", F.hardswish, ops.HardSwish, _BOTH), F.hardswish)
 _named(Silu("silu", F.silu, None, _BOTH), F.silu)
-for _name in "sin", "cos", "floor", "ceil", "round":
-    _named(Pointwise(_name, getattr(torch, _name), FLOAT_ONLY[_name.upper()], _FLOAT))
-_named(Softplus("mish", F.mish, None, _FLOAT), F.mish)
-SOFTPLUS = Softplus("softplus", F.softplus, None, _FLOAT)
-POWER = Power("pow", torch.pow, FLOAT_ONLY["POW"], _FLOAT)
 ELU, GELU = Pointwise("elu", F.elu, ops.Elu, _BOTH), Pointwise("gelu", _gelu, ops.Gelu, _BOTH)
 LEAKY_RELU, PRELU = Pointwise("leaky_relu", F.leaky_relu, ops.LeakyRelu, _BOTH), Prelu("prelu")
-
-
-@register_op(F.softplus)
-def _softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Call:
-    if beta != 1 or threshold < 20:
-        raise UnsupportedOp("with beta or a lower threshold")
-    return Call(SOFTPLUS, (input,), None)
 
 
 @register_op(F.elu, inplace=(F.elu_,))
@@ -304,15 +260,3 @@ def _square(input: Tensor) -> Call:
 )
 def _neg(input: Tensor) -> Call:
     return MUL.parse(input, -1)
-
-
-@register_op(torch.pow, Tensor.pow, Tensor.__pow__, inplace=(Tensor.pow_, Tensor.__ipow__))
-def _pow(input: Tensor, exponent: float) -> Call:
-    if isinstance(exponent, Tensor) or not isinstance(input, Tensor):
-        raise UnsupportedOp("with a tensor as the exponent")
-    roots = {0.5: SQRT, -0.5: RSQRT, -1: RECIPROCAL}
-    if exponent in roots:
-        return Call(roots[exponent], (input,), None)
-    return (
-        _square(input) if exponent == 2 else Call(POWER, (input,), PowerSettings(float(exponent)))
-    )

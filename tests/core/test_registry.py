@@ -17,8 +17,8 @@ def test_a_function_cannot_be_registered_twice():
 
 
 def test_an_overload_that_the_parser_lacks_is_not_covered():
-    with pytest.raises(qat.QatError, match="cumsum with these arguments is not covered"):
-        qat.prepare(Net(lambda _, x: x.cumsum(1, dtype=torch.float32)), torch.ones(2, 2))
+    with pytest.raises(qat.QatError, match="where with these arguments is not covered"):
+        qat.prepare(Net(lambda _, x: torch.where(x)[0]), torch.ones(2, 2))
 
 
 def test_a_fault_inside_a_parser_keeps_its_traceback(monkeypatch):

@@ -6,10 +6,10 @@ import qat
 from tests.helpers import Net, assert_exact, calibrated
 
 REFUSALS = {
-    r"cumprod is not covered yet, in module '0' \(.*test_tracer.py:\d+\)": (
-        lambda m, x: m.a(x).cumprod(1)
+    r"linalg_inv is not covered yet, in module '0' \(.*test_tracer.py:\d+\)": (
+        lambda m, x: x @ torch.linalg.inv(m.a(x).mT @ x + torch.eye(4))
     ),
-    r"erf is not covered.*; sin has no integer kernel": lambda m, x: m.a(x.erf()).sin(),
+    r"histc is not covered.*; cumprod has no integer": lambda m, x: m.a(x + x.histc(4)).cumprod(0),
     r"reads a tensor's value with __bool__ \(.*test_tracer.py:\d+\)": (
         lambda m, x: m.a(x) if x.mean() > 0 else x
     ),
@@ -36,7 +36,7 @@ def test_a_refusal_names_its_cause_and_leaves_the_model_as_it_was(message):
 
 def test_an_op_that_reaches_no_output_need_not_be_covered():
     def logging(m, x):
-        m.statistic = x.erf().std()
+        m.statistic = x.erf().histc()
         return m.a(x)
 
     x = torch.randn(2, 4)

@@ -150,9 +150,9 @@ def test_observed_ranges_in_place_of_the_fixed_ones(function):
 
 def test_ops_with_no_integer_kernel_are_all_listed_with_the_way_out():
     with pytest.raises(
-        qat.QatError, match=r"sin has no integer kernel.*cumsum has no.*allow_float=True"
+        qat.QatError, match=r"cumprod has no integer kernel.*cumsum has no.*allow_float=True"
     ):
-        qat.prepare(Net(lambda m, x: x.sin().cumsum(1)), torch.ones(2, 3))
+        qat.prepare(Net(lambda m, x: x.cumprod(1).cumsum(1)), torch.ones(2, 3))
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,17 @@ def _with_spec(node: PlanNode, context: Context) -> PlanNode:
             problem = Problem(f"{op.name} has no integer kernel", _IN_FLOAT)
     if max(map(len, (traced.shape, *traced.operand_shapes))) > op.most_axes:
         problem = Problem(f"{traced.op.name} has more than {op.most_axes} axes", _FEWER_AXES)
-    try:
-        spec = make_spec(op, settings, with_rule(context.config, rule), quantized)
-    except UnsupportedOp as reason:
-        return replace(node, problem=Problem(str(reason), _OTHER_TYPES))
-    return replace(node, spec=spec, problem=problem)
+    choices = [quantized]
+    if quantized and context.config.allow_float and not (op.has_weights or traced.is_integer):
+        choices = [False, True] if op.prefers_float else [True, False]
+    reasons = []
+    for choice in choices:
+        try:
+            spec = make_spec(op, settings, with_rule(context.config, rule), choice)
+            return replace(node, spec=spec, problem=problem)
+        except UnsupportedOp as reason:
+            reasons.append(str(reason))
+    return replace(node, problem=Problem(reasons[0], _OTHER_TYPES))
 
 
 def keep_moves_in_float(plan: Plan, _: Context) -> Plan:
@@ -51,4 +57,22 @@ def keep_moves_in_float(plan: Plan, _: Context) -> Plan:
             nodes[node.index] = replace(node, spec=node.spec._replace(quantized=False))
         elif node.is_quantized:
             read_as_integers.update(node.inputs)
+    return plan.with_nodes(nodes)
+
+
+def quantize_between_integers(plan: Plan, context: Context) -> Plan:
+    """An op that prefers float gains nothing by it if its operand and its result are rounded."""
+    nodes, readers = list(plan.nodes), plan.readers()
+    for node in plan.nodes:
+        if node.spec is None or node.spec.quantized or not node.spec.op.prefers_float:
+            continue
+        rule = context.rules.get(node.traced[0].path)
+        if rule and not rule.quantize:
+            continue
+        spec = make_spec(node.spec.op, node.spec.settings, with_rule(context.config, rule), True)
+        before = [plan.nodes[index].spec for index in node.inputs if index is not None]
+        after = [plan.nodes[index].spec for index in readers[node.index]]
+        given = {each and each.quantized and each.op.output_bits(each) for each in before}
+        if given == {each.bits for each in after if each and each.quantized} == {spec.bits}:
+            nodes[node.index] = replace(node, spec=spec)
     return plan.with_nodes(nodes)

@@ -60,6 +60,6 @@ def _feeding_losses(trace: Trace) -> list[TraceNode]:
     while pending:
         node = pending.pop()
         if node not in is_end:
-            is_end[node] = not node.is_loss and node.op is not None
+            is_end[node] = not node.is_loss and node.op is not None and not node.fallbacks
             pending += [] if is_end[node] else node.sources
     return [node for node in is_end if is_end[node]]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from qat.core.fallbacks import LOSS_WORDS
 from qat.errors import QatError, some_of
 from qat.graph.plan import Context, Plan
 from qat.graph.trace import TraceNode, ancestors
@@ -9,7 +10,6 @@ from qat.intercept.forward import describe
 
 _MOST_CAUSES = 12
 _USE_COVERED_OPS = "Use covered ops there, or move that part out of the model."
-_LOSS_WORDS = "loss", "entropy", "kl_div"
 
 
 def refuse_problems(plan: Plan, context: Context) -> Plan:
@@ -40,7 +40,7 @@ def _likely_labels(plan: Plan, refused: list[TraceNode]) -> list[str]:
     """The arguments that reach no weights, and reach a loss with a refused op in it."""
     nodes = plan.traced
     scalars = [plan.nodes[i].traced[-1] for i in plan.outputs.values() if not plan.nodes[i].shape]
-    losses = [node for node in refused if any(word in node.name for word in _LOSS_WORDS)]
+    losses = [node for node in refused if any(word in node.name for word in LOSS_WORDS)]
     in_loss = ancestors(nodes, scalars + losses)
     in_model = set(ancestors(nodes, [node for node in nodes if node.op and node.op.has_weights]))
     if not in_model or not set(refused) & set(in_loss) - in_model:

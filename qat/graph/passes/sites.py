@@ -28,8 +28,11 @@ def index_sites(plan: Plan, context: Context) -> Plan:
     sites: dict[TraceNode, CallSite] = {}
     by_key: dict[SiteKey, list[CallSite | None]] = defaultdict(list)
     by_place: dict[tuple[str, str], list[CallSite]] = defaultdict(list)
+    live = {traced.position for traced in index}
+    fallbacks = frozenset(place for place, made in trace.fallbacks.items() if live & made)
     for traced in trace.nodes:
-        if not all(source in index for source in traced.sources):
+        is_seen = fallbacks.issuperset(traced.fallbacks)  # or else the function runs as it is
+        if not (is_seen and all(source in index for source in traced.sources)):
             continue
         operands = tuple(index[x] if isinstance(x, TraceNode) else x for x in traced.operands)
         key = traced.path, traced.op.name if traced.op else traced.name, traced.settings, operands
@@ -59,6 +62,7 @@ def index_sites(plan: Plan, context: Context) -> Plan:
         modules=modules,
         by_key={key: tuple(found) for key, found in by_key.items() if any(found)},
         by_place={place: tuple(found) for place, found in by_place.items()},
+        fallbacks=fallbacks,
         retains_activations=trace.retains_activations,
         writes_parts=trace.writes_parts,
         may_loop=any(visit.calls > 1 for visit in trace.visits.values())
