@@ -1,0 +1,1 @@
+"""Other people's architectures, unedited and with random weights: train, export and verify."""

@@ -1,0 +1,52 @@
+"""One architecture, from its constructor to a verified file."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import qat
+from benchmarks.coverage.architectures import Case
+from qat.intercept.pytrees import tensors_in
+from qat.tflite.reader import read
+
+
+def _call(case: Case) -> Any:
+    model, inputs = case.model, case.inputs
+    return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+def _enliven(model: nn.Module) -> None:
+    """Weights that start at zero, and untrained statistics, would leave nothing to compare."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.momentum = 1
+    for parameter in model.parameters():
+        if not parameter.any():
+            nn.init.normal_(parameter, std=0.02)
+
+
+def prepare(case: Case) -> dict[str, Any]:
+    qat.prepare(case.model, case.inputs, case.config)
+    return {}
+
+
+def train_export_and_verify(case: Case) -> dict[str, Any]:
+    """Raises unless the gradients are finite, and the file is integer and equals `eval()`."""
+    _enliven(case.model)
+    model = qat.prepare(case.model, config=case.config).train()
+    results: list[Tensor] = [y for y in tensors_in(_call(case)) if y.requires_grad]
+    torch.stack([y.square().mean() for y in results]).sum().backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+    assert norm > 0, "no gradient reaches the weights"
+    torch.optim.SGD(model.parameters(), 1e-4).step()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.tflite")
+        qat.export(model, path, check=False)
+        tensors = [tensor for part in read(path).subgraphs for tensor in part.tensors]
+        assert all(tensor.dtype != "float32" for tensor in tensors), "the file has float tensors"
+        report = qat.verify(model, path, [case.inputs])
+    assert report.mismatches == 0 < report.elements, str(report)
+    return {"snr_db": report.snr_db}
