@@ -18,6 +18,7 @@ class Case(NamedTuple):
     model: nn.Module
     inputs: dict[str, Tensor] | tuple[Any, ...]
     config: qat.Config | None = None
+    targets: tuple[Any, ...] = ()  # further arguments, for a model that computes its own loss
 
 
 def _images(size: int) -> Tensor:
@@ -79,7 +80,9 @@ def _ssdlite() -> Case:
     from torchvision.models import get_model
 
     model = get_model("ssdlite320_mobilenet_v3_large", num_classes=3, weights_backbone=None)
-    return Case(model, (torch.rand(BATCH, 3, 320, 320),))
+    rules = [qat.Rule(name, outside=True) for name in ("transform", "postprocess_detections")]
+    targets = [{"boxes": torch.tensor([[40.0, 60, 200, 220]]), "labels": torch.tensor([1])}] * BATCH
+    return Case(model, (torch.rand(BATCH, 3, 320, 320),), qat.Config(rules=rules), (targets,))
 
 
 # Transformers. Each config is this one, as far as the model has these settings.

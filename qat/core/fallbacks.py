@@ -5,16 +5,23 @@ an input to an output. In a loss or on constants, PyTorch's own function runs.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from qat.core.registry import Body, Decomposition, Function, torch_keywords
+from qat.core.registry import Body, Function, torch_keywords
 from qat.core.signatures import Signature, signature_of, tensors_of
 from qat.registries import register_once
 
 # From a signature to a function of the call's tensors, which calls covered ones.
 Finder = Callable[[Signature], Function | None]
 
-FALLBACKS: dict[Function, Decomposition] = {}
+
+class Fallback(NamedTuple):
+    body: Function
+    applies: Callable[..., bool] | None
+    needs_all_data: bool  # whether none of the tensors may be a constant or a mask
+
+
+FALLBACKS: dict[Function, Fallback] = {}
 FINDERS: list[Finder] = []
 _FOUND: dict[Signature, Function | None] = {}
 _MOST_SIGNATURES = 4096
@@ -23,13 +30,13 @@ LOSS_WORDS = "loss", "entropy", "kl_div"
 
 
 def register_fallback(
-    *functions: Any, when: Callable[..., bool] | None = None
+    *functions: Any, when: Callable[..., bool] | None = None, needs_all_data: bool = False
 ) -> Callable[[Body], Body]:
     """For a function that PyTorch's own decomposition would serve badly, or not at all."""
 
     def register(body: Body) -> Body:
         for function in dict.fromkeys(functions):
-            register_once(FALLBACKS, function, Decomposition(body, when))
+            register_once(FALLBACKS, function, Fallback(body, when, needs_all_data))
         return body
 
     return register
@@ -54,7 +61,10 @@ def find_fallback(
     if kwargs.get("out") is not None:
         return None
     if has_written_fallback(function, args, kwargs):
-        return lambda: FALLBACKS[function].body(*args, **torch_keywords(kwargs))
+        written = FALLBACKS[function]
+        if written.needs_all_data and not all(is_data):
+            return None
+        return lambda: written.body(*args, **torch_keywords(kwargs))
     if (signature := signature_of(function, args, kwargs, is_data)) is None:
         return None
     if signature not in _FOUND:

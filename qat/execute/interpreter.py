@@ -178,7 +178,8 @@ class Interpreter(Interceptor):
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         call = _covered(func, args, kwargs)
-        if call is None and self.plan.fallbacks and (body := self._fallback(func, args, kwargs)):
+        may_lack_op = self.plan.fallbacks and (call is None or call.op.is_mask)
+        if may_lack_op and (body := self._fallback(func, args, kwargs)):
             with self:
                 return body()
         if call is not None and not call.op.is_alias:

@@ -37,6 +37,14 @@ def makes_mask(call: Call, node_of: NodeOf) -> bool:
     return call.op.is_mask and not node_of(call.operands[0])
 
 
+def has_learned_bias(call: Call, node_of: NodeOf) -> bool:
+    """Whether a call that is spelled as masking is given a layer's result, which is data."""
+    mask = call.settings.mask if call.op.is_mask else None
+    if not (isinstance(mask, Tensor) and mask.is_floating_point()):
+        return False
+    return any(node.op and node.op.has_weights for node in ancestors([node_of(mask)]))
+
+
 def masking_of(call: Call, known: dict[Tensor, TraceNode], node_of: NodeOf) -> Masking | None:
     """As far as the call itself tells. `settle_masks` has the last word."""
     if call.op.is_mask:

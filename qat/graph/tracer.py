@@ -14,7 +14,7 @@ from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
 from qat.core.signatures import tensors_of
 from qat.errors import QatError
 from qat.graph.borders import BorderTracer
-from qat.graph.masking import makes_mask, masking_of
+from qat.graph.masking import has_learned_bias, makes_mask, masking_of
 from qat.graph.origins import ConstantOrigins
 from qat.graph.partial_writes import depends_on_partial_writes, through_a_view
 from qat.graph.trace import (
@@ -272,7 +272,8 @@ class _Tracer(Interceptor):
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         name, (call, problem) = name_of(func), _parsed(func, args, kwargs)
-        if call is None and not problem.fault and (body := self._fallback(func, args, kwargs)):
+        lacks_op = not problem.fault if call is None else has_learned_bias(call, self.node_of)
+        if lacks_op and (body := self._fallback(func, args, kwargs)):
             return self._run_fallback(func, body, tensors_of(args, kwargs))
         if call and makes_mask(call, self.node_of):
             call = None

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from qat.core.constants import lower_constant
+from qat.core.fallbacks import register_fallback
 from qat.core.masks import ConstantMasks, Intent, MaskInputs
 from qat.core.op import (
     BLOCKING,
@@ -230,6 +231,12 @@ WHERE = Where("where")
 def masked(scores: Tensor, mask: Tensor, true_blocks: bool) -> Call:
     effect = Effect.BLOCKS if true_blocks else Effect.ALLOWS
     return masking_call(scores, mask, Effect.ADDS if mask.is_floating_point() else effect)
+
+
+@register_fallback(masked, needs_all_data=True)
+def _with_bias(scores: Tensor, bias: Tensor, true_blocks: bool) -> Tensor:
+    """For what a layer has computed, such as a Conformer's scores of relative positions."""
+    return scores + bias
 
 
 @register_op(torch.masked_fill, Tensor.masked_fill, inplace=(Tensor.masked_fill_,))
