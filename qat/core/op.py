@@ -84,6 +84,8 @@ class FusedOpSpec(NamedTuple):
     weight_quantizer: type[WeightQuantizer] = WeightQuantizer
     per_channel: bool = True
     norm_eps: float | None = None
+    is_rescaled: bool = False  # whether gains and offsets after it fold into its weights
+    result_order: tuple[int, ...] = ()  # of a permutation that comes before some of those
     activation_range: Bounds = UNBOUNDED
     keeps_scale: bool = False  # whether other tensors must have the qparams of its output
     shares_weights: bool = False  # with a call at other ranges
@@ -189,6 +191,7 @@ class Op:
     mask_terms: tuple[int, ...] = ()  # the operands that are a mask or bias before a softmax
     takes_lengths = False  # whether it drops the padding of sequences
     updates_statistics = False
+    is_channel_affine = False  # whether it is an `affine` along the second axis of its operand
     has_own_batch_axis = False  # whether `batch_axes` may have an answer
     # Whether the operands after the first are states, and the results after the first are their
     # final values. Time is then the first axis.
@@ -305,6 +308,10 @@ class Op:
     def affine(self, call: Call, position: int) -> Affine:
         """For an op that has an `affine_role`."""
         raise NotImplementedError
+
+    def rescalable_axis(self, spec: FusedOpSpec, rank: int) -> int | None:
+        """The axis of its result along which it can fold in later gains and offsets."""
+        return None
 
     def axis_after(self, settings: Any, axis: int) -> int | None:
         """Where a movement puts an axis of its operand, if it keeps that whole and in order."""

@@ -50,6 +50,8 @@ def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tenso
         job, values = job._replace(output=None), [builder.convert(x, None) for x in values]
     results = op.lower(builder, job._replace(operands=values))
     first, *others = results if isinstance(results, list) else [results]
+    if order := job.spec.result_order:
+        first = (first if first.order() else Value.stored(builder.arrange(first))).transposed(order)
     return [first if job.spec.quantized else builder.convert(first, output), *others]
 
 

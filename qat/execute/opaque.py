@@ -47,7 +47,9 @@ def _run_program(
         return [*(result.fill_(torch.nan) for result in results), unchanged]
     inputs = program.integers(operands) or program.integers([x.nan_to_num() for x in operands])
     assert inputs is not None
-    return [*map(Tensor.copy_, results, program(inputs)), unchanged.new_tensor(program.output.row)]
+    for result, exact in zip(results, program(inputs), strict=False):
+        result.copy_(exact.reshape(result.shape))
+    return [*results, unchanged.new_tensor(program.output.row)]
 
 
 def _allocate(key: str, likes: Sequence[Tensor], *_: Any) -> list[Tensor]:

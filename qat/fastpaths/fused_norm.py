@@ -37,7 +37,7 @@ class FusedNorm(FastPath):
             return mode.fake_quantize(node, result) if site.last else lazy.watch(result, node.index)
         if site.last:
             return self._fake_quantize(node, norm, UNBOUNDED)
-        if node.index in lazy.materialized:
+        if node.index in lazy.materialized or (node.spec and node.spec.is_rescaled):
             return norm.rounded()[0]
         return lazy.watch(norm.placeholder(), node.index, lambda: norm.rounded()[0], norm)
 

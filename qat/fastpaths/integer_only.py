@@ -36,6 +36,8 @@ class IntegerOnly(FastPath):
 
     def run(self, site: CallSite, call: Call, lazy: LazyTensors) -> Any:
         node, x = site.node, call.operands[0]
+        if node.spec and node.spec.is_rescaled:
+            return self._run_rescaled(site, call, lazy) if site.last else None
         if site.first:
             result = self._run_first(site, call, lazy)
             if call.inplace and node.inputs[0] is None:
@@ -49,6 +51,13 @@ class IntegerOnly(FastPath):
             return None
         compute = functools.partial(_on_result_of, before.compute, call._replace(operands=()))
         return lazy.watch(placeholder(x), node.index, compute)
+
+    def _run_rescaled(self, site: CallSite, call: Call, lazy: LazyTensors) -> Tensor | None:
+        layer = self.mode.rescalings.to_lower(site, call)
+        if layer is None or (result := self._run_first(site, layer, lazy)) is None:
+            return None
+        self.mode.rescalings.release(site)
+        return result.reshape(torch.broadcast_shapes(*(x.shape for x in call.operands)))
 
     def before_other(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
         is_watched = self._known.is_read and function not in READS_METADATA

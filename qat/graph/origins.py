@@ -15,6 +15,8 @@ from qat.graph.trace import Address
 from qat.intercept.pytrees import leaves, tensors_in
 from qat.intercept.tags import TensorTags, name_of, values_read
 
+_REPEATING = {"expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile"}
+
 
 class _Origin(NamedTuple):
     addresses: frozenset[Address]
@@ -25,12 +27,18 @@ class ConstantOrigins:
     def __init__(self, addresses: Mapping[Tensor, Sequence[Address]]) -> None:
         self._addresses = addresses
         self._tags: TensorTags[_Origin] = TensorTags()
+        self._sized: TensorTags[bool] = TensorTags()
         self._recipes: dict[Any, int] = {}
 
     def follow(self, function: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> Any:
         """Note an op on constants alone, and return its result."""
         results = tensors_in(result)
         read = values_read(function, args, kwargs) if results else []
+        for tensor in results:
+            is_resized = tensor.numel() != max((x.numel() for x in read), default=0)
+            repeats = name_of(function) in _REPEATING
+            if repeats or (is_resized and 1 in tensor.shape) or any(map(self.is_sized, read)):
+                self._sized.set(tensor, True)
         if origins := [origin for origin in map(self._origin, read) if origin]:
             addresses = frozenset().union(*(origin.addresses for origin in origins))
             indices = [repr(x) for _, x in leaves((args, kwargs)) if _is_index(x)]
@@ -38,6 +46,10 @@ class ConstantOrigins:
             for position, tensor in enumerate(results):
                 self._tags.set(tensor, _Origin(addresses, self._number((*recipe, position))))
         return result
+
+    def is_sized(self, constant: Tensor) -> bool:
+        """Whether an axis of size one may be longer for another batch or sequence."""
+        return bool(self._sized.get(constant))
 
     def of(self, call: Call) -> tuple[Any, ...]:
         """Two keys, both equal for calls with the same weights and constant operands.

@@ -192,6 +192,12 @@ class Plan:
         ranges = [node.ranges[0] for node in self.nodes if node.may_clip]
         return [*ranges, *filter(None, (node.weights_name for node in self.nodes))]
 
+    def fused_ranges(self, names: Iterable[str]) -> list[str]:
+        """Those of `names` that belong to tensors inside a rescaled layer."""
+        layers = [node for node in self.nodes if node.spec and node.spec.is_rescaled]
+        own = {name for node in layers for name in node.range_names}
+        return [name for name in names if name in own or split_part_name(name)[0] in own]
+
     def foreign_ranges(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that belong to no tensor here, under any fusion or lowering."""
         own = {name for node in self.nodes for name in node.range_names}

@@ -48,6 +48,7 @@ class TraceNode:
     operands: tuple[TraceNode | str, ...] = field(default=(), repr=False)
     parameters: tuple[Address | None, ...] = ()
     constants: tuple[Any, ...] = field(default=(), repr=False)  # see `ConstantOrigins.of`
+    has_sized_constant: bool = False  # see `ConstantOrigins.is_sized`
     weight_shape: Shape | None = None
     shape: Shape = ()
     operand_shapes: tuple[Shape, ...] = ()

@@ -365,6 +365,7 @@ class _Tracer(Interceptor):
                 operands=tuple(known.get(x) or constant_kind(x) for x in call.operands),
                 parameters=tuple(None if p is None else self._address(p) for p in call.parameters),
                 constants=self._origins.of(call),
+                has_sized_constant=any(map(self._origins.is_sized, call.operands)),
                 weight_shape=next((tuple(p.shape) for p in call.parameters if p is not None), None),
                 problem=None,
             )

@@ -41,6 +41,10 @@ class LoadedRanges:
                 learned.pop(old, None)
         for plan in plans:
             ranges |= ranges_after_states(plan, ranges)
+        # A tensor that is now inside a fused layer has no scale left to learn.
+        wanted = {name for plan in plans for name in plan.learned_names}
+        fused = {name for plan in plans for name in plan.fused_ranges(learned)} - wanted
+        learned = {name: value for name, value in learned.items() if name not in fused}
         if plans:
             self._check([name for name, row in ranges.items() if row[2] > 0], plans)
         return stored._replace(ranges=ranges, learned=learned)

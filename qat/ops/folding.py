@@ -27,12 +27,18 @@ def fold_terms(
 ) -> tuple[Tensor | None, Tensor]:
     """Each channel's factor on its weights, if any, and its bias, in the type of `weight`.
 
-    `parameters` are the layer's own bias and, with an `eps`, the batch norm's four.
+    `parameters` are the layer's own bias, and then a gain and an offset or, with an `eps`, a batch
+    norm's four.
     """
     bias, *norm = (None if p is None else p.detach().to(weight) for p in parameters)
     bias = weight.new_zeros(weight.shape[0]) if bias is None else bias
-    if eps is None:
+    if not norm:
         return None, bias
+    if eps is None:
+        gain, offset = norm
+        assert gain is not None
+        assert offset is not None
+        return gain.expand_as(bias), bias * gain + offset
     mean, variance, gamma, beta = norm
     assert mean is not None
     assert variance is not None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qat.config import Config
 from qat.core.op import (
+    Affine,
     Call,
     FusedOpSpec,
     Lowering,
@@ -18,7 +19,7 @@ from qat.core.op import (
 )
 from qat.core.registry import register_op
 from qat.kernels.fake_quant import UNBOUNDED
-from qat.ops.folding import layer_constants
+from qat.ops.folding import fold_terms, layer_constants
 from qat.ops.weighted import Weighted
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Shape, Value, channels_last_order, permuted
@@ -35,7 +36,7 @@ class BatchNorm(Op):
     """Parameters are the running mean and variance, the weight and the bias."""
 
     dynamic_settings = "training", "momentum"
-    updates_statistics = True
+    updates_statistics = is_channel_affine = True
 
     def check_call(self, call: Call[BatchNormSettings], is_constant: Sequence[bool]) -> None:
         if call.settings.training:
@@ -57,11 +58,19 @@ class BatchNorm(Op):
     ) -> FusedOpSpec | None:
         folds = (
             isinstance(producer.op, Weighted)
+            and not producer.is_rescaled
             and (producer.norm_eps, producer.activation_range) == (None, UNBOUNDED)
             and producer.op.channel_axis(len(produced)) == 1
             and taken[:2] == produced[:2]
         )
         return producer._replace(norm_eps=settings.eps) if folds else None
+
+    def affine(self, call: Call[BatchNormSettings], position: int) -> Affine:
+        mean = call.parameters[0]
+        assert mean is not None
+        gain, offset = fold_terms(mean.float(), [None, *call.parameters], call.settings.eps)
+        assert gain is not None
+        return Affine(gain, offset)
 
     def compute(self, call: Call[BatchNormSettings]) -> Tensor:
         mean, variance, weight, bias = call.parameters

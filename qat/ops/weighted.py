@@ -18,7 +18,7 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import per_axis, register_op
-from qat.ops.aligning import emit_convolution
+from qat.ops.aligning import aligns, emit_convolution
 from qat.ops.convolving import convolve
 from qat.ops.folding import layer_constants, training_scales
 from qat.ops.spatial import Slide
@@ -65,6 +65,11 @@ class Weighted(Op):
             return None
         settings = CenteredSettings(spec.settings, None)
         return spec._replace(op=CENTERED[self], settings=settings), self.channel_axis(rank)
+
+    def rescalable_axis(self, spec: FusedOpSpec, rank: int) -> int | None:
+        # Training rounds the weights before it knows the gain, which must change only their scales.
+        is_tied = aligns(spec) and spec.weight_bits < 8
+        return self.channel_axis(rank) if spec.per_channel and not is_tied else None
 
     def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
         (weight, bias), weight_quantizer = call.parameters, quantizer.weight_quantizer()

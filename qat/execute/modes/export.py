@@ -16,6 +16,7 @@ from qat.errors import QatError, unknown_name
 from qat.execute.mask_chains import MaskChains
 from qat.execute.mask_tracer import MaskTracer
 from qat.execute.mode import Mode, Model
+from qat.execute.rescaling import Rescalings
 from qat.execute.scans import lower_as_scan
 from qat.graph.passes.masks import mask_arguments
 from qat.graph.plan import CallSite, Plan, PlanNode
@@ -108,7 +109,7 @@ class ExportMode(Mode):
         self.masks = MaskTracer(
             self.builder, mask_arguments(plan), lambda rank: file_order(rank, moved_ranks)
         )
-        self._mask_chains = MaskChains()
+        self._mask_chains, self._rescalings = MaskChains(), Rescalings()
         self.lowered = Lowered(self.builder.graph, plan, moved_ranks)
         self._final_states: dict[int | None, list[Value]] = {}  # by node
         self._carried: dict[str, Value] = {}  # by the input that takes it at the next call
@@ -157,13 +158,14 @@ class ExportMode(Mode):
         node, nodes = site.node, self.builder.graph.nodes
         if not (node.traced or node.program_key):  # an argument that is also a mask
             self._require_portable_rounding(node, "Pass the mask as an argument of its own.")
-        if site.first:
+        if layer := self._rescalings.to_lower(site, call):
+            self._rescalings.release(site)
             self.builder.scope, start = node.name, len(nodes)
             try:
-                if call.op.is_mask:
-                    self._lower_mask(node, call)
+                if layer.op.is_mask:
+                    self._lower_mask(node, layer)
                 else:
-                    self._lower(node, call)
+                    self._lower(node, layer)
             except UnsupportedOp as reason:
                 raise QatError(f"{node.name}: {reason} is not covered yet") from None
             self.lowered.nodes.setdefault(node.index, nodes[start:])

@@ -10,6 +10,7 @@ from qat.execute.mask_chains import MaskChains
 from qat.execute.mode import Mode, Model
 from qat.execute.modes.fake_quant import FakeQuantMode
 from qat.execute.opaque import dynamic_tensors, run_program
+from qat.execute.rescaling import Rescalings
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.kernels.fake_quant import straight_through
 from qat.numerics import xnnpack
@@ -31,6 +32,7 @@ class IntegerMode(Mode):
         self._rounds_to_even = model.target.rounds_int8_input_to_even
         self._exact: dict[int, list[Tensor]] = {}
         self._masks = MaskChains()
+        self.rescalings = Rescalings()
 
     def run_input(self, node: PlanNode, x: Tensor) -> Tensor:
         approximate = self.fake_quant.run_input(node, x)
@@ -51,8 +53,10 @@ class IntegerMode(Mode):
         approximate = list(result) if isinstance(result, tuple) else [result]
         if call.op.is_mask:
             call = self._masks.continued(node, call)
-        if site.first:
-            self._exact[node.index] = self._run_integers(node, call, approximate)
+        if layer := self.rescalings.to_lower(site, call):
+            self._exact[node.index] = self._run_integers(node, layer, approximate)
+        if not self.is_checkpointed:
+            self.rescalings.release(site)
         if not site.last or node.index not in self._exact:
             return result
         exact = self._exact[node.index] if self.is_checkpointed else self._exact.pop(node.index)

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+from qat.graph.passes.rescaling import with_rescaling
 from qat.graph.plan import Context, Plan, PlanNode
 from qat.graph.trace import COMPUTED
 
 
-def fuse(plan: Plan, _: Context) -> Plan:
+def fuse(plan: Plan, context: Context) -> Plan:
     readers, nodes = plan.readers(), list[PlanNode]()
     new_index: dict[int, int] = {}
     for node in plan.nodes:
+        if node.index in new_index:  # a layer has taken it in
+            continue
         source = node.inputs[0] if len(node.inputs) == 1 else None
         is_only_reader = (
             source is not None and len(readers[source]) == 1 and source not in plan.ends
@@ -21,9 +24,10 @@ def fuse(plan: Plan, _: Context) -> Plan:
         ):
             nodes[both.index], new_index[node.index] = both, both.index
             continue
-        new_index[node.index] = len(nodes)
+        whole, taken = with_rescaling(node, plan, readers, context)
+        new_index.update({each.index: len(nodes) for each in (node, *taken)})
         inputs = tuple(None if index is None else new_index[index] for index in node.inputs)
-        nodes.append(replace(node, index=len(nodes), inputs=inputs))
+        nodes.append(replace(whole, index=len(nodes), inputs=inputs))
     return replace(
         plan,
         nodes=tuple(nodes),
