@@ -17,6 +17,8 @@ from qat.quantizers.observers import OBSERVERS
 from qat.targets import TARGETS
 
 VERSION = 1  # of the YAML form
+# Unrolled, each step costs about 2 kB of file. Arm's Vela compiles that form, and not WHILE.
+MOST_UNROLLED_STEPS = 32
 
 _CHOICES: dict[str, Collection[Any]] = {
     "activations": ("int8", "int16"),
@@ -116,8 +118,8 @@ class Config(_Checked):
     `activations` is "int8" or "int16", and `weights` "int8" or "int4".
     `target` names the arithmetic that `eval()` reproduces: "reference" is LiteRT's reference
     kernels, "xnnpack" its default interpreter, "micro" TensorFlow Lite Micro, and "portable" all.
-    `recurrent_lowering` chooses the form of LSTMs and GRUs in the file, which is also the
-    arithmetic that is trained.
+    `recurrent_lowering` chooses the form of recurrent layers and Python loops in the file. A
+    layer's form is also the arithmetic that is trained.
     `range_estimator` is "ema", "minmax", "percentile", "mse" or "learned".
     `allow_float` accepts ops that have no integer kernel. `fixed_output_ranges=False` requantizes
     sigmoid, softmax and their kind to an observed range.

@@ -80,3 +80,27 @@ def gru(given: GruInputs, reset_after: bool, hard: bool) -> Tensor:
         h = _passing(_rounded(raw, given.qparams[HIDDEN]), raw).where(active, h)
         ys.append(h)
     return torch.stack(ys)
+
+
+def rnn(
+    sums: Tensor,
+    h: Tensor,
+    weights: Tensor,
+    active: Tensor,
+    qparams: Tensor,
+    limit: Tensor,
+    is_relu: bool,
+) -> tuple[Tensor, Tensor]:
+    """The outputs, and each step's two products and their sum before any of them saturates.
+
+    A step is so little work that it has no kernel.
+    """
+    counts, ys, products = active.bool()[..., None], [], []
+    for x, is_active in zip(_saturated(sums, limit), counts, strict=True):
+        products.append(F.linear(h, weights))
+        total = _saturated(x + _saturated(products[-1], limit), limit)
+        raw = total.relu() if is_relu else total.tanh()
+        h = _passing(_rounded(raw.detach(), qparams), raw).where(is_active, h)
+        ys.append(h)
+    first, second = sums.detach(), torch.stack(products).detach()
+    return torch.stack(ys), torch.stack([first, second, first + second]).where(counts, 0)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from qat.config import MOST_UNROLLED_STEPS
 from qat.core.op import (
     FusedOpSpec,
     UnsupportedOp,
@@ -19,8 +20,6 @@ from qat.tflite.target import Kernel
 # scales every runtime, optimized or not, gives the same bits.
 PORTABLE_SUM = QuantParams((1 / 3072,), bits=16)
 PORTABLE_CELL = QuantParams((2.0**-10,), bits=16)
-# Unrolled, each step costs about 2 kB of file. Arm's Vela compiles that form, and not WHILE.
-MOST_UNROLLED_STEPS = 32
 
 Kind = QScheme | QuantParams  # observed, or fixed
 GATE_NAMES = "input gate", "forget gate", "candidate", "output gate"
@@ -40,11 +39,16 @@ class Cell(NamedTuple):
     proj_clip: float = 0.0
     reset_after: bool = True
     hard_sigmoid: bool = False
+    nonlinearity: str = ""  # "tanh" or "relu" for a plain RNN, which has no gates
+
+    @property
+    def kind(self) -> str:
+        return "rnn" if self.nonlinearity else "lstm" if self.is_lstm else "gru"
 
     @property
     def gates(self) -> range:
         """Those that have weights, in the order of the rows."""
-        return range(self.cifg, 4) if self.is_lstm else range(3)
+        return range(self.cifg, 4) if self.is_lstm else range(1 if self.nonlinearity else 3)
 
 
 class RecurrentSettings(NamedTuple):
@@ -62,10 +66,10 @@ class Weights(NamedTuple):
     norm: Tensor | None = None
 
     def biases(self, cell: Cell) -> tuple[Tensor, Tensor]:
-        """Of the input and recurrent products. An LSTM's two are added into the first."""
+        """Of the input and recurrent products. Only a GRU must keep the two apart."""
         zeros = self.input.new_zeros(len(self.input))
         first, second = (zeros if b is None else b for b in (self.input_bias, self.recurrent_bias))
-        return (first + second, zeros) if cell.is_lstm else (first, second)
+        return (first, second) if cell.kind == "gru" else (first + second, zeros)
 
 
 def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
@@ -82,7 +86,7 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
     if not spec.quantized:
         obstacle = "a rule keeps it in float"
     elif not cell.is_lstm:
-        obstacle = "there is no fused GRU"
+        obstacle = f"there is no fused {cell.kind.upper()}"
     elif (spec.bits, spec.weight_bits) != (8, 8):
         obstacle = "the fused op takes only int8 activations and weights"
     elif not spec.target.has(SequenceLstm.code, "int8"):
@@ -111,14 +115,18 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
 
 
 def form_at(spec: FusedOpSpec, steps: int) -> str:
-    if spec.form == "stepwise":
-        return "unrolled" if steps <= MOST_UNROLLED_STEPS else "loop"
+    # One step needs no loop. If it is a cell's, the loop is the model's own.
+    most_unrolled = {"stepwise": MOST_UNROLLED_STEPS, "loop": 1}
+    if spec.form in most_unrolled:
+        return "unrolled" if steps <= most_unrolled[spec.form] else "loop"
     return spec.form
 
 
 def inner_tensors(spec: FusedOpSpec) -> dict[str, Kind]:
     """How each tensor inside the layer is quantized. The states come first."""
     cell = spec.settings.cell
+    if cell.nonlinearity == "relu":  # nothing bounds it, and its sums have the same scale
+        return {"hidden": QScheme.INT16}
     if spec.form != "fused":
         return {"hidden": QScheme.INT16_POWER, **({"cell": PORTABLE_CELL} if cell.is_lstm else {})}
     # The kernel's `proj_clip` ignores the zero point, and its projection mirrors the one before.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qat.config import Config
+from qat.config import MOST_UNROLLED_STEPS, Config
 from qat.core.constants import require_finite
 from qat.core.op import (
     Call,
@@ -22,7 +22,6 @@ from qat.core.op import (
 from qat.core.registry import primitive
 from qat.numerics.scales import QScheme, QuantParams
 from qat.ops.recurrent.cell import (
-    MOST_UNROLLED_STEPS,
     Cell,
     RecurrentSettings,
     Weights,
@@ -46,9 +45,9 @@ class Recurrent(Op):
     absorbs_clamp = False
     has_weights = has_weight_matrix = has_own_batch_axis = is_stateful = True
 
-    def __init__(self, name: str, is_lstm: bool) -> None:
-        super().__init__(name)
-        self.plain_settings = RecurrentSettings(Cell(is_lstm))
+    def __init__(self, cell: Cell) -> None:
+        super().__init__(cell.kind)
+        self.plain_settings = RecurrentSettings(cell)
 
     def compute(self, call: Call[RecurrentSettings]) -> tuple[Tensor, ...]:
         return simulate(call)[0]
@@ -149,7 +148,8 @@ class FinalState(Movement):
         return builder.convert(job.operands[0], job.output)
 
 
-LSTM, GRU = Recurrent("lstm", is_lstm=True), Recurrent("gru", is_lstm=False)
+_PLAINEST = Cell(is_lstm=True), Cell(is_lstm=False), Cell(is_lstm=False, nonlinearity="tanh")
+LAYERS = {cell.kind: Recurrent(cell) for cell in _PLAINEST}
 FINAL_STATE = FinalState("final_state")
 
 
@@ -157,8 +157,7 @@ FINAL_STATE = FinalState("final_state")
 def recurrent_layer(
     x: Tensor, states: Sequence[Tensor], weights: Weights, cell: Cell, active: Tensor | None
 ) -> Call:
-    op = LSTM if cell.is_lstm else GRU
-    return Call(op, (x, *states), RecurrentSettings(cell, active), weights)
+    return Call(LAYERS[cell.kind], (x, *states), RecurrentSettings(cell, active), weights)
 
 
 @primitive

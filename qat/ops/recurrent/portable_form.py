@@ -20,6 +20,7 @@ from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
+from qat.tflite.loops.loop import Loop
 from qat.tflite.ops.activations import INT16_UNIT
 
 States = list[graph.Tensor]
@@ -52,48 +53,19 @@ def _unroll(builder: Builder, stepper: "Stepper", x: graph.Tensor, states: State
 
 def _loop(builder: Builder, stepper: "Stepper", x: graph.Tensor, states: States) -> States:
     """Runtimes copy what a loop carries at every turn, so it carries the input, not its sums."""
-    steps, h, reverse = x.shape[1], states[0], stepper.cell.reverse
-    y = builder.tensor(f"{builder.scope}/blank", (1, steps, *h.shape[2:]), h.quantization)
-    builder.add(
-        ops.Pad(), [h, builder.indices("padding", [(0, 0), (0, steps - 1), (0, 0), (0, 0)])], [y]
-    )
-    position = builder.indices("position", (0, (steps - 1) * reverse, 0, 0))
-    carried = [builder.indices("turns", [steps]), position, x, y, *states]
-
-    def like(owner: Builder, tensor: graph.Tensor, name: str) -> graph.Tensor:
-        return owner.tensor(
-            f"{builder.scope}/{name}", tensor.shape, tensor.quantization, tensor.dtype
-        )
-
-    names = "turns", "position", "x", "y", "h", "c"
-    condition, body = builder.subgraph("condition"), builder.subgraph("body")
-    for inner in condition, body:
-        inner.graph.inputs = {n: like(inner, t, n) for n, t in zip(names, carried, strict=False)}
-    more = condition.graph.outputs["more"] = condition.tensor(
-        f"{builder.scope}/more", (1,), None, "bool"
-    )
-    condition.add(
-        ops.Less(), [condition.indices("zero", [0]), condition.graph.inputs["turns"]], [more]
-    )
-
-    turns, position, x, y, *states = body.graph.inputs.values()
-    stepper.builder, shape = body, (1, 1, *x.shape[2:])
-    frame = body.emit(
-        ops.Slice(), [x, position, body.indices("size", shape)], shape, x.quantization, helper=True
-    )
-    states = stepper.step(stepper.project(frame), states)
-    y = body.emit(ops.UpdateSlice(), [y, states[0], position], y.shape, y.quantization, helper=True)
-    counters = [
-        body.emit(
-            ops.Add(), [counter, body.indices("change", change)], counter.shape, None, helper=True
-        )
-        for counter, change in ((turns, [-1]), (position, (0, -1 if reverse else 1, 0, 0)))
-    ]
-    body.graph.outputs = dict(zip(names, (*counters, x, y, *states), strict=False))
-
-    results = [like(builder, t, name) for name, t in zip(names, carried, strict=False)]
-    builder.add(ops.While(), carried, results).subgraphs = condition.graph, body.graph
-    return results[3:]
+    steps, reverse, shape = x.shape[1], stepper.cell.reverse, (1, 1, *x.shape[2:])
+    loop = Loop(builder, steps)
+    body = stepper.builder = loop.body
+    position = loop.counter((0, (steps - 1) * reverse, 0, 0), (0, -1 if reverse else 1, 0, 0))
+    inputs = [loop.carry(x), position, body.indices("size", shape)]
+    frame = body.emit(ops.Slice(), inputs, shape, x.quantization, helper=True)
+    carried = [loop.carry(state) for state in states]
+    new = stepper.step(stepper.project(frame), carried)
+    for state, value in zip(carried, new, strict=True):
+        loop.update(state, value)
+    y = loop.collect(new[0], 1, reverse)
+    results = loop.finish()
+    return [results[each] for each in (y, *carried)]
 
 
 class Stepper:
@@ -110,6 +82,8 @@ class Stepper:
         self.sum, self.unit = x and PORTABLE_SUM, x and INT16_UNIT
         self.weight_quantizer = job.weight_quantizer
         self.hidden = hidden = job.inner.get("hidden")
+        if self.cell.nonlinearity == "relu":
+            self.sum = hidden
         # Exactly 128 times each int8 level, which leaves room for the zero point.
         self.x = QuantParams((x.scale / 128,), bits=16) if x and x.bits == 8 else x
         scales: Sequence[Tensor | None] = [None] * 3
@@ -202,7 +176,15 @@ class Stepper:
         return self._times(self.builder.requantize(x, self.x), self.input, self.sum)
 
     def step(self, sums: graph.Tensor, states: States) -> States:
-        return self._lstm(sums, *states) if self.cell.is_lstm else [self._gru(sums, *states)]
+        if self.cell.is_lstm:
+            return self._lstm(sums, *states)
+        return [(self._rnn if self.cell.nonlinearity else self._gru)(sums, *states)]
+
+    def _rnn(self, sums: graph.Tensor, h: graph.Tensor) -> graph.Tensor:
+        total = self._emit(ops.Add(), self.sum, sums, self._times(h, self.recurrent[0], self.sum))
+        if self.cell.nonlinearity == "relu":
+            return self.builder.clamp(total, (0, math.inf))
+        return self.builder.requantize(self._emit(ops.Tanh(), self.unit, total), self.hidden)
 
     def _lstm(self, sums: graph.Tensor, h: graph.Tensor, c: graph.Tensor) -> States:
         emit, cell, q = self._emit, self.cell, c.quantization

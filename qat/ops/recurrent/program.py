@@ -95,7 +95,7 @@ class RecurrentProgram:
 
     def _is_plain_gru(self) -> bool:
         cell, weights = self._job.settings.cell, self._weights
-        is_plain = not cell.is_lstm and cell.reset_after and not cell.hard_sigmoid
+        is_plain = cell.kind == "gru" and cell.reset_after and not cell.hard_sigmoid
         # Larger weights need a second rescaling to reach the scale of the sums.
         return (is_plain and self.output == INT16_UNIT) and all(
             p is None or p.abs().max() < 1000 for p in (weights.recurrent, weights.recurrent_bias)

@@ -16,6 +16,7 @@ from qat.kernels.fake_quant import fake_quantize
 from qat.kernels.fast_paths import on_gpu
 from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
+from qat.kernels.recurrent.reference import rnn
 from qat.kernels.weights import round_rows, serves
 from qat.numerics.scales import INT16_MAX
 from qat.ops.recurrent.cell import (
@@ -79,6 +80,12 @@ def simulate(
             y, c, raw = fused.lstm(given)
             finals = y[-1], c
             _collect(cell, observed, given.sums, raw)
+        elif cell.nonlinearity:
+            is_relu = cell.nonlinearity == "relu"
+            limit = bounds[0, 2] if is_relu else limits[0]
+            y, terms = rnn(sums, states[0], weights.recurrent, active, bounds[0], limit, is_relu)
+            finals = (y[-1],)  # type: ignore[assignment]
+            observed["hidden"].append(terms if is_relu else y)
         else:
             buffers = (
                 sums,

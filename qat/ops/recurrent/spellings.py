@@ -1,4 +1,4 @@
-"""PyTorch's four recurrent functions, written in terms of single layers."""
+"""PyTorch's recurrent functions, written in terms of single layers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ class Variant(NamedTuple):
 
 
 def _sequence(variant: Variant, *args: Any) -> tuple[Tensor, ...]:
-    """Takes the arguments of `torch.lstm` or `torch.gru`, plain or packed."""
+    """Takes the arguments of `torch.lstm` and its kind, plain or packed."""
     if isinstance(args[3], bool):
         x, states, *rest, batch_first = args
         y, *finals = _layers(variant, x.transpose(0, 1) if batch_first else x, None, states, *rest)
@@ -86,13 +86,15 @@ def _listed(states: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [states] if isinstance(states, Tensor) else list(states)
 
 
+_SPELLINGS = (
+    (torch.lstm, torch.lstm_cell, Cell(is_lstm=True)),
+    (torch.gru, torch.gru_cell, Cell(is_lstm=False)),
+    (torch.rnn_tanh, torch.rnn_tanh_cell, Cell(is_lstm=False, nonlinearity="tanh")),
+    (torch.rnn_relu, torch.rnn_relu_cell, Cell(is_lstm=False, nonlinearity="relu")),
+)
 # Each takes a `Variant`, and then the arguments of PyTorch's function.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    torch.lstm: _sequence,
-    torch.gru: _sequence,
-    torch.lstm_cell: _cell,
-    torch.gru_cell: _cell,
-}
-for _function, _body in FUNCTIONS.items():
-    _plain = Variant(Cell(is_lstm=_function in (torch.lstm, torch.lstm_cell)), {})
-    register_decomposition(_function)(partial(_body, _plain))
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+for _of_layers, _of_cell, _plain in _SPELLINGS:
+    for _function, _body in (_of_layers, _sequence), (_of_cell, _cell):
+        FUNCTIONS[_function] = _body
+        register_decomposition(_function)(partial(_body, Variant(_plain, {})))
