@@ -1,4 +1,4 @@
-"""Max, average and adaptive pooling over one or two axes."""
+"""Max, average and adaptive pooling over up to three axes."""
 
 import math
 from collections.abc import Sequence
@@ -16,8 +16,9 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import per_axis, register_op
+from qat.kernels.fake_quant import UNBOUNDED
 from qat.ops.reductions import MEAN
-from qat.ops.spatial import Slide, builtin_padding, from_nhwc, padded, to_nhwc, two_axes
+from qat.ops.spatial import Slide, builtin_padding, from_ndhwc, from_nhwc, padded, to_ndhwc, to_nhwc
 from qat.tflite import graph
 from qat.tflite.builder import Bounds, Builder
 from qat.tflite.layout import Value
@@ -25,6 +26,7 @@ from qat.tflite.ops.common import Padding
 from qat.tflite.ops.pooling import AveragePool2d, MaxPool2d
 
 Window = tuple[int, int]  # start and stop
+Axes = Sequence[int | None]  # for an image's height and width; None is left as it is
 
 
 class Pool(Op):
@@ -36,6 +38,27 @@ class Pool(Op):
         self.averages = self.rounds = averages
         self.takes_maximum = not averages
 
+    def lower(self, builder: Builder, job: Lowering) -> Value:
+        (source,), bounds = job.operands, job.spec.activation_range
+        if self.rank < 3:
+            x, axes = to_nhwc(builder, source, self.rank), (None, *range(self.rank))[-2:]
+            return from_nhwc(self.pool(builder, x, job.settings, axes, bounds), source, self.rank)
+        # Each plane by itself, and then across the planes.
+        x = to_ndhwc(builder, source)
+        batch, depth, *plane, channels = x.shape
+        x = builder.reshape(x, (batch * depth, *plane, channels))
+        x = self.pool(builder, x, job.settings, (1, 2), UNBOUNDED)
+        plane = list(x.shape[1:3])
+        x = builder.reshape(x, (batch, depth, math.prod(plane), channels))
+        x = self.pool(builder, x, job.settings, (0, None), bounds)
+        return from_ndhwc(x, (x.shape[1], *plane), source)
+
+    def pool(
+        self, builder: Builder, x: graph.Tensor, settings: Any, axes: Axes, bounds: Bounds
+    ) -> graph.Tensor:
+        """Pool an image by the settings of two of the op's axes."""
+        raise NotImplementedError
+
     def emit(
         self,
         builder: Builder,
@@ -45,6 +68,8 @@ class Pool(Op):
         bounds: Bounds,
     ) -> graph.Tensor:
         rows, columns = slides
+        if self.rank == 3 and rows.is_still and columns.is_still:
+            return builder.clamp(x, bounds)
         operator = (AveragePool2d if self.averages else MaxPool2d)(
             padding=int(mode),
             stride_h=rows.stride,
@@ -68,6 +93,10 @@ class Pool(Op):
                 tiles.append(self.emit(builder, block, (rows, columns), Padding.VALID, bounds))
             bands.append(builder.concatenate(tiles, 2))
         return builder.concatenate(bands, 1)
+
+
+def _along(setting: Sequence[int], axes: Axes, neutral: int) -> list[int]:
+    return [neutral if axis is None else setting[axis] for axis in axes]
 
 
 def _even_runs(windows: list[Window]) -> list[tuple[int, Slide]]:
@@ -105,22 +134,22 @@ class SlidingPool(Pool):
         options = (ceil_mode, counts_padding) if self.averages else (1, ceil_mode)
         return getattr(F, self.name)(call.operands[0], kernel, stride, padding, *options)
 
-    def lower(self, builder: Builder, job: Lowering[PoolSettings]) -> Value:
-        (source,), bounds = job.operands, job.spec.activation_range
-        kernel, stride, padding, ceil_mode, counts_padding = job.settings
-        x = to_nhwc(builder, source, self.rank)
-        axes = x.shape[1:3], two_axes(kernel, 1), two_axes(stride, 1), two_axes(padding, 0)
-        slides = [_slide(*axis, ceil_mode=ceil_mode) for axis in zip(*axes, strict=True)]
+    def pool(
+        self, builder: Builder, x: graph.Tensor, settings: PoolSettings, axes: Axes, bounds: Bounds
+    ) -> graph.Tensor:
+        kernel, stride, padding, ceil_mode, counts_padding = settings
+        each = _along(kernel, axes, 1), _along(stride, axes, 1), _along(padding, axes, 0)
+        slides = [
+            _slide(*axis, ceil_mode=ceil_mode) for axis in zip(x.shape[1:3], *each, strict=True)
+        ]
 
         if counts_padding:  # the runtime's own padding is never counted
             x = builder.pad(x, [(0, 0), *((s.before, s.before) for s in slides), (0, 0)])
             slides = [s._replace(size=s.size + 2 * s.before, before=0) for s in slides]
         if self.averages and builtin_padding(slides) is None:
-            result = self.emit_tiles(builder, x, [_clipped_windows(s) for s in slides], bounds)
-        else:
-            x, mode = padded(builder, x, slides, fill=-math.inf)
-            result = self.emit(builder, x, slides, mode, bounds)
-        return from_nhwc(result, source, self.rank)
+            return self.emit_tiles(builder, x, [_clipped_windows(s) for s in slides], bounds)
+        x, mode = padded(builder, x, slides, fill=-math.inf)
+        return self.emit(builder, x, slides, mode, bounds)
 
     def _call(self, input: Tensor, size: Any, stride: Any, padding: Any, *flags: bool) -> Call:
         size, stride, padding = (per_axis(x, self.rank) for x in (size, stride or size, padding))
@@ -173,16 +202,19 @@ class AdaptivePool(Pool):
     def compute(self, call: Call[AdaptivePoolSettings]) -> Tensor:
         return getattr(F, self.name)(call.operands[0], call.settings.output_size)
 
-    def lower(self, builder: Builder, job: Lowering[AdaptivePoolSettings]) -> Value:
-        (source,), (wanted,) = job.operands, job.settings
-        x = to_nhwc(builder, source, self.rank)
+    def pool(
+        self,
+        builder: Builder,
+        x: graph.Tensor,
+        settings: AdaptivePoolSettings,
+        axes: Axes,
+        bounds: Bounds,
+    ) -> graph.Tensor:
         windows = []
-        for size, count in zip(x.shape[1:3], two_axes(wanted, 1), strict=True):
+        for size, count in zip(x.shape[1:3], _along(settings.output_size, axes, 0), strict=True):
             count = count or size
             windows.append([(i * size // count, -(-(i + 1) * size // count)) for i in range(count)])
-        return from_nhwc(
-            self.emit_tiles(builder, x, windows, job.spec.activation_range), source, self.rank
-        )
+        return self.emit_tiles(builder, x, windows, bounds)
 
     def parse(self, input: Tensor, output_size: Any, return_indices: bool = False) -> Call:
         if return_indices:
@@ -194,11 +226,10 @@ class AdaptivePool(Pool):
         return Call(self, (input,), AdaptivePoolSettings(sizes))
 
 
-register_op(F.max_pool1d, torch.max_pool1d)(SlidingPool("max_pool1d", 1, False).parse_max)
-register_op(F.max_pool2d, torch.max_pool2d)(SlidingPool("max_pool2d", 2, False).parse_max)
-register_op(F.avg_pool1d)(SlidingPool("avg_pool1d", 1, True).parse_average)
-register_op(F.avg_pool2d)(SlidingPool("avg_pool2d", 2, True).parse_average)
-register_op(F.adaptive_max_pool1d)(AdaptivePool("adaptive_max_pool1d", 1, False).parse)
-register_op(F.adaptive_max_pool2d)(AdaptivePool("adaptive_max_pool2d", 2, False).parse)
-register_op(F.adaptive_avg_pool1d)(AdaptivePool("adaptive_avg_pool1d", 1, True).parse)
-register_op(F.adaptive_avg_pool2d)(AdaptivePool("adaptive_avg_pool2d", 2, True).parse)
+ADAPTIVE_AVERAGES = {n: AdaptivePool(f"adaptive_avg_pool{n}d", n, True) for n in (1, 2, 3)}
+for _rank, _adaptive in ADAPTIVE_AVERAGES.items():
+    _max, _average = (SlidingPool(f"{k}_pool{_rank}d", _rank, k == "avg") for k in ("max", "avg"))
+    register_op(getattr(F, _max.name), getattr(torch, _max.name))(_max.parse_max)
+    register_op(getattr(F, _average.name))(_average.parse_average)
+    for _op in AdaptivePool(f"adaptive_max_pool{_rank}d", _rank, False), _adaptive:
+        register_op(getattr(F, _op.name))(_op.parse)

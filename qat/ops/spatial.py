@@ -9,7 +9,7 @@ from qat.tflite.graph import Tensor
 from qat.tflite.layout import Value
 from qat.tflite.ops.common import Padding, same_padding
 
-_NHWC = (0, 2, 3, 1)
+_NHWC, _NDHWC = (0, 2, 3, 1), (0, 2, 3, 4, 1)
 
 
 def to_nhwc(builder: Builder, value: Value, rank: int) -> Tensor:
@@ -24,6 +24,19 @@ def from_nhwc(tensor: Tensor, source: Value, rank: int) -> Value:
     _, *spatial, channels = tensor.shape
     shape = (*source.shape[: -rank - 1], channels, *spatial[-rank:])
     return Value.stored(tensor, _NHWC).reshaped(shape)
+
+
+def to_ndhwc(builder: Builder, value: Value) -> Tensor:
+    """The same for three spatial axes."""
+    shape = math.prod(value.shape[:-4]), *value.shape[-4:]
+    return builder.arrange(value.reshaped(shape), _NDHWC)
+
+
+def from_ndhwc(tensor: Tensor, sizes: Sequence[int], source: Value) -> Value:
+    """`tensor` has the channels last, and the spatial axes of `sizes` merged in any way."""
+    batch, channels = source.shape[:-4], tensor.shape[-1]
+    value = Value.held(tensor, (math.prod(batch), channels, *sizes), _NDHWC)
+    return value.reshaped((*batch, channels, *sizes))
 
 
 def two_axes(setting: Sequence[int], neutral: int) -> tuple[int, ...]:
@@ -59,12 +72,18 @@ class Slide(NamedTuple):
         return self.before >= 0 and self.windows == room // self.stride + 1
 
     @property
+    def is_still(self) -> bool:
+        """Whether each element is a window of its own."""
+        return self[:5] == still(self.size)[:5]
+
+    @property
     def is_same(self) -> bool:
         before, _ = same_padding(self.size, self.extent, self.stride)
         return self.before == before and self.windows == math.ceil(self.size / self.stride)
 
 
-STILL = Slide(1, 1, 1, 0, 1)  # along the height of a one-dimensional op
+def still(size: int) -> Slide:
+    return Slide(size, 1, 1, 0, size)
 
 
 def builtin_padding(slides: Sequence[Slide]) -> Padding | None:

@@ -183,3 +183,4 @@ def _interleaved(
 
 register_op(torch.conv_transpose1d)(TransposedConvolution(1).parse)
 register_op(torch.conv_transpose2d)(TransposedConvolution(2).parse)
+register_op(torch.conv_transpose3d)(TransposedConvolution(3).parse)

@@ -184,6 +184,7 @@ class Convolution(Weighted):
 LINEAR, CONV1D, CONV2D = Linear("linear"), Convolution(1), Convolution(2)
 register_op(torch.conv1d)(CONV1D.parse)
 register_op(torch.conv2d)(CONV2D.parse)
+register_op(torch.conv3d)(Convolution(3).parse)
 
 
 @register_op(F.linear)

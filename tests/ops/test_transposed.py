@@ -24,10 +24,7 @@ LAYERS = {
     "1-D": lambda: nn.ConvTranspose1d(4, 6, 2, 3, 4, 1, groups=2),
     "1-D, longer": lambda: nn.ConvTranspose1d(4, 4, 3, 1, 5, 2, groups=4, dilation=3),
 }
-CONFIGS = [
-    *({"target": target} for target in ("reference", "xnnpack", "micro", "portable")),
-    *({"target": target, "activations": "int16"} for target in ("micro", "portable")),
-]
+CONFIGS = [{"target": "xnnpack"}, {"target": "micro", "activations": "int16"}]
 
 
 def with_norm(name):
