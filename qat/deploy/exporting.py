@@ -197,7 +197,8 @@ def build_file(
     from qat.tflite.writer import serialize  # here, because training needs no LiteRT
 
     def graph_of(part: str) -> Lowered:
-        options = ends._replace(outputs=None) if part else ends, timeline, part
+        own = ends._replace(outputs=None if part else ends.outputs, rolls_loops=not dynamic_batch)
+        options = own, timeline, part
         if not dynamic_batch:
             return _with_guards(prepared, lower(prepared, arguments, *options))
         axes = prepared.batch_axes(arguments)

@@ -382,7 +382,8 @@ def _lower_like(
     float_io = all(tensor.quantization is None for tensor in (*feeder.inputs, *feeder.outputs))
     io = metadata.get("io", "float" if float_io else "int")  # early files do not say
     outputs = dict(metadata.get("outputs", ())) or None
-    ends = Ends(io, bool(moved_ranks), outputs, metadata.get("written_for"))
+    is_fixed = not any(tensor.free_axes for tensor in feeder.inputs)
+    ends = Ends(io, bool(moved_ranks), outputs, metadata.get("written_for"), rolls_loops=is_fixed)
     timeline = None
     if stream := feeder.stream:
         timed = zip(feeder.inputs, stream.inputs, strict=True)

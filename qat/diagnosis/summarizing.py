@@ -14,7 +14,7 @@ from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import real_range
 from qat.diagnosis.table import LayerSummary, Summary
 from qat.errors import ForwardError, QatError
-from qat.execute.modes.export import Lowered
+from qat.execute.modes.export import Ends, Lowered
 from qat.graph.plan import PlanNode
 from qat.intercept.forward import Arguments
 from qat.model.install import prepared_state
@@ -22,6 +22,8 @@ from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
 from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Tensor
+
+_BY_LAYER = Ends(rolls_loops=False)  # a WHILE would belong to no one layer
 
 
 @with_whole_weights
@@ -53,13 +55,15 @@ def examine(
 def _lower_one(prepared: Prepared, example: Arguments | None) -> Lowered:
     try:
         if example is None:
-            return lower(prepared, last_seen(prepared))
+            return lower(prepared, last_seen(prepared), _BY_LAYER)
         example = resized(prepared, example, {}, 0)
-        return lower(prepared, resized(prepared, example, prepared.batch_axes(example), 1))
+        return lower(
+            prepared, resized(prepared, example, prepared.batch_axes(example), 1), _BY_LAYER
+        )
     except ForwardError:  # `forward` needs its batch size
         given = example or prepared.last_arguments
         assert given is not None
-        return lower(prepared, for_the_file(prepared, resized(prepared, given, {}, 0)))
+        return lower(prepared, for_the_file(prepared, resized(prepared, given, {}, 0)), _BY_LAYER)
 
 
 def _rows(prepared: Prepared, lowered: Lowered, measurement: Measurement) -> Iterable[LayerSummary]:

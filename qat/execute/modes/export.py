@@ -13,6 +13,7 @@ from torch import Tensor
 from qat.core.op import Call, Lowering, UnsupportedOp
 from qat.core.program import lower_node, make_job
 from qat.errors import QatError, unknown_name
+from qat.execute.loops import least_turns
 from qat.execute.mask_chains import MaskChains
 from qat.execute.mask_tracer import MaskTracer
 from qat.execute.mode import Mode, Model
@@ -28,6 +29,7 @@ from qat.tflite.builder import Builder
 from qat.tflite.faults import avoid_faults
 from qat.tflite.graph import Graph, Node
 from qat.tflite.layout import Order, Shape, Value, channels_last_order, permuted, plain_order
+from qat.tflite.loops.rolling import roll_loops
 from qat.tflite.simplify import simplify
 from qat.tflite.streaming.rewrite import stream_graph
 
@@ -40,6 +42,7 @@ class Ends(NamedTuple):
     # The results to keep, in order, each with its new name or with "" for the usual one.
     outputs: Mapping[str, str] | None = None
     min_runtime_version: str | None = None
+    rolls_loops: bool = True  # those of `forward`, as far as `Config.recurrent_lowering` allows
 
 
 class Recurrence(Enum):
@@ -102,8 +105,8 @@ class ExportMode(Mode):
             for row in model.observer.calculate_qparams(plan.nodes)
         ]
         # Three axes may as well be batch, time and features, so they move only in a 1-D network.
-        is_1d = any(node.op and node.op.spatial_rank == 1 for node in plan.nodes)
-        moved_ranks = ((3, 4) if is_1d else (4,)) if ends.channels_last else ()
+        ranks = {4, *(2 + n.op.spatial_rank for n in plan.nodes if n.op and n.op.spatial_rank)}
+        moved_ranks = tuple(sorted(ranks)) if ends.channels_last else ()
         self.builder = Builder(model.target)
         self.builder.will_stream = recurrence is Recurrence.DEFERRED
         self.masks = MaskTracer(
@@ -277,9 +280,14 @@ class ExportMode(Mode):
             self._set_output(name, tensor)
 
     def finish(self) -> Lowered:
-        graph = self.builder.graph
+        graph, faults = self.builder.graph, faults_to_avoid(self.ends.min_runtime_version)
         simplify(graph)
-        replaced = avoid_faults(self.builder, faults_to_avoid(self.ends.min_runtime_version))
+        may_roll = self.ends.rolls_loops and self.recurrence is Recurrence.WHOLE
+        if may_roll and (
+            turns := least_turns(self.plan, self.model.config.recurrent_lowering, faults)
+        ):
+            roll_loops(self.builder, turns)
+        replaced = avoid_faults(self.builder, faults)
         for nodes in self.lowered.nodes.values():
             nodes[:] = [new for node in nodes for new in replaced.get(node, [node])]
         require_version(graph, self.ends.min_runtime_version)
