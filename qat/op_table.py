@@ -20,13 +20,15 @@ _NOTES = """
 - `reshape` stands for view, flatten, squeeze, dropout and casts; `permute` for every transpose;
   `index` for numbers, slices and `narrow`; `clamp` for ReLU, ReLU6 and hardtanh; and `mul` also for
   `neg`, `square` and division by a number.
-- A batch norm after a layer with weights is folded into it. A clamp fuses into the op before it.
+- A batch norm after a layer with weights is folded into it, and so are
+  [gains and offsets on each channel](layers.md#gains-and-offsets). A clamp fuses into the op before it.
 - An embedding's table stays int8.
 - Layer norm is computed in int16, by about 25 ops.
 - `sqrt`, `reciprocal` and `div` look up a table, as do `exp`, `log`, `elu` and `gelu` on a target
   that lacks their kernels.
-- `pad` is constant or reflecting, and `interpolate` nearest or linear.
-- A transposed convolution with groups, dilation, int4 weights or a stride of 1 is a convolution.
+- `pad` is constant or reflecting.
+- [Layers that the runtime lacks](layers.md) has the forms of transposed and 3-D convolutions, 3-D
+  pooling and resizing.
 
 ## Kernels that a target lacks
 

@@ -17,13 +17,6 @@ import qat
 from tests.helpers import Net, assert_exact, output_scales, randomize_norms, steps_apart
 from tests.simulation import rounding_errors
 
-NO_INT16 = {}  # a step's function: the op in it that has no int16 kernel, and on which targets
-
-
-def int8_only(op, function, targets=("reference", "xnnpack", "micro")):
-    NO_INT16[function] = op, targets
-    return function
-
 
 def resize_linearly(x):
     return F.interpolate(x, 5, mode="linear" if x.dim() == 3 else "bilinear")
@@ -33,7 +26,7 @@ def log_softmax(x):
     return x.log_softmax(-1)
 
 
-UNAVAILABLE_ON_PORTABLE = {resize_linearly: "interpolate", log_softmax: "log_softmax"}
+UNAVAILABLE_ON_PORTABLE = {log_softmax: "log_softmax"}
 UNARY = [
     *(F.relu, F.relu6, F.hardtanh, torch.sigmoid, torch.tanh, F.silu, torch.abs),
     *(F.hardswish, F.hardsigmoid, F.leaky_relu, torch.neg, torch.square),
@@ -62,8 +55,8 @@ UNARY = [
 SPATIAL = [
     lambda x: x @ x.mT,
     lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
-    int8_only("interpolate", lambda x: F.interpolate(x, scale_factor=2), ["micro"]),
-    int8_only("interpolate", resize_linearly, ["micro"]),
+    lambda x: F.interpolate(x, scale_factor=2),
+    resize_linearly,
     lambda x: getattr(F, f"max_pool{x.dim() - 2}d")(x, 3, 2, 1),
     lambda x: getattr(F, f"avg_pool{x.dim() - 2}d")(x, 3, 2, 1, count_include_pad=False),
     lambda x: getattr(F, f"adaptive_avg_pool{x.dim() - 2}d")(x, 2),
@@ -196,10 +189,6 @@ def obstacle(module, activations, weights, target):
 def expected_refusals(model, config):
     """Each cause, with the module that it lies in."""
     found = set()
-    for function in model.functions:
-        op, targets = NO_INT16.get(function, (None, ()))
-        if config.activations == "int16" and config.target in targets:
-            found.add((f"{op} has no int16 kernel on target {config.target!r}", "own forward"))
     for index, layer in enumerate(model.layers):
         for path, module in layer.named_modules(prefix=f"layers.{index}"):
             if cause := obstacle(module, *types_of(config, index), config.target):

@@ -19,12 +19,6 @@ from tests.helpers import (
 from tests.ops.test_attention import FROM_AN_ARGUMENT, attention
 from tests.ops.test_functions import FUNCTIONS, MODULES, after_a_convolution
 
-INT8_ONLY = {"pixel_shuffle", "pixel_unshuffle"}
-NOT_ON_MICRO = {
-    *("nearest", "nearest to a size", "nearest-exact"),
-    *("bilinear", "aligned", "linear"),
-}
-
 
 def types(content):
     """Of the tensors that have a scale."""
@@ -34,13 +28,9 @@ def types(content):
 
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, *MODULES])
-def test_each_op_in_int16_is_exact_and_far_closer_to_float_or_is_refused(name, target):
+def test_each_op_in_int16_is_exact_and_far_closer_to_float(name, target):
     model, x = after_a_convolution(name), torch.randn(2, 4, 5, 6)
     config = qat.Config("int16", target=target)
-    if name in INT8_ONLY or (target == "micro" and name in NOT_ON_MICRO):
-        with pytest.raises(qat.QatError, match=r"has no int16 kernel.*by a Rule"):
-            qat.prepare(model, x, config)
-        return
     steps = 32 if name == "maximum" else 256  # what int8 weights leave: one step of int8
     content = check_model(model, x, config=config, steps=steps)
     assert {t.dtype for t in parse(content).subgraphs[0].outputs} == {"int16"}

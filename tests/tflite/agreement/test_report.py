@@ -127,8 +127,8 @@ def test_the_default_target_adds_no_op_to_part_a_shared_scale(tmp_path):
 
 
 def test_portable_refuses_by_name_what_it_cannot_guarantee():
-    model = nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"))
-    cause = "interpolate has no int8 kernel on target 'portable', since the runtimes round it"
+    model = nn.Sequential(nn.LogSoftmax(-1))
+    cause = "log_softmax has no int8 kernel on target 'portable', since the runtimes round it"
     with pytest.raises(qat.QatError, match=cause):
         qat.prepare(model, torch.randn(1, 1, 4, 4), qat.Config(target="portable"))
 

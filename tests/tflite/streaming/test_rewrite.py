@@ -58,7 +58,9 @@ def test_frame_by_frame_equals_the_whole_sequence(seed, tmp_path):
     config = qat.Config(rng.choice(["int8", "int16"]), target=rng.choice(["reference", "portable"]))
     x = torch.randn(rng.randint(1, 2), CHANNELS, rng.randint(200, 216))
     path = tmp_path / "m.tflite"
-    qat.export(calibrated(model, x, config=config), path, x, streaming=True, check=False, time_axis=2)
+    qat.export(
+        calibrated(model, x, config=config), path, x, streaming=True, check=False, time_axis=2
+    )
     found = qat.verify(model, path, [x.flip(1)])
     assert found.mismatches == 0
     assert found.elements >= 0.5 * model(x).numel()
