@@ -21,7 +21,8 @@ _NOTES = """
   `index` for numbers, slices and `narrow`; `clamp` for ReLU, ReLU6 and hardtanh; and `mul` also for
   `neg`, `square` and division by a number.
 - A batch norm after a layer with weights is folded into it, and so are
-  [gains and offsets on each channel](layers.md#gains-and-offsets). A clamp fuses into the op before it.
+  [gains and offsets on each channel](layers.md#gains-and-offsets).
+- A clamp fuses into the op before it.
 - An embedding's table stays int8.
 - Layer norm is computed in int16, by about 25 ops.
 - `sqrt`, `reciprocal` and `div` look up a table, as do `exp`, `log`, `elu` and `gelu` on a target
