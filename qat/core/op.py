@@ -111,6 +111,8 @@ class Lowering(NamedTuple, Generic[Settings]):
     inner: Mapping[str, QuantParams]
     weight_quantizer: WeightQuantizer
     input_center: Tensor | None = None  # taken from the input first; shaped to fit the weights
+    plain: Sequence[Tensor] = ()  # the operands after the op's `data_operands`
+    masks: Any = None  # the `MaskInputs` that lowers those, and what PyTorch makes of them
 
 
 class FakeQuantizer(Protocol):
@@ -163,6 +165,7 @@ class Op:
     most_axes = MOST_AXES
     spatial_rank = 0  # how many axes it slides a window along
     takes_integers = False
+    has_indices = False  # whether the operands after the first are places in it
     has_weights = False
     has_weight_matrix = False  # to which `Config.weights` applies
     is_listed = True  # in the table of covered ops
@@ -226,6 +229,10 @@ class Op:
             return settings
         return settings._replace(**{field: None for field in self.dynamic_settings})  # noqa: C420
 
+    def data_operands(self, settings: Any) -> int | None:
+        """How many operands come before those that it takes as plain values, if it takes any."""
+        return None
+
     def check_call(self, call: Call, is_constant: Sequence[bool]) -> None:
         """Raise `UnsupportedOp`, with a whole sentence, for a traced call that no file can make."""
 
@@ -250,6 +257,10 @@ class Op:
     def before_softmax(self, settings: Any, axis: int) -> Any:
         """For a masking op: its settings as the last before a softmax along `axis`."""
         return settings
+
+    def before_maximum(self, settings: Any) -> Any:
+        """For a masking op: its settings where only a maximum reads it, or None if it cannot."""
+        return None
 
     def chained(self, call: Call, planned: Any, earlier: Any) -> tuple[Call, Any]:
         """For a masking op: its call after `earlier`, and what it leaves to the next in turn."""
@@ -300,6 +311,13 @@ class Op:
     ) -> FusedOpSpec | None:
         """`producer` with this op fused into it. Its result may be reshaped before it is taken."""
         return None
+
+    def merged(self, first: FusedOpSpec, second: FusedOpSpec) -> FusedOpSpec | None:
+        """This op in place of two, if it can be. The second reads the first and a count."""
+        return None
+
+    def merged_call(self, first: Call, second: Call) -> Call:
+        raise NotImplementedError
 
     def affine_role(self, settings: Any, position: int) -> str | None:
         """Whether it is a "gain" or an "offset" on this operand, if the other is constant."""

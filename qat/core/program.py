@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from qat.core.masks import ConstantMasks
 from qat.core.op import FusedOpSpec, Lowering, Program
 from qat.kernels import fast_paths
 from qat.kernels.integer import integers_of, look_up, reals_of
@@ -42,6 +43,10 @@ def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tenso
     op, output = job.spec.op, job.output
     builder.pinned = output if job.spec.keeps_scale else None
     job = job._replace(parameters=[None if p is None else with_float64(p) for p in job.parameters])
+    if (count := op.data_operands(job.settings)) is not None:
+        plain = [x for x in operands[count:] if isinstance(x, Tensor)]
+        job = job._replace(plain=plain, masks=job.masks or ConstantMasks(builder))
+        operands = operands[:count]
     values = [
         x if isinstance(x, Value) else op.lower_constant(builder, job, position, x)
         for position, x in enumerate(operands)
@@ -121,7 +126,8 @@ class GraphProgram:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         if self._table is not None:
             return [look_up(self._table, inputs[0], inputs[-1])]
-        results = execute(self._graph, inputs)
+        folded = [x.data for x in self._graph.outputs.values() if x.data is not None]
+        results = execute(self._graph, inputs) if inputs else [x.contiguous() for x in folded]
         return [
             reals_of(result, tensor.q.scale, tensor.q.zero_point).reshape(shape)
             for result, tensor, shape in zip(

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qat.core.plain import PLAIN_SITE
 from qat.errors import QatError, unknown_name
 from qat.execute.interpreter import Interpreter
 from qat.execute.modes.export import ExportMode, Passed
@@ -78,10 +79,10 @@ def cut_to(prepared: Prepared, path: str, run: Interpreter, mode: ExportMode) ->
     def passed(tensors: dict[str, Tensor]) -> dict[str, Passed]:
         found = {}
         for name, x in tensors.items():
-            if (tag := run.matcher.tags.get(x)) is None or tag.site is None:
+            if (tag := run.matcher.tags.get(x)) is None or tag.site in (None, PLAIN_SITE):
                 continue  # a constant or a mask
-            site = run.plan.sites[tag.site]
-            if site.node.is_deferred or not site.last:
+            site = run.plan.sites[tag.site or 0]
+            if site.node.is_deferred or site.node.is_merged or not site.last:
                 raise QatError(
                     f"{path!r} cannot be a signature: it starts or ends at {site.node.name}, "
                     "inside what the file runs as one layer. Keep a layer with the normalization "
@@ -95,7 +96,14 @@ def cut_to(prepared: Prepared, path: str, run: Interpreter, mode: ExportMode) ->
         if (calls := calls + 1) == 1:
             mode.start_part(passed(tensors))
 
-    with watching(prepared, path, enter, lambda results: mode.end_part(passed(results))):
+    def leave(tensors: dict[str, Tensor]) -> None:
+        if any(
+            tag and tag.site == PLAIN_SITE for tag in map(run.matcher.tags.get, tensors.values())
+        ):
+            raise QatError(f"{path!r} cannot be a signature: it returns a mask or a computed index")
+        mode.end_part(passed(tensors))
+
+    with watching(prepared, path, enter, leave):
         yield
     if calls != 1:
         raise QatError(f"a signature must run once in forward, and {path!r} runs {calls} times")

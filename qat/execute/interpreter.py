@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from qat.core.fallbacks import find_fallback
-from qat.core.op import RAW_TYPES, Call, UnsupportedOp
+from qat.core.op import DEFERRED, RAW_TYPES, Call, UnsupportedOp
 from qat.core.registry import SPELLINGS, decomposes, parse
 from qat.core.signatures import tensors_of
 from qat.execute.autocast import is_autocast_on, without_autocast
 from qat.execute.lazy import LazyTensors
-from qat.execute.matching import Match, Matcher
+from qat.execute.matching import Match, Matcher, Tag
 from qat.execute.mode import FastPath, Mode, PlanHistory
 from qat.execute.normalization import Normalizations
 from qat.graph.plan import CallSite, PlanNode
@@ -61,6 +61,7 @@ class Interpreter(Interceptor):
         self.views = ViewWrites() if mode.plan.writes_parts else None
         self._lazy = LazyTensors(self.history.materialized)
         self._normalizations = Normalizations(mode.plan)
+        self._merged: dict[int, Call] = {}  # the first of each two calls that are one node
         weight = next(forward.module.parameters(), mode.model.observer.table)
         self._device_type = weight.device.type
         # The site of every covered op so far, or which of a function's tensors were data, and
@@ -182,6 +183,9 @@ class Interpreter(Interceptor):
         if may_lack_op and (body := self._fallback(func, args, kwargs)):
             with self:
                 return body()
+        may_be_plain = self.plan.has_plain_values and self._cursor is None
+        if may_be_plain and (tag := self.matcher.plain_tag(func, args, kwargs, call)):
+            return self._run_plain(tag, call, func, args, kwargs)
         if call is not None and not call.op.is_alias:
             return self._run_covered(call, func, args, kwargs)
         self._lazy.materialize(func, (args, kwargs))
@@ -208,10 +212,22 @@ class Interpreter(Interceptor):
             return None
         self._note_regions()
         if self._cursor is None:
-            self._log.append(is_data := self.matcher.which_are_data(tensors_of(args, kwargs)))
+            is_data = self.matcher.which_are_data(function, tensors_of(args, kwargs))
+            self._log.append(is_data)
         else:
             is_data, self._cursor = self._log[self._cursor], self._cursor + 1
         return find_fallback(function, args, kwargs, is_data) if any(is_data) else None
+
+    def _run_plain(
+        self, tag: Tag, call: Call | None, func: Any, args: tuple[Any, ...], kwargs: Any
+    ) -> Any:
+        if call is not None and not call.op.is_alias:  # a repeated run takes it for a covered op
+            self._note_regions()
+            self._log.append(None)
+        result = self._run_other(func, args, kwargs)
+        for tensor in tensors_in(args[0] if result is None else result):
+            self.matcher.tags.set(tensor, tag)
+        return result
 
     def _run_covered(self, call: Call, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
         if self.model.norm_frozen:
@@ -222,7 +238,7 @@ class Interpreter(Interceptor):
         lazy = self._lazy.get(call.operands[0])
         if not (lazy and site and not site.first and lazy.node == site.node.index):
             self._lazy.materialize(func, (args, kwargs))
-        if site is not None and self._normalizations.is_unknown_at(site):
+        if site is not None and self._lacks_earlier_call(site):
             result = self._run_other(func, args, kwargs)
         elif site is not None:
             self.mode.observations.match = None if match is None else match.key
@@ -252,10 +268,20 @@ class Interpreter(Interceptor):
             args = fast_path.before_other(function, args, kwargs)
         return self.mode.run_other(function, args, kwargs)
 
+    def _lacks_earlier_call(self, site: CallSite) -> bool:
+        is_alone = site.node.merges is not None and site.node.merges not in self._merged
+        return is_alone or self._normalizations.is_unknown_at(site)
+
     def _as_planned(self, site: CallSite, call: Call) -> Call:
         """The call as its node takes it, after any nodes that the plan puts before the operands."""
         if site.mask_position is not None:
             call = call.op.with_mask(call, site.mask_position)
+        if site.node.is_merged:
+            kept = (call.operands[0].clone(),)  # the model may overwrite it
+            self._merged[site.node.traced[0].position] = call._replace(operands=kept)
+            call = Call(DEFERRED, call.operands, call)
+        elif site.node.merges is not None and site.node.op is not None:
+            call = site.node.op.merged_call(self._merged[site.node.merges], call)
         if site.first and site.node.affine_from is not None:
             call = self._normalizations.folded(site.node, call)
         for position, index in enumerate(site.node.inputs if site.first else ()):

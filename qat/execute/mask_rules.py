@@ -230,6 +230,21 @@ class Rules:
     def _all(self, input: Term, dim: Any = None, keepdim: bool = False) -> Operand:
         return self._amin(self.cast(input, "bool"), dim, keepdim)
 
+    def _position(self, operator: graph.Operator, x: Term, dim: Any, keepdim: bool) -> Operand:
+        if dim is None:
+            kept = (1,) * len(x.shape) * keepdim
+            flat = Term(x.source, x.places.flatten(), tuple(case.flatten() for case in x.cases))
+            result = self.terms.along(operator, flat, 0, reduces=True)
+            return result._replace(places=result.places.reshape(kept))
+        result = self.terms.along(operator, x, dim % len(x.shape), reduces=True)
+        return result if keepdim else result._replace(places=result.places.squeeze(dim))
+
+    def _argmax(self, input: Term, dim: Any = None, keepdim: bool = False) -> Operand:
+        return self._position(ops.ArgMax(), input, dim, keepdim)
+
+    def _argmin(self, input: Term, dim: Any = None, keepdim: bool = False) -> Operand:
+        return self._position(ops.ArgMin(), input, dim, keepdim)
+
     def _cumsum(self, input: Term, dim: int, **_: Any) -> Operand:
         operator = ops.FLOAT_ONLY["CUMSUM"]()
         return self.cast(self.terms.along(operator, input, dim % len(input.shape), reduces=False))

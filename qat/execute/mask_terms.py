@@ -107,7 +107,10 @@ class TermBuilder:
         position = torch.tensor([1] if reduces else 1, dtype=torch.int32, device="cpu")
         inputs = [self.builder.reshape(source, rows), self.constant(position)]
         length = 1 if reduces else sizes[axis]
-        result = self.emit(operator, inputs, (rows[0], length, rows[2]), "float32")
+        if isinstance(operator, ops.ArgMax):
+            result = self.emit(operator, inputs, (rows[0], rows[2]), "int32")
+        else:
+            result = self.emit(operator, inputs, (rows[0], length, rows[2]), "float32")
         result = self.builder.reshape(result, (*sizes[:axis], length, *sizes[axis + 1 :]))
         return term_of(result, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from qat.core.masks import compact, spread
 from qat.core.op import UnsupportedOp
 from qat.core.registry import torch_keywords
 from qat.errors import QatError
@@ -30,7 +31,7 @@ from qat.intercept.tags import TensorTags, name_of, values_read
 from qat.numerics.scales import QuantParams
 from qat.tflite import graph
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Order, inverse, permuted
+from qat.tflite.layout import Order, Shape, Value, inverse, permuted
 
 _READS_ONLY_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
@@ -57,6 +58,10 @@ class MaskTracer(TorchFunctionMode):
         term = term_of(builder.graph.inputs[name])
         places, *cases = (each.permute(inverse(order)) for each in (term.places, *term.cases))
         self._known.set(x, Term(term.source, places, tuple(cases)))
+
+    def start_at(self, x: Tensor, value: Value) -> None:
+        """Follow indices or truth values that an op has found."""
+        self._known.set(x, term_of(self._builder.arrange(value.reshaped(x.shape or (1,))), x.shape))
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -134,10 +139,26 @@ class MaskTracer(TorchFunctionMode):
         return not isinstance(self._known.get(x), (Term, str))
 
     def lower(self, x: Tensor, q: QuantParams | None) -> graph.Tensor:
-        known = self._described(x)
-        if isinstance(known, str):
-            raise QatError(f"{self._builder.scope}: the mask cannot be followed through {known}")
-        return self._terms.quantized(known, q)
+        return self._terms.quantized(self._followed(x), q)
+
+    def value(self, x: Tensor, kind: QuantParams | str) -> Value:
+        least = self.least(x, kind) if isinstance(kind, str) else self.lower(x, kind)
+        return spread(self._builder, least, x.shape)
+
+    def least(self, x: Tensor, dtype: str) -> graph.Tensor:
+        return self._terms.tensor(self._followed(x), dtype)
+
+    def least_shape(self, x: Tensor) -> Shape:
+        known = self._followed(x)
+        parts = (known.places, *known.cases) if isinstance(known, Term) else (known,)
+        return tuple(torch.broadcast_shapes(*(compact(part).shape for part in parts)))
+
+    def _followed(self, x: Tensor) -> Operand:
+        if isinstance(known := self._described(x), str):
+            raise QatError(
+                f"{self._builder.scope}: a mask or an index cannot be followed through {known}"
+            )
+        return known
 
 
 def _case(index: int) -> Callable[[Term], Tensor]:

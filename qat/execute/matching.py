@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from qat.core.op import INDEX_TYPES, Call, is_real
+from qat.core.plain import PLAIN_SITE
 from qat.errors import QatError
+from qat.graph.plain import is_plain_call, may_take_mask, read_by
 from qat.graph.plan import CallSite, Plan, SiteKey
 from qat.graph.trace import constant_kind
 from qat.intercept.forward import describe
@@ -57,7 +59,26 @@ class Matcher:
 
     def mark(self, tensor: Tensor, site: int | None) -> None:
         """Say which site an argument stands for. None marks the labels."""
+        site = PLAIN_SITE if site is not None and self.plan.sites[site].node.is_plain else site
         self.tags.set(tensor, Tag(None, (), is_loss=True) if site is None else Tag(site, (site,)))
+
+    def plain_tag(self, function: Any, args: Any, kwargs: Any, call: Call | None) -> Tag | None:
+        """The tag for the call's result, if that is a plain value."""
+        if not is_plain_call(function, args, kwargs, call, self._kind_of):
+            return None
+        found = [self.tags.get(x) for x in read_by(function, args, kwargs, call)]
+        tags = [tag for tag in found if tag is not None]
+        origins = sorted({origin for tag in tags for origin in tag.origins} | {PLAIN_SITE})
+        if not any(tag.origins for tag in tags):  # noise
+            return None
+        return _furthest(tags)._replace(site=PLAIN_SITE, origins=tuple(origins))
+
+    def _kind_of(self, x: Tensor) -> str:
+        if (tag := self.tags.get(x)) is None:
+            return "constant"
+        if tag.site == PLAIN_SITE:
+            return "plain"
+        return "data" if tag.is_loss or is_real(x) else "integer"
 
     def inherit(self, result: Tensor, operand: Tensor) -> None:
         tag = self.tags.get(operand)
@@ -89,10 +110,12 @@ class Matcher:
             for result in results:
                 self.tags.set(result, tag)
 
-    def which_are_data(self, tensors: Sequence[Tensor]) -> list[bool]:
+    def which_are_data(self, function: Any, tensors: Sequence[Tensor]) -> list[bool]:
         """Which are real and depend on the input. In a loss, none counts."""
         tags = [self.tags.get(x) for x in tensors]
         is_loss = any(tag is not None and tag.is_loss for tag in tags)
+        if may_take_mask(function):
+            tags = [None if tag and tag.site == PLAIN_SITE else tag for tag in tags]
         return [
             not is_loss and tag is not None and bool(tag.origins) and is_real(x)
             for x, tag in zip(tensors, tags, strict=True)
@@ -241,6 +264,8 @@ def _distance(planned: SiteKey, actual: SiteKey, found: list[Tag | None]) -> int
         return None
     hits = []
     for expected, tag in zip(planned[3], found, strict=True):
+        if isinstance(expected, str) and tag is not None and tag.site == PLAIN_SITE:
+            continue  # a mask
         if isinstance(expected, str) != (tag is None):
             return None
         if tag is not None:

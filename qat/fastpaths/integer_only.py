@@ -107,6 +107,8 @@ class IntegerOnly(FastPath):
         mode, spec, operands = self.mode, node.spec, call.operands
         if spec is None or not node.program_key or call.op.is_mask:
             return None
+        if call.op.data_operands(call.settings) is not None:  # the rest are built into it
+            return None
         # Gradients are on when activation checkpointing runs the call again.
         if torch.is_grad_enabled() or not all(x.numel() for x in operands):
             return None

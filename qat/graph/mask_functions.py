@@ -12,9 +12,11 @@ CASTS = {
     *("to", "type", "type_as", "bool", "byte", "int", "long", "float", "double", "half"),
     *("bfloat16", "cpu", "cuda"),
 }
-REDUCTIONS = {"sum", "any", "all", "amax", "amin", "max", "min", "cumsum"}
+REDUCTIONS = {"sum", "any", "all", "amax", "amin", "max", "min", "cumsum", "argmax", "argmin"}
+COMPARISONS = {"eq", "ne", "lt", "gt", "le", "ge"}
 ELEMENTWISE = {
-    *("eq", "ne", "lt", "gt", "le", "ge", "not", "and", "or", "xor", "isinf", "isneginf"),
+    *COMPARISONS,
+    *("not", "and", "or", "xor", "isinf", "isneginf"),
     *("isfinite", "add", "sub", "mul", "div", "floordiv", "mod", "neg", "abs", "log"),
     *("floor", "ceil", "round", "maximum", "minimum", "clamp", "clamp_min", "clamp_max"),
     *("where", "masked_fill", "tril", "triu", "relu"),

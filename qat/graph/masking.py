@@ -5,16 +5,17 @@ softmax, and one of its terms comes from the arguments through no layer.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from qat.core.masks import Intent
-from qat.core.op import Call
+from qat.core.op import Call, Movement
 from qat.graph.mask_functions import can_follow
 from qat.graph.trace import Masking, Trace, TraceNode
+from qat.graph.trace import ancestors as data_ancestors
 
 NodeOf = Callable[[Tensor], TraceNode | None]
 
@@ -52,9 +53,12 @@ def masking_of(call: Call, known: dict[Tensor, TraceNode], node_of: NodeOf) -> M
     if (found := call.op.mask_operand(call, _origins(call, known.get))) is None:
         return None
     position, intent = found
+    is_term = position in call.op.mask_terms
     call = call.op.with_mask(call, position)
     mask = call.settings.mask
     source = node_of(mask) if isinstance(mask, Tensor) else None
+    if source and source.is_plain and not source.is_huge and is_term:
+        return None  # it is data, unless the sum leads to a softmax
     return _masking(_KINDS[intent], call, position, source)
 
 
@@ -68,14 +72,49 @@ def _masking(
     return kind(call.op, call.op.static_settings(call.settings), position, source)
 
 
-def ancestors(nodes: Iterable[TraceNode | None]) -> list[TraceNode]:
-    """The nodes and all that they are computed from, masks included, in the trace's order."""
+def ancestors(
+    nodes: Iterable[TraceNode | None], ends: Container[TraceNode] = ()
+) -> list[TraceNode]:
+    """The nodes and all that they are computed from, masks included, in the trace's order.
+
+    The search goes no further than any of `ends`.
+    """
     found, pending = set(), [node for node in nodes if node]
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += _all_sources(node)
+            pending += [] if node in ends else _all_sources(node)
     return sorted(found, key=lambda node: node.position)
+
+
+def is_decision(node: TraceNode) -> bool:
+    """Whether it gives indices or truth values that an operator of the file finds."""
+    return node.is_integer and node.op is not None and not isinstance(node.op, Movement)
+
+
+def with_decisions(live: list[TraceNode]) -> list[TraceNode]:
+    """Also what decides a mask by data, which the file must compute as `eval()` does."""
+    while True:
+        known = set(live)
+        masks = [node.masking.source for node in live if node.masking]
+        decided = {node for node in known if is_decision(node)}
+        found = [
+            node
+            for node in ancestors(masks, decided)
+            if is_decision(node) and node not in known and _reads_data(node, known)
+        ]
+        if not found:
+            return live
+        live = data_ancestors(ancestors([*live, *found]), [*live, *found])
+
+
+def _reads_data(decision: TraceNode, live: set[TraceNode]) -> bool:
+    assert decision.op is not None
+    return decision.op.has_indices or any(
+        not can_follow(node.name) or (node in live and not node.is_integer)
+        for node in ancestors([decision])
+        if not node.is_input
+    )
 
 
 def _all_sources(node: TraceNode) -> list[TraceNode]:
@@ -122,7 +161,8 @@ def _mask_terms(live: list[TraceNode]) -> dict[TraceNode, int]:
     """The sums with a term that a file could compute as a mask, and that term's position."""
     followable, terms = set[TraceNode](), {}
     for node in live:
-        if node.is_input or (can_follow(node.name) and followable.issuperset(_all_sources(node))):
+        is_followed = can_follow(node.name) and followable.issuperset(_all_sources(node))
+        if node.is_input or is_followed or is_decision(node):
             followable.add(node)
         if node.op is None or node.masking or len(node.sources) != 2:
             continue
@@ -137,7 +177,7 @@ def _mask_terms(live: list[TraceNode]) -> dict[TraceNode, int]:
 def _is_plainly_mask(term: TraceNode) -> bool:
     """Whether it is made with a huge number, or with an op that data cannot take."""
     for node in ancestors([term]):
-        if node.op is None and not node.is_input:
+        if node.is_integer or (node.op is None and not node.is_input):
             return True
         if type(node.masking) is Masking or (node.op and node.op.is_huge(node.settings)):
             return True

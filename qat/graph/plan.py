@@ -54,6 +54,10 @@ class PlanNode:
     is_deferred: bool = False  # whether its values are still to be normalized in the file
     affine_from: int | None = None  # the input, or the gain or offset, that this one continues
 
+    # Two calls that are lowered as one, at the second; see `passes/merge.py`.
+    is_merged: bool = False
+    merges: int | None = None  # the first one's position in the trace
+
     # The op's inner tensors, by name. The first state of a stateful op is the node itself.
     inner: tuple[tuple[str, int], ...] = ()
     state: str = ""  # "given" or "final" for a state on its way in or out
@@ -65,6 +69,10 @@ class PlanNode:
     @property
     def is_quantized(self) -> bool:
         return self.spec is not None and self.spec.quantized
+
+    @property
+    def is_plain(self) -> bool:
+        return bool(self.traced and self.traced[0].is_plain)
 
     @property
     def is_raw(self) -> bool:
@@ -149,6 +157,7 @@ class Plan:
     fallbacks: frozenset[Place] = frozenset()  # the functions that run as others
     retains_activations: bool = False
     writes_parts: bool = False  # see `Trace`
+    has_plain_values: bool = False
     may_loop: bool = False  # in Python, and so perhaps over the first axis
 
     def __deepcopy__(self, _: Any) -> Self:

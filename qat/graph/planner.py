@@ -11,6 +11,7 @@ from qat.graph.passes.fuse import fuse
 from qat.graph.passes.given_ranges import check_given_ranges, give_ranges, share_headroom
 from qat.graph.passes.infinity import check_infinities
 from qat.graph.passes.masks import check_masks, keep_masks_unrounded, match_any_mask
+from qat.graph.passes.merge import merge_with_counts
 from qat.graph.passes.normalization import fold_normalization
 from qat.graph.passes.precision import (
     assign_precision,
@@ -31,6 +32,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     assign_precision,
     check_masks,
     check_infinities,
+    merge_with_counts,
     fuse,
     refuse_problems,
     keep_moves_in_float,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from qat.core.op import Op
@@ -52,7 +53,10 @@ class TraceNode:
     weight_shape: Shape | None = None
     shape: Shape = ()
     operand_shapes: tuple[Shape, ...] = ()
-    is_integer: bool = False
+    dtype: torch.dtype = torch.float32
+    is_integer: bool = False  # or plain, and so never rounded
+    is_plain: bool = False  # see `core/plain.py`
+    is_huge: bool = False  # whether it is plain, and made with a number that may mean infinity
     raw_qparams: QuantParams | None = None  # of an input of pixels or samples
     is_loss: bool = False
     from_integers: bool = False  # whether it comes from integer inputs alone, through no weights

@@ -17,6 +17,7 @@ from qat.graph.borders import BorderTracer
 from qat.graph.masking import has_learned_bias, makes_mask, masking_of
 from qat.graph.origins import ConstantOrigins
 from qat.graph.partial_writes import depends_on_partial_writes, through_a_view
+from qat.graph.plain import has_huge_number, is_plain_call, kind_of_node, may_take_mask, read_by
 from qat.graph.trace import (
     COMPUTED,
     Address,
@@ -199,15 +200,16 @@ class _Tracer(Interceptor):
 
     def start(self, name: str, tensor: Tensor, is_loss: bool = False) -> TraceNode:
         is_integer, problem = not is_real(tensor), None
-        if is_integer and tensor.dtype not in INDEX_TYPES:
+        if is_integer and tensor.dtype not in (*INDEX_TYPES, torch.bool):
             problem = Problem(
-                f"the input {name!r} is {tensor.dtype}, and not float or an integer",
+                f"the input {name!r} is {tensor.dtype}, and not float, bool or an integer",
                 "Convert that input before the call.",
             )
         node = TraceNode(
             len(self.nodes),
             name,
             shape=tuple(tensor.shape),
+            dtype=tensor.dtype,
             is_integer=is_integer,
             raw_qparams=RAW_TYPES.get(tensor.dtype),
             is_loss=is_loss or is_training_input(name, self.training_inputs),
@@ -275,13 +277,13 @@ class _Tracer(Interceptor):
         lacks_op = not problem.fault if call is None else has_learned_bias(call, self.node_of)
         if lacks_op and (body := self._fallback(func, args, kwargs)):
             return self._run_fallback(func, body, tensors_of(args, kwargs))
-        if call and makes_mask(call, self.node_of):
-            call = None
-        read = (
-            tensors_in((call.operands, call.parameters))
-            if call
-            else values_read(func, args, kwargs)
-        )
+        is_plain = is_plain_call(func, args, kwargs, call, lambda x: kind_of_node(self.node_of(x)))
+        if is_plain:
+            call, read = None, read_by(func, args, kwargs, call)
+        elif call and not makes_mask(call, self.node_of):
+            read = tensors_in((call.operands, call.parameters))
+        else:
+            call, read = None, values_read(func, args, kwargs)
         known = {tensor: node for tensor in read if (node := self.node_of(tensor))}
         if not known and func not in RANDOM:
             return self._origins.follow(func, args, kwargs, func(*args, **kwargs))
@@ -289,7 +291,7 @@ class _Tracer(Interceptor):
             self._check_escape(name, known)
 
         counts = [(t, write_count(t)) for t in tensors_in((args, kwargs)) if not t.is_inference()]
-        shapes = tuple(tuple(x.shape) for x in call.operands) if call else ()
+        shapes = tuple(tuple(x.shape) for x in (call.operands if call else known))
         if call and call.op.takes_lengths:
             result = call.op.compute(call.op.at_full_length(call))
         else:
@@ -310,9 +312,13 @@ class _Tracer(Interceptor):
             self._new_node(name, [*known.values()], problem),
             shape=tuple(first.shape),
             operand_shapes=shapes,
-            is_integer=not is_real(first),
+            dtype=first.dtype,
+            is_integer=is_plain or not is_real(first),
             masking=masking,
         )
+        if is_plain:
+            is_huge = any(x.is_huge for x in node.sources) or has_huge_number(name, (args, kwargs))
+            node = replace(node, is_plain=True, is_huge=is_huge and is_real(first), problem=None)
         self.nodes.append(node := self._with_call(node, call, known) if call else node)
         for tensor in written:
             self._writes[_address_of(tensor)] = node, tensor
@@ -324,7 +330,8 @@ class _Tracer(Interceptor):
         if function in READS_METADATA or function in RANDOM or name_of(function) in _ESCAPES:
             return None
         known = {x: node for x in values_read(function, args, kwargs) if (node := self.node_of(x))}
-        data = {x for x, node in known.items() if is_real(x) and not node.from_integers}
+        masks = {x for x, node in known.items() if node.from_integers or node.is_plain}
+        data = set(filter(is_real, known)) - (masks if may_take_mask(function) else set())
         if not data or any(node.is_loss for node in known.values()):
             return None
         return find_fallback(function, args, kwargs, [x in data for x in tensors_of(args, kwargs)])
@@ -353,7 +360,7 @@ class _Tracer(Interceptor):
         node = replace(node, from_integers=node.from_integers and not op.has_weights)
         if any(parameter in known for parameter in call.parameters):
             text = f"{node.name} with weights that depend on the input is not covered yet"
-        elif not op.takes_integers and any(source.is_integer for source in known.values()):
+        elif node.is_integer and not (op.takes_integers or op.returns_indices or op.has_indices):
             text = f"{op.name} of integers is not covered yet"
         elif not all(x in known or x.is_meta or x.isfinite().all() for x in data):
             text = f"{op.name} with a constant that holds NaN or infinity has no range"

@@ -95,7 +95,8 @@ class ViewWrites(TorchFunctionMode):
             return func(*args, **kwargs)
         name, first = name_of(func), args[0] if args else None
         makes_view = isinstance(first, Tensor) and (name in _MAY_VIEW or name in RESHAPES_IN_PLACE)
-        if name in ASSIGNMENTS and args and self._assign(name, *args, **kwargs):
+        if name in ASSIGNMENTS and args:
+            self._assign(name, *args, **kwargs)
             return None if name == "__setitem__" else first
         if makes_view and (result := self._view_of_written(func, args, kwargs)) is not None:
             return result
@@ -182,24 +183,25 @@ class ViewWrites(TorchFunctionMode):
 
     # Writing
 
-    def _assign(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> bool:
-        """Whether it has made the assignment. One at a mask is an op like any other."""
+    def _assign(self, name: str, x: Tensor, *args: Any, **kwargs: Any) -> None:
         value = args[-1 if name == "__setitem__" else 0] if args else next(iter(kwargs.values()), 0)
-        index = args[0] if name == "__setitem__" else ...
-        if any(each.dtype == torch.bool for each in tensors_in(index)):
-            return False
-        if isinstance(value, Tensor):
-            value = self._read(value).to(x.device, x.dtype)
-        else:
-            value = torch.as_tensor(value, dtype=x.dtype, device=x.device)
+        index = self.replaced(args[0]) if name == "__setitem__" else ...
         with unintercepted():
             target = x[index]
         if self._note_views(Tensor.__getitem__, (x, index), {}, target, self._view(x)):
-            self._write(target, _broadcast(value, target.shape))
-        elif target.numel():
-            whole = self._read(x) if self._written(x) else x.clone()
-            self._write(x, _scattered(whole, lambda y: y[index], _broadcast(value, target.shape)))
-        return True
+            return self._write(target, _broadcast(self._typed(value, x), target.shape))
+        whole = self._read(x) if self._written(x) else x.clone()
+        if (mask := _as_mask(x, index, value)) is None:
+            values = _broadcast(self._typed(value, x), target.shape)
+            return self._write(x, _scattered(whole, lambda y: y[index], values))
+        if isinstance(value, Tensor):
+            return self._write(x, torch.where(mask, self._typed(value, x), whole))
+        return self._write(x, whole.masked_fill(mask, value))
+
+    def _typed(self, value: Any, like: Tensor) -> Tensor:
+        if isinstance(value, Tensor):
+            return self._read(value).to(like.device, like.dtype)
+        return torch.as_tensor(value, dtype=like.dtype, device=like.device)
 
     def _write(self, target: Tensor, value: Tensor) -> None:
         view = self._view(target)
@@ -255,6 +257,19 @@ def _scattered(x: Tensor, pick: Callable[[Tensor], Tensor], values: Tensor) -> T
     picked = pick(places.view(x.shape)).flatten()
     places = places.index_put((picked,), torch.arange(size, size + len(picked), device=x.device))
     return torch.cat([x.flatten(), values.flatten()])[places].reshape(x.shape)
+
+
+def _as_mask(x: Tensor, index: Any, value: Any) -> Tensor | None:
+    """A mask that broadcasts to `x`, if the index is one and each place gets the same value."""
+    *before, mask = (index or (None,)) if isinstance(index, tuple) else (index,)
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
+        return None
+    if not all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in before):
+        return None
+    after = 0 if ... in before else x.dim() - len(before) - mask.dim()
+    if isinstance(value, Tensor) and value.dim() > after:
+        return None
+    return mask[(..., *[None] * after)].to(x.device)
 
 
 def _broadcast(value: Tensor, shape: torch.Size) -> Tensor:

@@ -14,6 +14,7 @@ from qat.core.op import (
 )
 from qat.core.registry import register_decomposition, register_op
 from qat.ops.shape import alias_of
+from qat.ops.taking import has_advanced_index, take_call
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value, cheapest_order, permuted
 from qat.tflite.ops import BroadcastTo
@@ -137,11 +138,13 @@ def _expand_as(input: Tensor, other: Tensor) -> Call:
 
 @register_op(Tensor.__getitem__)
 def _getitem(input: Tensor, index: Any) -> Call:
+    if has_advanced_index(index):
+        return take_call(input, index)
     items: list[Any] = []
     for item in index if isinstance(index, tuple) else (index,):
         parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
-        if any(isinstance(part, (Tensor, bool)) or hasattr(part, "__len__") for part in parts):
-            raise UnsupportedOp("with a tensor, list or mask as the index")
+        if any(isinstance(part, (Tensor, bool)) for part in parts):
+            raise UnsupportedOp("with a bool as the index, or a tensor as the end of a slice,")
         numbers = [part if part is None or part is ... else int(part) for part in parts]
         items.append(tuple(numbers) if isinstance(item, slice) else numbers[0])
     rest = input.dim() - len([item for item in items if item is not None and item is not ...])

@@ -29,6 +29,7 @@ from qat.core.registry import primitive, register_decomposition, register_op
 from qat.kernels.fake_quant import UNBOUNDED
 from qat.numerics.scales import INT8_MAX, QScheme, QuantParams
 from qat.ops.broadcasting import broadcast_with, lower_broadcast
+from qat.ops.choosing import Choice, Fill
 from qat.ops.zeroing import zeroing_call
 from qat.tflite import ops
 from qat.tflite.builder import Builder
@@ -58,6 +59,7 @@ class MaskSettings(NamedTuple):
     bias: Tensor | None = None
     gain: Tensor | None = None
     inputs: MaskInputs | None = None  # at export
+    keeps_range: bool = False  # before a maximum, for which the least level is low enough
 
 
 class _Chain(NamedTuple):
@@ -96,6 +98,10 @@ class Mask(Op):
     def before_softmax(self, settings: MaskSettings, axis: int) -> MaskSettings:
         return settings._replace(axis=axis)
 
+    def before_maximum(self, settings: MaskSettings) -> MaskSettings | None:
+        blocks = settings.effect in (Effect.BLOCKS, Effect.ALLOWS)
+        return settings._replace(axis=0, keeps_range=True) if blocks else None
+
     def chained(
         self, call: Call[MaskSettings], planned: MaskSettings, earlier: _Chain | None
     ) -> tuple[Call, _Chain | None]:
@@ -118,18 +124,20 @@ class Mask(Op):
             if own_bias is not None:
                 bias = own_bias.float() if bias is None else bias + own_bias.float()
         settings = MaskSettings(effect, mask, planned.axis, blocked, bias, gain)
+        settings = settings._replace(keeps_range=planned.keeps_range)
         left = _Chain(tuple(torch.broadcast_shapes(x.shape, mask.shape)), blocked, bias, gain)
         return call._replace(settings=settings), left if planned.axis is None else None
 
     def lower(self, builder: Builder, job: Lowering[MaskSettings]) -> Value:
-        _, mask, axis, blocked, bias, gain, inputs = job.settings
+        _, mask, axis, blocked, bias, gain, inputs, keeps_range = job.settings
         x = broadcast_with(builder, job.operands[0], mask.shape)
         inputs = inputs or ConstantMasks(builder)
         if axis is None:
             return x
         assert blocked is not None
         factor = 1.0 if gain is None else float(gain)
-        q = x.quantization and _extended(x.tensor.q, factor, x.shape[axis])
+        q = x.quantization
+        q = _extended(q, factor, x.shape[axis]) if q and not keeps_range else q
         if gain is not None:
             terms = [x, lower_constant(builder, gain.cpu(), job.spec.constant_bits)]
             x = lower_broadcast(builder, ops.Mul(), terms, q, UNBOUNDED)
@@ -201,19 +209,13 @@ def _is_fill(value: Any) -> bool:
     return bool(blocks.all() if isinstance(blocks, Tensor) else blocks)
 
 
-class Where(Op):
-    """A choice between scores and a blocking constant. The condition is the last operand."""
-
-    only_masks = True
-    is_listed = False
-
-    def compute(self, call: Call[None]) -> Tensor:
-        return torch.where(call.operands[2], call.operands[0], call.operands[1])
+class Where(Choice):
+    """Between scores and a blocking constant, it is a mask."""
 
     def mask_operand(
         self, call: Call, from_integers: Sequence[bool | None]
     ) -> tuple[int, Intent] | None:
-        for position, x in enumerate(call.operands[:2]):
+        for position, x in enumerate(call.operands[:2] if call.settings is None else ()):
             is_constant = from_integers[position] is None and not x.is_meta
             if is_constant and from_integers[1 - position] is False and _is_fill(x):
                 return position, Intent.PLAIN
@@ -225,6 +227,18 @@ class Where(Op):
 
 
 WHERE = Where("where")
+
+
+def _filled(x: Tensor, mask: Tensor, value: Any, true_fills: bool) -> Call:
+    if call := zeroing_call(x, mask, value, true_fills):
+        return call
+    if x.is_floating_point() and _is_fill(value):
+        return masking_call(x, mask, Effect.BLOCKS if true_fills else Effect.ALLOWS)
+    if isinstance(value, Tensor):
+        return Call(WHERE, (x, value, mask), Fill(None, true_fills))
+    if not value < -BLOCKING:
+        raise UnsupportedOp(f"with a value of {-BLOCKING:g} or more")
+    return Call(WHERE, (x, mask), Fill(value, true_fills))
 
 
 @primitive
@@ -241,26 +255,18 @@ def _with_bias(scores: Tensor, bias: Tensor, true_blocks: bool) -> Tensor:
 
 @register_op(torch.masked_fill, Tensor.masked_fill, inplace=(Tensor.masked_fill_,))
 def _masked_fill(input: Tensor, mask: Tensor, value: Any) -> Call:
-    if call := zeroing_call(input, mask, value, true_zeroes=True):
-        return call
-    if not input.is_floating_point() or not _is_fill(value):
-        raise UnsupportedOp(f"with a value above {_BLOCKING_FILL}, other than 0,")
-    return masking_call(input, mask, Effect.BLOCKS)
+    return _filled(input, mask, value, true_fills=True)
 
 
 @register_op(torch.where)
 def _where(condition: Tensor, input: Any, other: Any) -> Call:
     if isinstance(input, Tensor) and isinstance(other, Tensor):
         return Call(WHERE, (input, other, condition), None)
-    cases = (input, other, Effect.ALLOWS), (other, input, Effect.BLOCKS)
-    for scores, fill, effect in cases:
-        if not (isinstance(scores, Tensor) and scores.is_floating_point()):
-            continue
-        if call := zeroing_call(scores, condition, fill, effect is Effect.BLOCKS):
-            return call
-        if _is_fill(fill):
-            return masking_call(scores, condition, effect)
-    raise UnsupportedOp(f"with a value above {_BLOCKING_FILL}, other than 0,")
+    if isinstance(input, Tensor):
+        return _filled(input, condition, other, true_fills=False)
+    if isinstance(other, Tensor):
+        return _filled(other, condition, input, true_fills=True)
+    raise UnsupportedOp("between two numbers")
 
 
 @register_op(Tensor.where)
@@ -271,9 +277,9 @@ def _where_method(input: Tensor, condition: Tensor, other: Any) -> Call:
 def _assigns_fill(input: Tensor, index: Any, value: Any) -> bool:
     is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
     fits = is_mask and index.shape == input.shape[: index.dim()] and input.is_floating_point()
-    return fits and isinstance(value, (int, float)) and _is_fill(value)
+    return fits and isinstance(value, (int, float))
 
 
 @register_decomposition(Tensor.__setitem__, when=_assigns_fill)
 def _assign_fill(input: Tensor, index: Tensor, value: float) -> None:
-    input.masked_fill_(index[(..., *[None] * (input.dim() - index.dim()))], value)
+    input.masked_fill_(index[(..., *[None] * (input.dim() - index.dim()))].to(input.device), value)

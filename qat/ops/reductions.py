@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qat.core.op import (
+    INDEX_TYPES,
     Call,
     FusedOpSpec,
     Lowering,
@@ -137,6 +138,10 @@ class Position(Op):
     absorbs_clamp = False
     returns_indices = True
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.takes_maximum = name == "argmax"
+
     def operand_bits(self, spec: FusedOpSpec, position: int) -> int:
         return 8  # the only type that the kernels take
 
@@ -193,7 +198,7 @@ def _register_extreme(name: str, of_two: Any, of_all: Reduction, results: Any) -
         return of_all.parse(input) if other is None else of_two.parse(input, other)
 
     def has_axis(input: Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> bool:
-        return isinstance(dim, int) and input.is_floating_point()
+        return isinstance(dim, int) and (input.is_floating_point() or input.dtype in INDEX_TYPES)
 
     @register_decomposition(*functions, when=has_axis)
     def along(input: Tensor, dim: int, keepdim: bool = False) -> Any:

@@ -28,6 +28,7 @@ class Dim(NamedTuple):
 
 class AliasSettings(NamedTuple):
     is_random: bool  # as dropout is in training
+    makes_float: bool = False
 
 
 class Alias(Op):
@@ -68,10 +69,15 @@ def alias_of(input: Tensor) -> Call:
     *(Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.ravel, Tensor.squeeze),
     *(Tensor.unsqueeze, Tensor.squeeze_, Tensor.unsqueeze_, Tensor.reshape_as, Tensor.view_as),
     *(torch.clone, torch.detach, Tensor.clone, Tensor.detach, Tensor.detach_, Tensor.contiguous),
-    *(Tensor.requires_grad_, Tensor.float, Tensor.cpu, Tensor.cuda),
+    *(Tensor.requires_grad_, Tensor.cpu, Tensor.cuda),
 )
 def _reshape(input: Tensor, *args: Any, **kwargs: Any) -> Call:
     return alias_of(input)
+
+
+@register_op(Tensor.float)
+def _to_float(input: Tensor, **kwargs: Any) -> Call:
+    return _cast(input, torch.float32)
 
 
 @register_op(Tensor.view)
@@ -88,6 +94,8 @@ def _cast(input: Tensor, *args: Any, **kwargs: Any) -> Call:
         keeps_indices = input.dtype in INDEX_TYPES and dtype in INDEX_TYPES
         if isinstance(dtype, torch.dtype) and not (dtype.is_floating_point or keeps_indices):
             raise UnsupportedOp(f"as {dtype}")
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point:
+            return Call(ALIAS, (input,), AliasSettings(is_random=False, makes_float=True))
     return alias_of(input)
 
 

@@ -74,6 +74,7 @@ _PORTABLE_KERNELS = Target(
     refuses_inexact=False,
     missing_kernels=(
         Missing(("GELU", "POW"), (*_INTEGERS, "float32")),
+        Missing(("TOPK_V2",), (*_INTEGERS, "int32", "float32")),
         Missing(("EXP", "LOG", "ELU"), _INTEGERS),
         Missing(("REDUCE_MAX", "REDUCE_MIN", "MIRROR_PAD", "GATHER"), ("int16",)),
         Missing(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), ("int16",)),

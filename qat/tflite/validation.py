@@ -96,6 +96,8 @@ def _check_node(node: Node) -> None:
         ends = condition.inputs.values(), body.inputs.values(), body.outputs.values()
         forms = [[(t.dtype, t.size) for t in each] for each in (node.inputs, node.outputs, *ends)]
         node.require(forms.count(forms[0]) == len(forms), "the same types and sizes at each turn")
+    elif code == "TOPK_V2":
+        _require_one_type(node, [node.inputs[0], node.output])
     elif code in ("LESS", "EQUAL"):
         _require_one_type(node, node.inputs)
     else:

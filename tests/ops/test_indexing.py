@@ -51,11 +51,6 @@ def test_a_transpose_to_the_stored_order_costs_nothing():
     assert "TRANSPOSE" not in op_counts(check_model(model, torch.randn(2, 9, 4)))
 
 
-def test_a_tensor_as_an_index_is_refused():
-    with pytest.raises(qat.QatError, match="tensor, list or mask"):
-        qat.prepare(Net(lambda m, x: x[:, [0, 1]]), torch.randn(2, 3))
-
-
 @pytest.mark.parametrize("sparse", [False, True])
 def test_embedding(sparse, target):
     table = nn.Embedding(20, 6, padding_idx=0, sparse=sparse)
@@ -68,10 +63,13 @@ def test_embedding(sparse, target):
     assert op_counts(assert_exact(model, torch.randint(20, (2, 5))))["GATHER"] == 1
 
 
-@pytest.mark.parametrize("function", [lambda m, x: x.float().tanh(), lambda m, x: x + 1])
-def test_arithmetic_on_integers_is_refused(function):
+def test_integers_become_data_where_an_op_needs_that():
+    check_model(Net(lambda m, x: (x + 1).float().tanh()), torch.randint(-3, 3, (2, 3)))
+
+
+def test_other_arithmetic_on_integers_is_refused():
     with pytest.raises(qat.QatError, match="of integers"):
-        qat.prepare(Net(function), torch.ones(2, 3, dtype=torch.int64))
+        qat.prepare(Net(lambda m, x: x @ x), torch.ones(2, 2, dtype=torch.int64))
 
 
 MANY_AXES = {

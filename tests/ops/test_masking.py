@@ -240,10 +240,8 @@ def test_ranges_that_a_bias_had_as_data_still_load():
 @pytest.mark.parametrize(
     ("apply", "message"),
     [
-        (lambda s, m: fill(s, m.sort().values == 0), "made with sort"),
-        (lambda s, m: fill(s, s[:, 0] > 0), "made with matmul|result of matmul|made with linear"),
+        (lambda s, m: fill(s, m.long().sort().values == 0), "made with sort"),
         (lambda s, m: fill(s, m == 0).tanh(), "only before a softmax"),
-        (lambda s, m: torch.where(m[:, None] == 0, s, s * 2), "where is not covered"),
     ],
 )
 def test_what_is_refused(apply, message):

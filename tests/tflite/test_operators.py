@@ -217,8 +217,16 @@ def reverse(case, _):
 
 
 def gather(case, kind):
-    table, rows = case.x((10, case.int(1, 9))), case.input("rows", case.shape(2), None, "int32")
-    return case.emit(kind(), [table, rows], (*rows.shape, table.shape[1]), table.q)
+    before, after = case.shape(2)[: case.int(0, 2)], case.shape(1)
+    table, rows = case.x((*before, 10, *after)), case.input("rows", case.shape(2), None, "int32")
+    return case.emit(kind(len(before)), [table, rows], (*before, *rows.shape, *after), table.q)
+
+
+def top(case, kind):
+    x = case.clamp(case.x((*case.shape(2), 50)), (-1, 1))  # with many ties
+    shape = (*x.shape[:-1], case.int(1, 50))
+    results = [case.tensor("values", shape, x.q), case.tensor("places", shape, None, "int32")]
+    return case.random.choice(case.add(kind(), [x, case.indices("k", shape[-1])], results).outputs)
 
 
 def split(case, _):
@@ -379,6 +387,7 @@ MAKERS = {
     "MIRROR_PAD": mirror,
     "BROADCAST_TO": broadcast,
     "SELECT_V2": selection,
+    "TOPK_V2": top,
 }
 INT16 = {
     *("CONV_2D", "ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "MEAN", "RSQRT", "LOGISTIC", "TANH"),
@@ -386,7 +395,7 @@ INT16 = {
     *("CONCATENATION", "DYNAMIC_UPDATE_SLICE", "REVERSE_V2", "BROADCAST_TO"),
     *("DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", "BATCH_MATMUL", "SOFTMAX", "GELU"),
     *("MAX_POOL_2D", "AVERAGE_POOL_2D", "RELU", "LEAKY_RELU", "ABS", "SUM"),
-    *("REDUCE_MAX", "REDUCE_MIN", "PADV2", "SELECT_V2"),
+    *("REDUCE_MAX", "REDUCE_MIN", "PADV2", "SELECT_V2", "TOPK_V2"),
 }
 
 
@@ -409,7 +418,7 @@ def random_input(tensor):
 )
 def test_operator_equals_the_runtime(code, bits, target, device):
     is_wide_extreme = code.startswith("REDUCE") and bits == 16
-    if target == "micro" and (code in (*TABULATED, "FLOOR_DIV") or is_wide_extreme):
+    if target == "micro" and (code in (*TABULATED, "FLOOR_DIV", "TOPK_V2") or is_wide_extreme):
         pytest.skip("there is no such kernel")
     if (target, code, bits) == ("xnnpack", "SOFTMAX", 8):
         pytest.skip("this target computes it in int16")

@@ -15,11 +15,12 @@ from qat.core.program import lower_node, make_job
 from qat.errors import QatError, unknown_name
 from qat.execute.loops import least_turns
 from qat.execute.mask_chains import MaskChains
+from qat.execute.mask_terms import file_type
 from qat.execute.mask_tracer import MaskTracer
 from qat.execute.mode import Mode, Model
 from qat.execute.rescaling import Rescalings
 from qat.execute.scans import lower_as_scan
-from qat.graph.passes.masks import mask_arguments
+from qat.graph.passes.masks import plain_arguments
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.intercept.tags import name_of
 from qat.numerics.scales import QuantParams
@@ -110,7 +111,7 @@ class ExportMode(Mode):
         self.builder = Builder(model.target)
         self.builder.will_stream = recurrence is Recurrence.DEFERRED
         self.masks = MaskTracer(
-            self.builder, mask_arguments(plan), lambda rank: file_order(rank, moved_ranks)
+            self.builder, plain_arguments(plan), lambda rank: file_order(rank, moved_ranks)
         )
         self._mask_chains, self._rescalings = MaskChains(), Rescalings()
         self.lowered = Lowered(self.builder.graph, plan, moved_ranks)
@@ -140,7 +141,7 @@ class ExportMode(Mode):
             stored = None
         elif qparams and io == "uint8":
             stored = _unsigned(name, qparams)
-        plain = "int32" if node.is_integer else "float32"
+        plain = file_type(node.traced[0].dtype) if node.is_integer else "float32"
         tensor = builder.input(name, permuted(shape, order), stored, plain)
         if stored and stored.is_unsigned:
             tensor = builder.with_sign(tensor, False)
@@ -167,6 +168,9 @@ class ExportMode(Mode):
             try:
                 if layer.op.is_mask:
                     self._lower_mask(node, layer)
+                elif layer.op.data_operands(layer.settings) is not None:
+                    with self.masks:
+                        self._lower(node, layer)
                 else:
                     self._lower(node, layer)
             except UnsupportedOp as reason:
@@ -176,7 +180,10 @@ class ExportMode(Mode):
             return self.masks.run(
                 "view", lambda x: call.op.compute(call._replace(operands=(x,))), call.operands, {}
             )
-        return call.op.compute_safely(call)
+        result = call.op.compute_safely(call)
+        if node.is_integer:
+            self.masks.start_at(result, self.lowered.values[node.index])
+        return result
 
     def _lower_mask(self, node: PlanNode, call: Call) -> None:
         """The op prepares its masks with PyTorch's functions, which the file then repeats."""
@@ -186,16 +193,19 @@ class ExportMode(Mode):
 
     def _lower(self, node: PlanNode, call: Call) -> None:
         assert node.spec is not None
-        operands: list[Value | Tensor] = [
-            x if source is None else self.lowered.values[source].reshaped(x.shape)
-            for source, x in zip(node.inputs, call.operands, strict=True)
-        ]
+        operands: list[Value | Tensor] = list(call.operands)
+        for position, source in enumerate(node.inputs[: call.op.data_operands(call.settings)]):
+            if source is not None:
+                takes_integers = node.is_integer or (node.op and node.op.takes_integers)
+                x = call.operands[position]
+                operands[position] = self._value(self.plan.nodes[source], x, not takes_integers)
         if node.selected_state is not None:
             operands = [self._final_states[node.inputs[0]][node.selected_state]]
         own = [self.qparams[index] for index in (node.index, *(i for _, i in node.inner))]
         job = make_job(
             node.spec, call.settings, self.parameters(node, call), own, self.weight_state(node)
         )
+        job = job._replace(masks=self.masks)
         names: list[str] = []
         if self.recurrence is Recurrence.CARRIED and node.is_stateful:
             names, operands[1:] = self._state_inputs(node, call, job)
@@ -209,6 +219,12 @@ class ExportMode(Mode):
             value, *final_states = lower_node(self.builder, job, operands)
         self.lowered.values[node.index], self._final_states[node.index] = value, final_states
         self._carried.update(zip(names, final_states, strict=False))
+
+    def _value(self, node: PlanNode, x: Tensor, as_float: bool = False) -> Value:
+        """The file computes a plain value only once something reads it."""
+        if node.is_plain or (node.is_integer and as_float):
+            return self.masks.value(x, "float32" if as_float else file_type(x.dtype))
+        return self.lowered.values[node.index].reshaped(x.shape)
 
     def _state_inputs(
         self, node: PlanNode, call: Call, job: Lowering
@@ -259,6 +275,9 @@ class ExportMode(Mode):
         self.lowered.results = _chosen(list(outputs), self.ends.outputs)
         for public, name in self.lowered.results.items():
             node, shape = outputs[name]
+            if node.is_plain:
+                self.builder.scope = node.name
+                self.lowered.values[node.index] = self._value(node, results[name])
             self._add_output(public, self.lowered.values[node.index].reshaped(shape))
         for name, value in self._carried.items():
             self.lowered.states[name] = f"next_{name}"

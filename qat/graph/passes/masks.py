@@ -4,8 +4,9 @@ import math
 from dataclasses import replace
 
 from qat.core.op import REQUANTIZE, FusedOpSpec
+from qat.core.plain import PLAIN_SITE
 from qat.graph.mask_functions import can_follow
-from qat.graph.masking import ancestors
+from qat.graph.masking import ancestors, is_decision
 from qat.graph.naming import name_nodes
 from qat.graph.plan import Context, Plan, PlanNode
 from qat.graph.trace import Problem, TraceNode
@@ -19,8 +20,18 @@ def mask_arguments(plan: Plan) -> set[str]:
     return {node.name for node in _mask_nodes(plan) if node.is_input}
 
 
+def plain_arguments(plan: Plan) -> set[str]:
+    """The arguments that export must follow as it does masks."""
+    integers = {node.index: node for node in plan.nodes if node.is_integer}
+    readers = [node for node in plan.nodes if not integers.keys().isdisjoint(node.inputs)]
+    if all(node.op and node.op.takes_integers and not node.is_plain for node in readers):
+        return mask_arguments(plan)
+    return mask_arguments(plan) | {node.name for node in integers.values() if node.spec is None}
+
+
 def _mask_nodes(plan: Plan) -> list[TraceNode]:
-    return ancestors(traced.masking.source for traced in plan.traced if traced.masking)
+    masks = [traced.masking.source for traced in plan.traced if traced.masking]
+    return ancestors(masks, set(filter(is_decision, plan.traced)))
 
 
 def check_masks(plan: Plan, context: Context) -> Plan:
@@ -35,6 +46,9 @@ def check_masks(plan: Plan, context: Context) -> Plan:
             nodes[node.index] = replace(node, problem=problem or node.problem)
             continue
         own = [nodes[index] for index in readers[node.index]]
+        if not problem and (spec := _before_maximum(plan, node, own)):
+            nodes[node.index] = replace(node, spec=spec)
+            continue
         axes = {_softmax_axis(node, reader) for reader in own}
         is_taken = all(_takes_masked_scores(reader.traced[0]) for reader in own)
         if not is_taken or (node.index in plan.ends and not (problem or node.problem)):
@@ -50,6 +64,16 @@ def check_masks(plan: Plan, context: Context) -> Plan:
                 spec = spec._replace(settings=spec.op.before_softmax(spec.settings, axis))
             nodes[node.index] = replace(node, spec=spec)
     return replace(plan, nodes=tuple(nodes), mask_ranges=_ranges_as_data(plan, context))
+
+
+def _before_maximum(plan: Plan, node: PlanNode, readers: list[PlanNode]) -> FusedOpSpec | None:
+    if node.spec is None or node.index in plan.ends:
+        return None
+    is_first = not any(source.masking for source in node.traced[0].sources)
+    if not (is_first and all(reader.op and reader.op.takes_maximum for reader in readers)):
+        return None
+    settings = node.spec.op.before_maximum(node.spec.settings)
+    return settings and node.spec._replace(settings=settings)
 
 
 def _ranges_as_data(plan: Plan, context: Context) -> tuple[str, ...]:
@@ -80,8 +104,9 @@ def _softmax_axis(node: PlanNode, reader: PlanNode) -> int | None:
 
 
 def _unfollowable(mask: TraceNode | None, live: set[TraceNode]) -> Problem | None:
-    for node in ancestors([mask]):
-        if node.is_input:
+    decided = set(filter(is_decision, live))
+    for node in ancestors([mask], decided):
+        if node.is_input or node in decided:
             continue
         if not can_follow(node.name):
             return Problem(f"a mask that is made with {node.name} is not covered yet", _AS_ARGUMENT)
@@ -124,7 +149,7 @@ def match_any_mask(plan: Plan, _: Context) -> Plan:
         if not (masking and masking.source and masking.position is not None):
             continue
         for position in (i for i, operand in enumerate(operands) if operand == "constant"):
-            for made_by in {-1, index.get(masking.source, -1)}:
+            for made_by in {-1, PLAIN_SITE, index.get(masking.source, -1)}:
                 others = (*operands[:position], made_by, *operands[position + 1 :])
                 by_key.setdefault((path, op, settings, others), plan.by_key[site.key])
     return replace(plan, by_key=by_key)

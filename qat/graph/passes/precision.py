@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from qat.config import with_rule
-from qat.core.op import Movement, UnsupportedOp
+from qat.core.op import FusedOpSpec, Movement, UnsupportedOp
+from qat.core.plain import PLAIN
 from qat.core.support import make_spec
 from qat.graph.plan import Context, Plan, PlanNode
 from qat.graph.trace import Problem
+from qat.targets import TARGETS
 
 _IN_FLOAT = "Config(allow_float=True) runs what has no integer kernel in float."
 _OTHER_TYPES = "Change the layer, the target, Config.recurrent_lowering, or the types by a Rule."
@@ -19,6 +21,8 @@ def assign_precision(plan: Plan, context: Context) -> Plan:
 
 def _with_spec(node: PlanNode, context: Context) -> PlanNode:
     (traced,) = node.traced
+    if traced.is_plain:
+        return replace(node, spec=FusedOpSpec(PLAIN, None, TARGETS[context.config.target]))
     if traced.op is None:
         return node
     op, settings = traced.masking[:2] if traced.masking else (traced.op, traced.settings)

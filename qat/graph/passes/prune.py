@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from qat.errors import QatError
+from qat.graph.masking import with_decisions
 from qat.graph.naming import name_nodes
 from qat.graph.plan import Context, Plan, PlanNode
 from qat.graph.trace import Trace, TraceNode, ancestors
@@ -12,7 +13,7 @@ def prune(plan: Plan, context: Context) -> Plan:
     trace = context.trace
     outputs = {name: node for name, node in trace.outputs.items() if node and not node.is_loss}
     ends = list(outputs.values()) or _feeding_losses(trace)
-    live = ancestors(trace.nodes, ends)
+    live = with_decisions(ancestors(trace.nodes, ends))
     live.sort(key=lambda node: not node.is_input)  # one from outside the file may come late
     takes_lengths = any(node.op and node.op.takes_lengths for node in live)
     for origins, error in trace.escapes:

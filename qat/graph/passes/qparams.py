@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from qat.config import Config, Range
-from qat.core.op import REQUANTIZE, FusedOpSpec, ScaleRule
+from qat.core.op import REQUANTIZE, FusedOpSpec, Movement, ScaleRule
+from qat.core.plain import TO_DATA
 from qat.graph.naming import part_name
 from qat.graph.passes.states import moves_behind, with_kind
 from qat.graph.plan import Context, Plan, PlanNode
@@ -23,15 +24,15 @@ class _Assigner:
         self.plan, self.config = plan, config
         self.nodes, self.readers = list(plan.nodes), plan.readers()
         self._requantized: dict[int, int] = {}
+        self._data: dict[tuple[int, int], int] = {}  # by plain node and width
 
     def assigned(self, node: PlanNode) -> PlanNode:
         if node.spec is None or not node.spec.quantized:
             return self._from_float(node)
         spec, op = node.spec, node.spec.op
-        inputs = [
-            self._operand(spec, position, index) for position, index in enumerate(node.inputs)
-        ]
-        node = replace(node, inputs=tuple(inputs))
+        data = node.inputs[: op.data_operands(spec.settings)]
+        inputs = [self._operand(node, spec, position, index) for position, index in enumerate(data)]
+        node = replace(node, inputs=(*inputs, *node.inputs[len(data) :]))
         if node.is_integer:
             return node
         sources = [None if index is None else self.nodes[index] for index in inputs]
@@ -67,9 +68,13 @@ class _Assigner:
             node, max(wanted, default=int(self.config.activations.removeprefix("int")))
         )
 
-    def _operand(self, spec: FusedOpSpec, position: int, index: int | None) -> int | None:
+    def _operand(
+        self, node: PlanNode, spec: FusedOpSpec, position: int, index: int | None
+    ) -> int | None:
         """The node to read: the given one, or its change of type, which all readers share."""
         bits = spec.op.operand_bits(spec, position)
+        if index is not None and self.nodes[index].is_integer and _takes_data(node, spec):
+            return self._as_data(self.nodes[index], spec._replace(bits=bits or spec.bits))
         if index is None or bits is None:
             return index
         source = self.nodes[index]
@@ -85,6 +90,17 @@ class _Assigner:
             )
             self._requantized[index] = new
         return self._requantized[index]
+
+    def _as_data(self, source: PlanNode, reader: FusedOpSpec) -> int:
+        if (key := (source.index, reader.bits)) not in self._data:
+            dtype, scheme = reader.dtype, QScheme.plain(reader.bits)
+            name = part_name(source.range_names[-1], f"as {dtype}")
+            new = self._data[key] = self._append(source, dtype, scheme, name)
+            own = FusedOpSpec(TO_DATA, None, reader.target, bits=reader.bits)
+            self.nodes[new] = replace(
+                self.nodes[new], spec=own, inputs=(source.index,), shape=source.shape
+            )
+        return self._data[key]
 
     def _append(
         self,
@@ -124,6 +140,12 @@ class _Assigner:
             node, observes=part_name(node.name, first), inner=((first, node.index), *inner)
         )
         return _sharing_with(with_kind(node, kind), given[:1])
+
+
+def _takes_data(node: PlanNode, spec: FusedOpSpec) -> bool:
+    if node.is_integer:
+        return spec.op.returns_indices
+    return isinstance(spec.op, Movement) or not spec.op.takes_integers
 
 
 def _observed(node: PlanNode, bits: int) -> PlanNode:

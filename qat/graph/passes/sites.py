@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from qat.core.op import Movement
+from qat.core.plain import PLAIN_SITE
 from qat.core.program import spec_key
 from qat.graph.plan import CallSite, Context, ModuleSites, Plan, SiteKey
 from qat.graph.trace import TraceNode
@@ -25,6 +26,9 @@ def index_sites(plan: Plan, context: Context) -> Plan:
     trace = context.trace
     node_of = {traced: node for node in plan.nodes for traced in node.traced}
     index = {traced: i for i, traced in enumerate(plan.traced)}
+    has_plain_values = any(traced.is_plain for traced in index)
+    plain = [traced for traced in trace.nodes if traced.is_plain and has_plain_values]
+    made_by = {**index, **dict.fromkeys(plain, PLAIN_SITE)}
     sites: dict[TraceNode, CallSite] = {}
     by_key: dict[SiteKey, list[CallSite | None]] = defaultdict(list)
     by_place: dict[tuple[str, str], list[CallSite]] = defaultdict(list)
@@ -32,9 +36,9 @@ def index_sites(plan: Plan, context: Context) -> Plan:
     fallbacks = frozenset(place for place, made in trace.fallbacks.items() if live & made)
     for traced in trace.nodes:
         is_seen = fallbacks.issuperset(traced.fallbacks)  # or else the function runs as it is
-        if not (is_seen and all(source in index for source in traced.sources)):
+        if not (is_seen and all(source in made_by for source in traced.sources)):
             continue
-        operands = tuple(index[x] if isinstance(x, TraceNode) else x for x in traced.operands)
+        operands = tuple(made_by[x] if isinstance(x, TraceNode) else x for x in traced.operands)
         key = traced.path, traced.op.name if traced.op else traced.name, traced.settings, operands
         if node := node_of.get(traced):
             ends = node.traced[0] is traced, node.traced[-1] is traced
@@ -50,7 +54,7 @@ def index_sites(plan: Plan, context: Context) -> Plan:
             tuple(
                 index[traced]
                 for traced in trace.nodes[visit.span]
-                if traced in index and not traced.is_input
+                if traced in index and not (traced.is_input or traced.is_plain)
             ),
             visit.calls,
         )
@@ -65,6 +69,7 @@ def index_sites(plan: Plan, context: Context) -> Plan:
         fallbacks=fallbacks,
         retains_activations=trace.retains_activations,
         writes_parts=trace.writes_parts,
+        has_plain_values=has_plain_values,
         may_loop=any(visit.calls > 1 for visit in trace.visits.values())
         or any(traced.op and traced.op.is_loop_body(traced.settings) for traced in index),
     )

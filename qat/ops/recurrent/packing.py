@@ -9,14 +9,9 @@ from qat.config import Config
 from qat.core.op import Call, FusedOpSpec, Lowering, Movement, UnsupportedOp
 from qat.core.registry import primitive, register_op
 from qat.ops.indexing import transposed
-from qat.ops.shape import alias_of
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Shape, Value
-from qat.torch_compat.functions import (
-    is_sorting_sequences,
-    pack_padded_sequence,
-    pad_packed_sequence,
-)
+from qat.torch_compat.functions import pack_padded_sequence, pad_packed_sequence
 
 
 class PackSettings(NamedTuple):
@@ -96,11 +91,3 @@ def _unpack(data: Tensor, sizes: Tensor, batch_first: bool, value: float, total:
     if value != 0:
         raise UnsupportedOp("with a padding_value other than 0")
     return Call(UNPACK, (data,), UnpackSettings(batch_first, sizes, total))
-
-
-@register_op(torch.index_select, Tensor.index_select)
-def _index_select(input: Tensor, *args: Any, **kwargs: Any) -> Call:
-    """PyTorch sorts a batch by length and puts it back. At full length, neither is needed."""
-    if not is_sorting_sequences():
-        raise UnsupportedOp("outside the packing of sequences")
-    return alias_of(input)

@@ -75,7 +75,7 @@ def _rounds_whole_numbers(node: Node, writers: dict[Tensor, Node]) -> bool:
     if not (product and isinstance(product.operator, ops.Mul)):
         return False
     source, factor = writers.get(product.inputs[0]), product.inputs[1].data
-    is_scale = factor is not None and factor.tolist() == [node.output.q.scale]
+    is_scale = factor is not None and factor.flatten().tolist() == [node.output.q.scale]
     return is_scale and source is not None and source.operator.code == "ROUND"
 
 

@@ -44,6 +44,7 @@ from qat.tflite.ops.plain import (
     LogicalNot,
     LogicalOr,
     Select,
+    TopK,
 )
 from qat.tflite.ops.pointwise import (
     FLOAT_ONLY,

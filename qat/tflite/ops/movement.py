@@ -126,18 +126,21 @@ class Reverse(_Movement):
 
 @dataclass(frozen=True)
 class Gather(_Copying):
-    """Inputs are a table and the numbers of its rows."""
+    """Inputs are a table and the numbers of its rows, which lie along `axis`."""
 
     code = "GATHER"
     options_table = "GatherOptions"
     int16_version = 4
+
+    axis: int = 0
 
     def check(self, node: Node) -> None:
         require_one_quantization(node)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         table, rows = values  # indexing would take a negative number from the end
-        return table.index_select(0, rows.flatten().long()).view(*rows.shape, *table.shape[1:])
+        picked = table.index_select(self.axis, rows.flatten().to(table.device, torch.int64))
+        return picked.view(*table.shape[: self.axis], *rows.shape, *table.shape[self.axis + 1 :])
 
 
 @dataclass(frozen=True)

@@ -99,3 +99,16 @@ class ArgMin(ArgMax):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0].argmin(int(values[1])).int()
+
+
+@dataclass(frozen=True)
+class TopK(Operator):
+    """Inputs are the tensor and k, and outputs the values and places. The first of equals wins."""
+
+    code = "TOPK_V2"
+    host_inputs = (1,)
+
+    def run_all(self, node: Node, *values: torch.Tensor) -> list[torch.Tensor]:
+        x, k = values
+        ranked, places = x.sort(stable=True, descending=True)
+        return [ranked[..., : int(k)], places[..., : int(k)].int()]

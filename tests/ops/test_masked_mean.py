@@ -1,0 +1,47 @@
+import pytest
+import torch
+from torch import nn
+
+import qat
+from tests.helpers import Net, assert_exact, check_model, snr_db, trained
+
+LENGTHS = torch.tensor([1, 2, 37, 499, 512])
+MASK = (torch.arange(512) < LENGTHS[:, None]).long()
+
+
+def means(h, mask, lengths):
+    wide = mask.unsqueeze(-1).expand(h.size()).float()
+    keep = torch.arange(h.shape[1]) < lengths[:, None]
+    total = h.masked_fill(~keep[..., None], 0).sum(1)
+    total /= lengths.unsqueeze(1)
+    return (
+        torch.sum(h * wide, 1) / torch.clamp(wide.sum(1), min=1e-9),
+        (h * mask[..., None]).sum(1) / mask.sum(1, keepdim=True),
+        (h.mT * keep[:, None].type_as(h)).sum(2, True) / (lengths.float().view(-1, 1, 1) + 1e-8),
+        total,
+    )
+
+
+@pytest.mark.parametrize(("activations", "steps"), [("int8", 1.5), ("int16", 3)])
+def test_a_mean_is_near_float_at_every_length(activations, steps, target):
+    model, h = Net(lambda _, *inputs: means(*inputs)), torch.randn(5, 512, 4).clamp(-2, 2) + 1
+    h[0, 0, :2] = torch.tensor([-1, 3])
+    check_model(model, h, MASK, LENGTHS, config=qat.Config(activations, target=target), steps=steps)
+
+
+def test_pooling_by_token_numbers(target):
+    def forward(m, ids):
+        keep, rows = ids.ne(0).int(), torch.arange(len(ids))
+        h = m.a(m.words(ids) + m.places((keep.cumsum(1) * keep).long()))
+        last = (torch.arange(ids.shape[1]) * keep).argmax(-1)
+        before_padding = (torch.eq(ids, 0).int().argmax(-1) - 1) % ids.shape[1]
+        mean = (h * keep[..., None]).sum(1) / keep.sum(1)[:, None]
+        return h[rows, ids.argmax(-1)], h[rows, last], h[rows, before_padding], mean
+
+    ids = torch.randint(1, 9, (6, 5)) * (torch.arange(5) < torch.randint(1, 6, (6, 1)))
+    model = Net(forward, words=nn.Embedding(9, 4), places=nn.Embedding(6, 4), a=nn.Linear(4, 8))
+    check_model(model, ids, config=qat.Config(target=target), steps=3)
+    trained(model, ids)
+    for ours, exact in zip(model.train()(ids), model.eval()(ids), strict=True):
+        assert snr_db(ours, exact) > 30
+    assert_exact(model, ids.flip(0))
