@@ -72,6 +72,7 @@ def main() -> None:
     lines = options.results.read_text().splitlines() if is_resumed else []
     results = {result["name"]: result for result in map(json.loads, lines)}
     run = trial.prepare if options.prepare_only else trial.train_export_and_verify
+    trial.warm_up()
     for name in names:
         if results.get(name, {}).get("outcome") == "passed":
             continue

@@ -27,6 +27,13 @@ def _enliven(model: nn.Module) -> None:
             nn.init.normal_(parameter, std=0.02)
 
 
+def warm_up() -> None:
+    """Load the kernels, so that each child need not."""
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.GroupNorm(1, 8), nn.SELU()
+    model = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, groups=8), nn.Flatten(), nn.Linear(128, 4))
+    train_export_and_verify(Case(model, (torch.randn(2, 3, 8, 8),)))
+
+
 def prepare(case: Case) -> dict[str, Any]:
     qat.prepare(case.model, case.inputs, case.config)
     return {}

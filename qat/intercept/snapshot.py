@@ -23,7 +23,7 @@ from qat.intercept.containers import (
 )
 from qat.intercept.forward import Arguments, PatchedForward
 from qat.intercept.pytrees import tensors_in
-from qat.torch_compat.modules import buffer_table, child_table, parameter_table
+from qat.torch_compat.modules import buffer_table, child_table, hook_tables, parameter_table
 
 _NOT_STATE = frozenset({*vars(nn.Module()), "forward", "_qat"})
 _LARGEST_FROZEN_STATE = 2**16  # elements; a larger frozen parameter is taken for weights
@@ -57,6 +57,8 @@ class Snapshot:
             for module in (() if model is None else model.modules())
             for state in [module_state(module)]
         ]
+        tables = [table for module, *_ in self._modules for table in hook_tables(module)]
+        self._hooks = [(table, set(table)) for table in tables]
         self._arguments = list(self._undos(arguments, 0))
         self._generators = []
         if model is not None:
@@ -73,7 +75,12 @@ class Snapshot:
             else:
                 has_built = True
         undos += [] if has_built else self._generators  # which have initialized the new weights
-        return sum(undo() for undo in undos) > 0
+        has_changed = sum(undo() for undo in undos) > 0
+        # An attribute may have said that hooks are installed, and then they would be again.
+        for table, before in self._hooks if has_changed and not has_built else ():
+            for key in table.keys() - before:
+                del table[key]
+        return has_changed
 
     def _undos(self, value: Any, depth: int) -> Iterator[_Undo]:
         if type(value) in PLAIN or id(value) in self._seen:

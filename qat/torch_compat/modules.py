@@ -31,6 +31,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+@private(_HOOKS)
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    return [module._forward_hooks, module._forward_pre_hooks]
+
+
 @private(_TABLES)
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters

@@ -148,3 +148,19 @@ def test_a_counter_that_reaches_the_result_is_refused():
     with pytest.raises(qat.QatError, match="constants changed from one call to the next"):
         exported(model, x)
     assert model.position == 1
+
+
+def test_hooks_that_a_first_call_installs_are_installed_once():
+    """As Transformers does to collect hidden states."""
+
+    def forward(m, x):
+        m.found = []
+        if not hasattr(m, "is_hooked"):
+            m.is_hooked = True
+            m.a.register_forward_hook(lambda _, __, y: m.found.append(y))
+        m.a(x)
+        return torch.cat(m.found)
+
+    x = torch.randn(3, 4)
+    model = qat.prepare(Net(forward, a=nn.Linear(4, 2)), x)
+    assert [len(model.train(mode)(x)) for mode in (True, False, True)] == [3, 3, 3]
