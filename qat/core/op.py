@@ -370,6 +370,10 @@ class Op:
     def compute_with_inner(self, call: Call) -> tuple[Any, InnerValues]:
         return self.compute_safely(call), {}
 
+    def rounding_noise(self, call: Call, result: Tensor) -> Tensor | None:
+        """What int8 weights would add to `result`, as a share of it, if it can take finer ones."""
+        return None
+
     def covered_values(self, call: Call) -> Tensor | None:
         """What the output's range must cover whole, if that is more than this call's result."""
         return None

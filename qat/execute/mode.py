@@ -12,6 +12,7 @@ from qat.execute.lazy import LazyTensors
 from qat.execute.observations import Observations
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.intercept.forward import Arguments, Owner
+from qat.quantizers.calibration import Calibration
 from qat.quantizers.observer import Observer
 from qat.tflite.target import Target
 from qat.torch_compat.fsdp import whole
@@ -21,6 +22,7 @@ class Model(Owner, Protocol):
     """What execution reads of a prepared model."""
 
     config: Config
+    calibration: Calibration | None
     norm_frozen: bool
     rounds_every_output: bool
     ignores_lengths: bool
@@ -91,7 +93,9 @@ class Mode:
 
     def weight_state(self, node: PlanNode) -> Tensor | None:
         """The state of the node's weight quantizer."""
-        learned = self.model.observer.learned
+        observer, learned = self.model.observer, self.model.observer.learned
+        if (name := node.noise_name) is not None and name in observer.rows:
+            return observer.table[observer.rows[name], 1].clone()
         return None if learned is None else learned.value(node.weights_name)
 
 

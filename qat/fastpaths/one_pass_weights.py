@@ -24,6 +24,7 @@ class OnePassWeights(FastPath):
             return None
         parameters = mode.parameters(node, call)
         is_plain = spec.per_channel and spec.weight_quantizer is WeightQuantizer
+        is_plain = is_plain and mode.weight_state(node) is None
         if not (is_plain and serves(parameters)) or (aligns(spec) and spec.weight_bits < 8):
             return None
         quantizer, (_, bias) = mode.weight_quantizer(node), call.parameters

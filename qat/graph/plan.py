@@ -8,7 +8,7 @@ from torch import nn
 
 from qat.config import Config, Range, Rule
 from qat.core.op import FusedOpSpec, Movement, Op
-from qat.graph.naming import split_part_name
+from qat.graph.naming import part_name, split_part_name
 from qat.graph.trace import Address, Place, Problem, Trace, TraceNode
 from qat.intercept.borders import Border
 from qat.numerics.scales import QScheme, QuantParams
@@ -48,6 +48,7 @@ class PlanNode:
     tie: Tie | None = None  # for a state that may be fed back, and for its next value
     observes: str | None = None  # the range that the output feeds
     rounds: bool = False  # whether training must fake-quantize the output
+    is_widened: bool = False  # for a wide dynamic range; see `passes/powers.py`
     feeds_only_loss: bool = False  # a probability that no other node reads
 
     # A mean and a standard deviation that the first layer folds in; see `passes/normalization.py`.
@@ -114,6 +115,15 @@ class PlanNode:
         """The name under which the scale of its weights is learned, if it is."""
         is_learned = self.spec is not None and self.spec.weight_quantizer.is_learned
         return f"{self.name} weights" if is_learned else None
+
+    @property
+    def noise_name(self) -> str | None:
+        """That of the range that holds the noise of its weights, if that is ever too great."""
+        spec = self.spec
+        if not (spec and spec.op.has_weight_matrix and (spec.bits, spec.weight_bits) == (16, 8)):
+            return None
+        is_measured = spec.quantized and self.affine_from is None and not self.weights_name
+        return part_name(self.range_names[0], "noise of the weights") if is_measured else None
 
 
 @dataclass(frozen=True)
@@ -202,8 +212,8 @@ class Plan:
         return [*ranges, *filter(None, (node.weights_name for node in self.nodes))]
 
     def fused_ranges(self, names: Iterable[str]) -> list[str]:
-        """Those of `names` that belong to tensors inside a rescaled layer."""
-        layers = [node for node in self.nodes if node.spec and node.spec.is_rescaled]
+        """Those of `names` that belong to tensors inside a rescaled layer, or to widened ones."""
+        layers = [n for n in self.nodes if n.is_widened or (n.spec and n.spec.is_rescaled)]
         own = {name for node in layers for name in node.range_names}
         return [name for name in names if name in own or split_part_name(name)[0] in own]
 

@@ -21,6 +21,8 @@ from qat.quantizers.weights import WeightQuantizer
 from qat.tflite import graph
 from qat.tflite.builder import Builder
 
+LOW_BYTES = "low bytes"  # the `form` of a spec that stands for what rounding its weights leaves
+
 
 def fold_terms(
     weight: Tensor, parameters: Sequence[Tensor | None], eps: float | None
@@ -107,6 +109,9 @@ def layer_constants(
             *sizes, bias, input_scale * 2 ** (spec.bits - 8), spec.per_channel
         )
         scales = scales.float().double()
+        if spec.form == LOW_BYTES:
+            rows, bias = rows - quantizer.integers(rows, scales) * scales[:, None], 0 * bias
+            scales = (scales / (2 * quantizer.limit)).float().double()
         sum_scales, levels = scales * input_scale, quantizer.integers(rows, scales)
         largest = round_away(bias / sum_scales).abs() + output.max_abs * levels.abs().sum(1)
         each_scale = sum_scales.expand_as(bias).tolist()

@@ -17,6 +17,7 @@ from qat.core.op import Call, FakeQuantizer, FusedOpSpec, Lowering
 from qat.core.registry import per_axis, register_op
 from qat.ops.convolving import convolve
 from qat.ops.folding import layer_constants
+from qat.ops.low_bytes import rounding_errors, with_low_bytes
 from qat.ops.spatial import Slide, from_nhwc, to_nhwc, two_axes
 from qat.ops.weighted import Weighted
 from qat.tflite.builder import Builder
@@ -62,6 +63,14 @@ class TransposedConvolution(Weighted):
         rounded = super().fake_quantize_inputs(by_output, quantizer)
         return rounded._replace(parameters=_with_channels_swapped(rounded.parameters, groups))
 
+    def rounding_errors(self, weight: Tensor, settings: TransposedConvSettings) -> Tensor:
+        (by_output,) = _with_channels_swapped([weight], settings.groups)
+        assert by_output is not None
+        (errors,) = _with_channels_swapped([rounding_errors(by_output)], settings.groups)
+        assert errors is not None
+        return errors
+
+    @with_low_bytes
     def lower(self, builder: Builder, job: Lowering[TransposedConvSettings]) -> Value:
         job = job._replace(parameters=_with_channels_swapped(job.parameters, job.settings.groups))
         return (_with_own_kernel if _has_own_kernel(job.spec) else _by_phases)(builder, job)

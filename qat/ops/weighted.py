@@ -21,6 +21,7 @@ from qat.core.registry import per_axis, register_op
 from qat.ops.aligning import aligns, emit_convolution
 from qat.ops.convolving import convolve
 from qat.ops.folding import layer_constants, training_scales
+from qat.ops.low_bytes import noise_share, rounding_errors, with_low_bytes
 from qat.ops.spatial import Slide
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
@@ -88,6 +89,15 @@ class Weighted(Op):
         weight = weight_quantizer.fake_quantize(weight, scales, 0)
         return Call(self, call.operands, call.settings, (weight, bias))
 
+    def rounding_noise(self, call: Call, result: Tensor) -> Tensor | None:
+        weight = call.parameters[0]
+        assert weight is not None
+        errors = self.rounding_errors(weight, call.settings)
+        return noise_share(call, errors, result, self.channel_axis(result.dim()))
+
+    def rounding_errors(self, weight: Tensor, settings: Any) -> Tensor:
+        return rounding_errors(weight)
+
     def channel_axis(self, rank: int) -> int:
         """The axis of an output of `rank` axes that holds the channels."""
         raise NotImplementedError
@@ -111,6 +121,7 @@ class Linear(Weighted):
         assert weight is not None
         return F.linear(call.operands[0], weight, bias)
 
+    @with_low_bytes
     def lower(self, builder: Builder, job: Lowering[None]) -> Value:
         (x,), spec, target = job.operands, job.spec, builder.target
         bounds, is_int4 = spec.activation_range, spec.weight_bits == 4
@@ -151,6 +162,7 @@ class Convolution(Weighted):
     def compute(self, call: Call[ConvSettings]) -> Tensor:
         return getattr(torch, self.name)(call.operands[0], *call.parameters, *call.settings)
 
+    @with_low_bytes
     def lower(self, builder: Builder, job: Lowering[ConvSettings]) -> Value:
         stride, padding, dilation, groups = job.settings
         (x,), weight = job.operands, job.parameters[0]

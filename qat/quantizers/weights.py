@@ -9,11 +9,15 @@ from qat.numerics.fixed_point import round_away
 from qat.numerics.scales import weight_limit, weight_scales
 from qat.quantizers.learned_scales import learned_factor
 
+# Three times what int8 weights usually add to a result; see `ops/low_bytes.py`.
+MOST_ROUNDING_NOISE = 0.02
+
 
 class WeightQuantizer:
     """Symmetric scales that cover each output channel's greatest weight.
 
-    `state` is all that a quantizer holds from one call to the next, and is in checkpoints.
+    `state` is all that a quantizer holds from one call to the next, and is in checkpoints. Here it
+    is the noise that `calibrate` has measured, for a layer that has ever had too much.
     """
 
     is_learned = False
@@ -23,6 +27,10 @@ class WeightQuantizer:
         self.log_scale: Tensor | None = None  # takes the gradient for the scales' logarithm
         # Kept once found, so that activation checkpointing runs the layer again with the same ones.
         self.training_scales: Tensor | None = None
+
+    @property
+    def needs_low_byte(self) -> Tensor | bool:
+        return not self.is_learned and self.state is not None and self.state > MOST_ROUNDING_NOISE
 
     def max_abs(self, magnitudes: Tensor) -> Tensor:
         """The value of the greatest level, for each row of absolute weights."""
@@ -42,7 +50,10 @@ class WeightQuantizer:
     def fake_quantize(self, weight: Tensor, scales: Tensor, axis: int) -> Tensor:
         limit = torch.full_like(scales, self.limit)
         qparams = torch.stack([scales, -limit, limit], dim=1).float()
-        return fake_quantize(weight, qparams, axis, log_scale=self.log_scale)[0]
+        rounded = fake_quantize(weight, qparams, axis, log_scale=self.log_scale)[0]
+        if isinstance(is_fine := self.needs_low_byte, Tensor):
+            return weight.where(is_fine.to(weight.device), rounded)
+        return rounded
 
     def integers(self, rows: Tensor, scales: Tensor) -> Tensor:
         """The levels that the file stores, still in the type of `rows`."""

@@ -9,6 +9,7 @@ from qat.execute.mode import Mode, Model
 from qat.execute.observations import min_max_of
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.kernels.fake_quant import UNBOUNDED
+from qat.quantizers.weights import MOST_ROUNDING_NOISE
 
 
 class ObserveMode(Mode):
@@ -32,6 +33,8 @@ class ObserveMode(Mode):
             self.observe_inner(node, values)
         else:
             result = call.op.compute_safely(call)
+        if site.first:
+            self._observe_noise(node, call, result)
         if not site.last or (node.is_stateful and node.inner):  # whose output is an inner tensor
             return result
         if (covered := call.op.covered_values(call)) is not None:
@@ -42,6 +45,14 @@ class ObserveMode(Mode):
 
     def observe_inner(self, node: PlanNode, values: InnerValues) -> None:
         self.observations.add_inner(self.plan, node, values)
+
+    def _observe_noise(self, node: PlanNode, call: Call, result: Tensor) -> None:
+        calibration, name = self.model.calibration, node.noise_name
+        if calibration is None or name is None:
+            return
+        noise = call.op.rounding_noise(call, result)
+        if noise is not None and (name in self.model.observer.rows or noise > MOST_ROUNDING_NOISE):
+            calibration.add([name], {name: min_max_of([noise])}, ())
 
     def _observe(self, node: PlanNode, x: Tensor) -> None:
         if node.observes is not None:
