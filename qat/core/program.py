@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qat.core.masks import ConstantMasks
 from qat.core.op import FusedOpSpec, Lowering, Program
+from qat.core.powers import ROOTS, roots_of, takes_roots
 from qat.kernels import fast_paths
 from qat.kernels.integer import integers_of, look_up, reals_of
 from qat.numerics.scales import QuantParams
@@ -40,6 +41,8 @@ def make_job(
 
 def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tensor]) -> list[Value]:
     """Append a node, and return its results. Operands that are PyTorch tensors become constants."""
+    if job.output and job.spec.form == ROOTS:
+        job = job._replace(output=roots_of(job.output))
     op, output = job.spec.op, job.output
     builder.pinned = output if job.spec.keeps_scale else None
     job = job._replace(parameters=[None if p is None else with_float64(p) for p in job.parameters])
@@ -86,6 +89,8 @@ class GraphProgram:
         is_reused: bool,
     ) -> None:
         op, builder = job.spec.op, Builder(job.spec.target)
+        self._takes_roots, self._gives_roots = takes_roots(job.spec), job.spec.form == ROOTS
+        qparams = [q and roots_of(q) for q in qparams] if self._takes_roots else qparams
         builder.scope, self._takes_integers, self._qparams = op.name, op.takes_integers, qparams
         # Every input, or pair of inputs, is computed once, if they are fewer than the elements.
         tabulates = (
@@ -106,7 +111,7 @@ class GraphProgram:
         results = lower_node(builder, job, values)
         self._graph, self._shapes = builder.graph, [value.shape for value in results]
         self._graph.outputs = {str(i): builder.arrange(value) for i, value in enumerate(results)}
-        self.output = self._graph.outputs["0"].q
+        self.output = (self._gives_roots and job.output) or self._graph.outputs["0"].q
         self._table: Tensor | None = None
         if tabulates:
             device = with_float64(operands[0]).device
@@ -119,6 +124,7 @@ class GraphProgram:
     ) -> list[Tensor] | None:
         if self._takes_integers:
             return list(map(with_float64, operands))
+        operands = [x.float().sqrt() for x in operands] if self._takes_roots else operands
         each = itertools.zip_longest(operands, self._qparams, are_finite)
         found = [integers_of(with_float64(x), q, bool(known)) for x, q, known in each if q]
         return None if any(x is None for x in found) else cast(list[Tensor], found)
@@ -128,9 +134,10 @@ class GraphProgram:
             return [look_up(self._table, inputs[0], inputs[-1])]
         folded = [x.data for x in self._graph.outputs.values() if x.data is not None]
         results = execute(self._graph, inputs) if inputs else [x.contiguous() for x in folded]
-        return [
+        reals = [
             reals_of(result, tensor.q.scale, tensor.q.zero_point).reshape(shape)
             for result, tensor, shape in zip(
                 results, self._graph.outputs.values(), self._shapes, strict=True
             )
         ]
+        return [x.square() for x in reals] if self._gives_roots else reals

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from torch import Tensor
+
 from qat.core.op import Call, UnsupportedOp
 from qat.registries import register_once
 from qat.torch_compat.functions import call_through_mode
@@ -25,6 +27,7 @@ class Decomposition(NamedTuple):
 
 SPELLINGS: dict[Function, Spelling] = {}
 DECOMPOSITIONS: dict[Function, Decomposition] = {}
+ON_COMPLEX: dict[Function, Decomposition] = {}  # for calls that have a complex operand
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -52,6 +55,17 @@ def register_decomposition(
     return register
 
 
+def register_complex(
+    *functions: Any, when: Callable[..., bool] | None = None
+) -> Callable[[Body], Body]:
+    def register(body: Body) -> Body:
+        for function in dict.fromkeys(functions):
+            register_once(ON_COMPLEX, function, Decomposition(body, when))
+        return body
+
+    return register
+
+
 def primitive(parser: Callable[..., Call]) -> Function:
     """A function of our own, for decompositions to call. It is intercepted as PyTorch's are."""
 
@@ -66,10 +80,16 @@ def primitive(parser: Callable[..., Call]) -> Function:
     return function
 
 
+def decomposition_of(function: Any, args: Sequence[Any]) -> Decomposition | None:
+    if function in ON_COMPLEX and any(isinstance(x, Tensor) and x.is_complex() for x in args[:2]):
+        return ON_COMPLEX[function]
+    return DECOMPOSITIONS.get(function)
+
+
 def decomposes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if function not in DECOMPOSITIONS or kwargs.get("out") is not None:
+    if not (found := decomposition_of(function, args)) or kwargs.get("out") is not None:
         return False
-    applies = DECOMPOSITIONS[function].applies
+    applies = found.applies
     return applies is None or applies(*args, **torch_keywords(kwargs))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qat.core.plain import PLAIN_SITE
+from qat.core.powers import ROOTS
 from qat.errors import QatError, unknown_name
 from qat.execute.interpreter import Interpreter
 from qat.execute.modes.export import ExportMode, Passed
@@ -87,6 +88,11 @@ def cut_to(prepared: Prepared, path: str, run: Interpreter, mode: ExportMode) ->
                     f"{path!r} cannot be a signature: it starts or ends at {site.node.name}, "
                     "inside what the file runs as one layer. Keep a layer with the normalization "
                     "before it, and with the batch norm and activation after it."
+                )
+            if x.is_complex() or (site.node.spec and site.node.spec.form == ROOTS):
+                raise QatError(
+                    f"{path!r} cannot be a signature: it starts or ends at {site.node.name}, "
+                    "a complex tensor or a power. Keep it with its magnitude, root or logarithm."
                 )
             found[name] = Passed(site.node, tuple(x.shape))
         return found

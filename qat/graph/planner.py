@@ -13,6 +13,7 @@ from qat.graph.passes.infinity import check_infinities
 from qat.graph.passes.masks import check_masks, keep_masks_unrounded, match_any_mask
 from qat.graph.passes.merge import merge_with_counts
 from qat.graph.passes.normalization import fold_normalization
+from qat.graph.passes.powers import keep_dynamic_range
 from qat.graph.passes.precision import (
     assign_precision,
     keep_moves_in_float,
@@ -33,6 +34,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     check_masks,
     check_infinities,
     merge_with_counts,
+    keep_dynamic_range,
     fuse,
     refuse_problems,
     keep_moves_in_float,

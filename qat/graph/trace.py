@@ -50,6 +50,7 @@ class TraceNode:
     parameters: tuple[Address | None, ...] = ()
     constants: tuple[Any, ...] = field(default=(), repr=False)  # see `ConstantOrigins.of`
     has_sized_constant: bool = False  # see `ConstantOrigins.is_sized`
+    has_fixed_gains: bool = False  # whether none of its constants is trained or negative
     weight_shape: Shape | None = None
     shape: Shape = ()
     operand_shapes: tuple[Shape, ...] = ()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qat.core.fallbacks import find_fallback
 from qat.core.op import INDEX_TYPES, RAW_TYPES, Call, Movement, UnsupportedOp, is_real
+from qat.core.powers import are_fixed_gains
 from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
 from qat.core.signatures import tensors_of
 from qat.errors import QatError
@@ -145,6 +146,8 @@ def _outputs(
             "dicts, dataclasses or namespaces of them."
         )
     nodes = {name: tracer.node_of(x) for name, x in tensors.items()}
+    if any(tensors[name].is_complex() for name, node in nodes.items() if node and not node.is_loss):
+        raise QatError("forward returns a complex tensor. Return torch.view_as_real of it.")
     return nodes, {name: tuple(x.shape) for name, x in tensors.items()}
 
 
@@ -313,7 +316,7 @@ class _Tracer(Interceptor):
             shape=tuple(first.shape),
             operand_shapes=shapes,
             dtype=first.dtype,
-            is_integer=is_plain or not is_real(first),
+            is_integer=is_plain or not (is_real(first) or first.is_complex()),
             masking=masking,
         )
         if is_plain:
@@ -373,6 +376,9 @@ class _Tracer(Interceptor):
                 parameters=tuple(None if p is None else self._address(p) for p in call.parameters),
                 constants=self._origins.of(call),
                 has_sized_constant=any(map(self._origins.is_sized, call.operands)),
+                has_fixed_gains=are_fixed_gains(
+                    [x for x in tensors_in((call.operands, call.parameters)) if x not in known]
+                ),
                 weight_shape=next((tuple(p.shape) for p in call.parameters if p is not None), None),
                 problem=None,
             )
@@ -451,6 +457,9 @@ def _problem_of(
         call.op.check_call(call, [x not in known for x in call.operands])
     except UnsupportedOp as reason:
         return Problem(str(reason))
+    if any(x.is_complex() for x in tensors_in((call.operands, result))):
+        keeps_both_parts = call.op.is_alias and (result.is_complex() or name == "view_as_real")
+        return None if keeps_both_parts else Problem(f"{name} of complex values is not covered yet")
     if call.op.is_alias and known[call.operands[0]].is_integer == is_real(result):
         return Problem(f"{name} of integers to float is not covered yet")
     if call.op.is_alias or isinstance(call.op, Movement):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from qat.core.registry import DECOMPOSITIONS, torch_keywords
+from qat.core.registry import decomposition_of, torch_keywords
 from qat.intercept.own_eval import after_own_eval
 from qat.intercept.pytrees import Mapper, leaves
 from qat.intercept.views import ViewWrites
@@ -212,8 +212,10 @@ class Interceptor(TorchFunctionMode):
 
     def decompose(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a function's decomposition, and see the ops that it is made of."""
+        found = decomposition_of(function, args)
+        assert found is not None
         with self:
-            return DECOMPOSITIONS[function].body(*args, **torch_keywords(kwargs))
+            return found.body(*args, **torch_keywords(kwargs))
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

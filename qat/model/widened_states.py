@@ -1,4 +1,4 @@
-"""A stateful layer that was trained with an int8 output, in a form whose output is int16.
+"""A stateful layer or a front end that was trained with an int8 output, and now has an int16 one.
 
 Its readers now need a change of type. That has seen no data, and takes the range that they had.
 """
@@ -18,7 +18,7 @@ def ranges_after_states(plan: Plan, rows: Mapping[str, Tensor]) -> dict[str, Ten
     def is_known(name: str) -> bool:
         return name in rows and bool(rows[name][2] > 0)
 
-    outputs, found = {node.observes for node in plan.nodes if node.is_stateful}, {}
+    outputs, found = {n.observes for n in plan.nodes if n.is_stateful or n.is_widened}, {}
     for node in plan.nodes if outputs else ():
         if node.op is REQUANTIZE and node.observes and (index := node.inputs[0]) is not None:
             names = plan.nodes[index].ranges

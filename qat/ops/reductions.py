@@ -178,9 +178,9 @@ class Cumsum(Op):
         return Value.stored(builder.emit(FLOAT_ONLY["CUMSUM"](), inputs, x.shape, None))
 
 
-MEAN, CUMSUM = Reduction("mean", ops.Mean), Cumsum("cumsum")
+MEAN, SUM, CUMSUM = Reduction("mean", ops.Mean), Reduction("sum", ops.Sum), Cumsum("cumsum")
 AMAX, AMIN = Extreme("amax", ops.ReduceMax), Extreme("amin", ops.ReduceMin)
-for _op in MEAN, Reduction("sum", ops.Sum), AMAX, AMIN, Position("argmax"), Position("argmin"):
+for _op in MEAN, SUM, AMAX, AMIN, Position("argmax"), Position("argmin"):
     register_op(getattr(torch, _op.name), getattr(Tensor, _op.name))(_op.parse)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from qat.core.op import Call, InnerValues
+from qat.core.powers import ROOTS
 from qat.execute.mode import Mode, Model
 from qat.execute.observations import min_max_of
 from qat.graph.plan import CallSite, Plan, PlanNode
@@ -78,6 +79,8 @@ class FakeQuantMode(Mode):
             self.init_range(node, min_max_of([x.detach().clamp(*bounds)]))
         log_scale = self._log_scale(node.ranges[0]) if node.may_clip else None
         qparams = self.qparams_of(node.index).to(x.device)
+        if node.spec is not None and node.spec.form == ROOTS:  # its roots lose too little to learn
+            qparams = torch.zeros_like(qparams)
         result, min_max = fake_quantize(x, qparams, None, bounds, log_scale, self.blanks)
         if observe:
             self.observations.add_values(node, min_max, x, bounds)

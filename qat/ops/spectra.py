@@ -1,0 +1,160 @@
+"""Fourier transforms of real signals. A complex result is a last axis of two."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qat.core.constants import require_finite
+from qat.core.op import Call, Lowering
+from qat.core.powers import Spectral
+from qat.core.registry import primitive, register_decomposition
+from qat.numerics.scales import INT8_MAX, WEIGHT_SCALE_FLOOR, QuantParams
+from qat.ops.complex_values import as_complex
+from qat.tflite import graph, ops
+from qat.tflite.builder import Builder
+from qat.tflite.graph import Operator
+from qat.tflite.layout import Shape, Value
+
+
+class StftSettings(NamedTuple):
+    size: int
+    hop: int
+    gain: float
+    onesided: bool
+
+
+class Stft(Spectral):
+    """From [..., samples] to [..., bins, frames, 2], as a strided convolution.
+
+    It does not pad. The parameter is the window.
+    """
+
+    def compute(self, call: Call[StftSettings]) -> Tensor:
+        (x,), (size, hop, gain, onesided), (window,) = call.operands, call.settings, call.parameters
+        frames = x.to(torch.promote_types(x.dtype, torch.float32)).unfold(-1, size, hop)
+        frames = frames if window is None else frames * window
+        spectra = (torch.fft.rfft if onesided else torch.fft.fft)(frames)
+        return torch.view_as_real(spectra.mT) * gain
+
+    def lower(self, builder: Builder, job: Lowering[StftSettings]) -> Value:
+        (x,), (size, hop, gain, onesided), (window,) = job.operands, job.settings, job.parameters
+        require_finite(builder, window)
+        *batch, length = x.shape
+        bins, frames = size // 2 + 1 if onesided else size, (length - size) // hop + 1
+        basis = torch.fft.fft(torch.eye(size, dtype=torch.float64, device="cpu"))[:bins] * gain
+        basis = basis if window is None else basis * window.detach().cpu()
+        weights = torch.view_as_real(basis).mT.reshape(2 * bins, 1, size, 1)
+        rows, rank = math.prod(batch), len(batch)
+        samples = builder.reshape(builder.arrange(x), (1, rows, length, 1))
+        operator, shape = ops.Conv2d(stride_w=hop), (1, rows, frames, 2 * bins)
+        result = _convolve_finely(builder, operator, samples, weights, shape, job.output)
+        order = (*range(rank), rank + 1, rank, rank + 2)
+        return Value.held(result, (*batch, bins, frames, 2), order)
+
+
+def _convolve_finely(
+    builder: Builder,
+    operator: Operator,
+    x: graph.Tensor,
+    weights: Tensor,
+    shape: Shape,
+    output: QuantParams | None,
+) -> graph.Tensor:
+    """With a high and a low byte of each weight. One byte leaks a loud bin into all, at -50 dB."""
+
+    def convolved(data: Tensor, scale: float | None) -> graph.Tensor:
+        kinds = [None] * 2 if scale is None else [QuantParams((scale * s,)) for s in (1, x.q.scale)]
+        zeros = torch.zeros(len(data), dtype=torch.int64 if scale else data.dtype, device="cpu")
+        each = zip(("weight", "bias"), (data, zeros), kinds, strict=True)
+        constants = [builder.constant(f"{builder.scope}/{name}", d, q) for name, d, q in each]
+        return builder.emit(operator, [x, *constants], shape, output, helper=True)
+
+    if output is None:
+        return convolved(weights.float(), None)
+    coarse = max(float(weights.abs().max()) / INT8_MAX, WEIGHT_SCALE_FLOOR)
+    output = output.widened_to(x.q.scale * coarse / 64)  # the kernel's greatest multiplier
+    high = (weights / coarse).round()
+    low = ((weights / coarse - high) * 2 * INT8_MAX).round()
+    parts = (high, coarse), (low, coarse / 2 / INT8_MAX)
+    terms = [convolved(part.to(torch.int8), scale) for part, scale in parts]
+    return builder.emit(ops.Add(), terms, shape, output)
+
+
+STFT = Stft("stft")
+
+
+@primitive
+def _transform(input: Tensor, settings: StftSettings, window: Tensor | None) -> Call:
+    return Call(STFT, (input,), settings, (window,))
+
+
+def _is_real_stft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> bool:
+    """PyTorch's own function has the errors for the calls that are not."""
+    length, hop = win_length or n_fft, n_fft // 4 if hop_length is None else hop_length
+    has_window = window is None or (window.is_floating_point() and window.shape == (length,))
+    is_signal = input.is_floating_point() and input.dim() in (1, 2) and input.numel() > 0
+    fits = is_signal and 0 < length <= n_fft <= input.shape[-1] + center * (n_fft // 2 * 2)
+    return fits and has_window and hop > 0 and return_complex is not None and not align_to_window
+
+
+@register_decomposition(torch.stft, Tensor.stft, when=_is_real_stft)
+def _stft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "reflect",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> Tensor:
+    if center:
+        padded = F.pad(input.unsqueeze(-2), (n_fft // 2, n_fft // 2), pad_mode)
+        input = padded.squeeze(-2)
+    if spare := n_fft - (win_length or n_fft):
+        window = input.new_ones(n_fft - spare) if window is None else window
+        window = F.pad(window, (spare // 2, spare - spare // 2))
+    gain = n_fft**-0.5 if normalized else 1.0
+    settings = StftSettings(n_fft, hop_length or n_fft // 4, gain, onesided is not False)
+    parts = _transform(input, settings, window)
+    return as_complex(parts) if return_complex else parts
+
+
+def _is_real_signal(input: Tensor, n: int | None = None, dim: int = -1, norm: Any = None) -> bool:
+    is_valid = norm in (None, "backward", "ortho", "forward") and (n is None or n > 0)
+    return input.is_floating_point() and input.dim() > 0 and input.numel() > 0 and is_valid
+
+
+def _register_transform(function: Any, onesided: bool) -> None:
+    @register_decomposition(function, when=_is_real_signal)
+    def transform(input: Tensor, n: int | None = None, dim: int = -1, norm: Any = None) -> Tensor:
+        axis, last = dim % input.dim(), input.dim() - 1
+        rows = input if axis == last else input.transpose(axis, last)
+        size = n or rows.shape[-1]
+        rows = rows if size == rows.shape[-1] else F.pad(rows, (0, size - rows.shape[-1]))
+        gain = {"ortho": size**-0.5, "forward": 1 / size}.get(norm, 1.0)
+        flat = _transform(rows.reshape(-1, size), StftSettings(size, size, gain, onesided), None)
+        parts = flat.reshape(*rows.shape[:-1], -1, 2)
+        return as_complex(parts if axis == last else parts.transpose(axis, last))
+
+
+_register_transform(torch.fft.rfft, onesided=True)
+_register_transform(torch.fft.fft, onesided=False)

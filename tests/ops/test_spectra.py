@@ -1,0 +1,81 @@
+import pytest
+import torch
+from torch import nn
+
+import qat
+from qat.targets import TARGETS
+from tests.helpers import (
+    Net,
+    assert_exact,
+    calibrated,
+    check_model,
+    exported,
+    litert_outputs,
+    trained,
+)
+from tests.ops.test_block_scaling import on_int16_levels
+
+WINDOW = torch.hann_window(16)
+BANDS = torch.linspace(0, 1, 9)[:, None].sub(torch.linspace(0, 1, 4)).abs().mul(-3).add(1).relu()
+
+
+def stft(x, **options):
+    return torch.stft(x, 16, 4, **{"window": WINDOW, "return_complex": True, **options})
+
+
+def spellings(x):
+    z, scaled = stft(x, center=False), stft(x, win_length=11, window=WINDOW[3:14], normalized=True)
+    scaled /= WINDOW.sum()
+    return (
+        z.abs(),
+        z.real - z.transpose(1, 2).imag.mT,
+        abs(scaled[..., :-1].unsqueeze(0)),
+        stft(x[0], return_complex=False, onesided=False, pad_mode="constant"),
+        torch.view_as_real((z * z.conj() + z * 2)[:, 1:]),
+        torch.fft.rfft(x.view(2, 4, 10), 12, norm="ortho").abs(),
+        torch.fft.fft(x.view(2, 4, 10), dim=1).real,
+    )
+
+
+@pytest.mark.filterwarnings("ignore:stft with return_complex=False")
+def test_spellings():
+    model, x = Net(lambda m, x: spellings(x)), on_int16_levels(torch.randn(2, 40))
+    # With no headroom, the greatest sum of the weights' high bytes may saturate.
+    config = qat.Config("int16", target="portable", rules=[qat.Rule("*", headroom=1.01)])
+    check_model(model, x, config=config, steps=6)
+
+
+def test_a_spectrum_in_float():
+    model, x = Net(lambda m, x: stft(x).abs()), torch.randn(2, 40)
+    calibrated(model, x, config=qat.Config(rules=[qat.Rule("*", quantize=False)]))
+    torch.testing.assert_close(litert_outputs(exported(model, x), [x]), [stft(x).abs()])
+
+
+@pytest.mark.parametrize("target", [*TARGETS])
+def test_log_mel_from_raw_samples_keeps_a_faint_band_beside_a_loud_tone(target):
+    def forward(m, x):
+        power = stft(x.float() / 32768, center=False).abs() ** 2
+        return (power.mT @ BANDS + 1e-7).log()
+
+    tone = 30000 * (torch.arange(64) * torch.pi / 4).sin()
+    x = (tone * torch.tensor([[1], [0.1]]) + 100 * torch.randn(2, 64)).round().short()
+    check_model(Net(forward), x, config=qat.Config(target=target), steps=2)
+
+
+def test_a_layer_before_a_spectrum_trains_on_silence():
+    model = Net(lambda m, x: stft(m.first(x)).abs(), first=nn.Linear(20, 20, bias=False))
+    x = torch.randn(2, 20) * torch.tensor([[0], [1]])
+    assert_exact(trained(qat.prepare(model), x), x)
+    assert 0 < model.first.weight.grad.abs().sum() < torch.inf
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (stft, "returns a complex tensor"),
+        (lambda x: stft(x).sum(1).abs(), "sum of complex values is not covered"),
+    ],
+)
+def test_refusals(function, cause):
+    with pytest.raises(qat.QatError, match=cause):
+        qat.prepare(Net(lambda m, x: function(x)), torch.randn(1, 20))
