@@ -40,6 +40,12 @@ class MaskInputs(Protocol):
     def least_shape(self, x: Tensor) -> Shape:
         """With 1 for each axis along which `x` cannot vary."""
 
+    def needs_table(self, x: Tensor) -> bool:
+        """Whether the file has `x` as int32, and not as a constant or a choice between two."""
+
+    def levels(self, x: Tensor, q: QuantParams) -> graph.Tensor:
+        """As `lower`, for integers that are stored as they are."""
+
 
 class ConstantMasks(NamedTuple):
     """The `MaskInputs` of `eval()`, which has every mask's values."""
@@ -62,6 +68,12 @@ class ConstantMasks(NamedTuple):
 
     def least_shape(self, x: Tensor) -> Shape:
         return tuple(compact(x).shape)
+
+    def needs_table(self, x: Tensor) -> bool:
+        return False
+
+    def levels(self, x: Tensor, q: QuantParams) -> graph.Tensor:
+        return self.builder.constant("mask", compact(x).to("cpu", q.dtype), q)
 
 
 def compact(x: Tensor, kept: tuple[int, ...] = ()) -> Tensor:

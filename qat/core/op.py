@@ -312,8 +312,11 @@ class Op:
         """`producer` with this op fused into it. Its result may be reshaped before it is taken."""
         return None
 
-    def merged(self, first: FusedOpSpec, second: FusedOpSpec) -> FusedOpSpec | None:
-        """This op in place of two, if it can be. The second reads the first and a count."""
+    def merged(self, first: FusedOpSpec, second: FusedOpSpec, terms: int) -> FusedOpSpec | None:
+        """This op in place of two, if it can be. The second reads the first and a count.
+
+        The first has `terms` elements in its operand for each in its result.
+        """
         return None
 
     def merged_call(self, first: Call, second: Call) -> Call:

@@ -1,8 +1,8 @@
 """Each function in `graph/mask_functions.py`, as operators of the file.
 
 A rule takes the function's own arguments, with a `Term` in place of each tensor that the file
-computes. Integers pass through float32 where a runtime has no int32 kernel, and so are exact up to
-2**24.
+computes. Where a runtime may lack an int32 kernel they use float32, which is exact up to 2**24, and
+`whole_numbers.py` then replaces that as far as it can.
 """
 
 from collections.abc import Callable, Sequence
@@ -155,6 +155,8 @@ class Rules:
     def _div(self, input: Any, other: Any, rounding_mode: str | None = None) -> Operand:
         if rounding_mode == "floor":
             return self._floordiv(input, other)
+        if rounding_mode and self.dtype == "int32":
+            return self._arithmetic(ops.FLOAT_ONLY["DIV"](), input, other)
         quotient = self._in_float(ops.FLOAT_ONLY["DIV"](), input, other)
         return self.cast(self.cast(quotient, "int32")) if rounding_mode else quotient
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qat.core.masks import compact
 from qat.core.op import UnsupportedOp
+from qat.execute.whole_numbers import WholeNumbers
 from qat.numerics.scales import QuantParams
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -80,6 +81,7 @@ class TermBuilder:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._made: dict[tuple[Any, ...], graph.Tensor] = {}
+        self.whole = WholeNumbers(builder, self.emit)
 
     def apply(
         self, operator: graph.Operator, operands: Sequence[Operand], dtype: str, result: str = ""
@@ -87,6 +89,10 @@ class TermBuilder:
         """An elementwise operator on operands as `dtype`."""
         shape = torch.broadcast_shapes(*(x.shape for x in operands))
         inputs = [self.tensor(x, dtype, len(shape)) for x in operands]
+        if (dtype, result) == ("float32", "bool") and all(
+            whole := list(map(self.whole.of, inputs))
+        ):
+            inputs = list(filter(None, whole))
         return term_of(self._broadcast(operator, inputs, result or dtype), shape)
 
     def select(self, condition: Operand, if_true: Operand, if_false: Operand, dtype: str) -> Term:
@@ -107,7 +113,9 @@ class TermBuilder:
         position = torch.tensor([1] if reduces else 1, dtype=torch.int32, device="cpu")
         inputs = [self.builder.reshape(source, rows), self.constant(position)]
         length = 1 if reduces else sizes[axis]
-        if isinstance(operator, ops.ArgMax):
+        if isinstance(operator, ops.ArgMax) and (whole := self.whole.of(inputs[0])):
+            result = self.whole.position(operator, whole, inputs[1])
+        elif isinstance(operator, ops.ArgMax):
             result = self.emit(operator, inputs, (rows[0], rows[2]), "int32")
         else:
             result = self.emit(operator, inputs, (rows[0], length, rows[2]), "float32")
@@ -164,6 +172,8 @@ class TermBuilder:
         return self.select(term_of(condition), if_true, if_false, dtype).source
 
     def cast(self, x: graph.Tensor, dtype: str) -> graph.Tensor:
+        if (x.dtype, dtype) == ("float32", "int32") and (whole := self.whole.of(x)):
+            return whole
         return x if x.dtype == dtype else self.emit(ops.Cast(), [x], x.shape, dtype)
 
     def constant(self, data: Tensor, q: QuantParams | None = None) -> graph.Tensor:
@@ -212,6 +222,7 @@ class TermBuilder:
         row = builder.reshape(self.cast(source, "float32"), (source.size,))
         moved = self.emit(ops.Gather(), [row, self.constant(places.int())], places.shape, "float32")
         if source.dtype == "bool":
-            zero = self.constant(torch.zeros((1,) * places.dim(), device="cpu"))
-            return self._broadcast(ops.Less(), [zero, moved], "bool")
+            moved = self.whole.of(moved) or moved
+            zero = torch.zeros((1,) * places.dim(), dtype=getattr(torch, moved.dtype), device="cpu")
+            return self._broadcast(ops.Less(), [self.constant(zero), moved], "bool")
         return self.cast(moved, source.dtype)

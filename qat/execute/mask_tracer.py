@@ -29,7 +29,7 @@ from qat.graph.mask_functions import CASTS, ELEMENTWISE, MOVES, REVERSED, can_fo
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.tags import TensorTags, name_of, values_read
 from qat.numerics.scales import QuantParams
-from qat.tflite import graph
+from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Order, Shape, Value, inverse, permuted
 
@@ -152,6 +152,17 @@ class MaskTracer(TorchFunctionMode):
         known = self._followed(x)
         parts = (known.places, *known.cases) if isinstance(known, Term) else (known,)
         return tuple(torch.broadcast_shapes(*(compact(part).shape for part in parts)))
+
+    def needs_table(self, x: Tensor) -> bool:
+        known = self._followed(x)
+        is_computed = isinstance(known, Term) and not known.cases
+        return (
+            is_computed and self._terms.whole.of(self._terms.tensor(known, "float32")) is not None
+        )
+
+    def levels(self, x: Tensor, q: QuantParams) -> graph.Tensor:
+        raw = self.least(x, "int32")
+        return self._terms.emit(ops.Cast(), [raw], raw.shape, f"int{q.bits}", q)
 
     def _followed(self, x: Tensor) -> Operand:
         if isinstance(known := self._described(x), str):

@@ -1,6 +1,8 @@
 """Which calls give plain values, in the sense of `core/plain.py`."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Container
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from qat.graph.trace import TraceNode
 from qat.intercept.pytrees import leaves
 from qat.intercept.tags import values_read
 
+_EPSILON = 1e-4
 # By function, since the compiler cannot read a name.
 _NAMES = {
     function.__get__ if name in ("T", "mT") else function: plain_name(name)
@@ -58,11 +61,30 @@ def read_by(function: Any, args: Any, kwargs: Any, call: Call | None) -> list[Te
     return values_read(function, args, kwargs)
 
 
-def has_huge_number(name: str, arguments: Any) -> bool:
-    """Whether a call may be making a mask's minus infinity."""
-    numbers = [x for _, x in leaves(arguments) if isinstance(x, (int, float, Tensor))]
-    scalars = [x for x in numbers if not isinstance(x, Tensor) or (x.dim() == 0 and not x.is_meta)]
-    return plain_name(name) == "log" or any(-abs(float(x)) <= BLOCKING for x in scalars)
+def as_plain(node: TraceNode, arguments: Any, known: Container[Tensor]) -> TraceNode:
+    """`known` are the tensors among the arguments that are no constants."""
+    node, name = replace(node, is_integer=True, is_plain=True, problem=None), plain_name(node.name)
+    if not node.dtype.is_floating_point:
+        return node
+    given = [x for _, x in leaves(arguments) if isinstance(x, (int, float, Tensor))]
+    numbers = [float(x) for x in given if not isinstance(x, Tensor) or _is_number(x, known)]
+    is_huge = name == "log" or any(-abs(number) <= BLOCKING for number in numbers)
+    is_whole = name not in ("div", "log", "dropout") and all(map(_is_near_whole, numbers))
+    is_whole &= name != "mul" or not numbers  # which could be small, or make an epsilon large
+    return replace(
+        node,
+        is_huge=is_huge or any(source.is_huge for source in node.sources),
+        is_fraction=not is_whole or any(source.is_fraction for source in node.sources),
+    )
+
+
+def _is_number(x: Tensor, known: Container[Tensor]) -> bool:
+    return x.numel() == 1 and x.is_floating_point() and not (x.is_meta or x in known)
+
+
+def _is_near_whole(number: float) -> bool:
+    """As an epsilon is, that keeps a count from zero."""
+    return math.isfinite(number) and abs(number - round(number)) <= _EPSILON
 
 
 def kind_of_node(node: TraceNode | None) -> str:

@@ -58,6 +58,7 @@ class TraceNode:
     is_integer: bool = False  # or plain, and so never rounded
     is_plain: bool = False  # see `core/plain.py`
     is_huge: bool = False  # whether it is plain, and made with a number that may mean infinity
+    is_fraction: bool = False  # whether it is plain, and may be far from a whole number
     raw_qparams: QuantParams | None = None  # of an input of pixels or samples
     is_loss: bool = False
     from_integers: bool = False  # whether it comes from integer inputs alone, through no weights
@@ -70,6 +71,10 @@ class TraceNode:
     @property
     def sources(self) -> list[TraceNode]:
         return [operand for operand in self.operands if isinstance(operand, TraceNode)]
+
+    @property
+    def is_count(self) -> bool:
+        return self.is_integer and not self.is_fraction
 
     @property
     def is_input(self) -> bool:

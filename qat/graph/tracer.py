@@ -18,7 +18,7 @@ from qat.graph.borders import BorderTracer
 from qat.graph.masking import has_learned_bias, makes_mask, masking_of
 from qat.graph.origins import ConstantOrigins
 from qat.graph.partial_writes import depends_on_partial_writes, through_a_view
-from qat.graph.plain import has_huge_number, is_plain_call, kind_of_node, may_take_mask, read_by
+from qat.graph.plain import as_plain, is_plain_call, kind_of_node, may_take_mask, read_by
 from qat.graph.trace import (
     COMPUTED,
     Address,
@@ -316,12 +316,10 @@ class _Tracer(Interceptor):
             shape=tuple(first.shape),
             operand_shapes=shapes,
             dtype=first.dtype,
-            is_integer=is_plain or not (is_real(first) or first.is_complex()),
+            is_integer=not (is_real(first) or first.is_complex()),
             masking=masking,
         )
-        if is_plain:
-            is_huge = any(x.is_huge for x in node.sources) or has_huge_number(name, (args, kwargs))
-            node = replace(node, is_plain=True, is_huge=is_huge and is_real(first), problem=None)
+        node = as_plain(node, (args, kwargs), known) if is_plain else node
         self.nodes.append(node := self._with_call(node, call, known) if call else node)
         for tensor in written:
             self._writes[_address_of(tensor)] = node, tensor

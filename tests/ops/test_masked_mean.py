@@ -3,10 +3,15 @@ import torch
 from torch import nn
 
 import qat
+from qat.tflite.reader import parse
 from tests.helpers import Net, assert_exact, check_model, snr_db, trained
 
 LENGTHS = torch.tensor([1, 2, 37, 499, 512])
 MASK = (torch.arange(512) < LENGTHS[:, None]).long()
+
+
+def has_float(content):
+    return any(tensor.dtype == "float32" for tensor in parse(content).subgraphs[0].tensors)
 
 
 def means(h, mask, lengths):
@@ -26,7 +31,8 @@ def means(h, mask, lengths):
 def test_a_mean_is_near_float_at_every_length(activations, steps, target):
     model, h = Net(lambda _, *inputs: means(*inputs)), torch.randn(5, 512, 4).clamp(-2, 2) + 1
     h[0, 0, :2] = torch.tensor([-1, 3])
-    check_model(model, h, MASK, LENGTHS, config=qat.Config(activations, target=target), steps=steps)
+    config = qat.Config(activations, target=target)
+    assert not has_float(check_model(model, h, MASK, LENGTHS, config=config, steps=steps))
 
 
 def test_pooling_by_token_numbers(target):
@@ -40,7 +46,7 @@ def test_pooling_by_token_numbers(target):
 
     ids = torch.randint(1, 9, (6, 5)) * (torch.arange(5) < torch.randint(1, 6, (6, 1)))
     model = Net(forward, words=nn.Embedding(9, 4), places=nn.Embedding(6, 4), a=nn.Linear(4, 8))
-    check_model(model, ids, config=qat.Config(target=target), steps=3)
+    assert not has_float(check_model(model, ids, config=qat.Config(target=target), steps=3))
     trained(model, ids)
     for ours, exact in zip(model.train()(ids), model.eval()(ids), strict=True):
         assert snr_db(ours, exact) > 30
