@@ -24,6 +24,11 @@ _VALUES = {
 }
 
 
+def has_int32_kernel(builder: Builder, code: str) -> bool:
+    """On the target, and on each other runtime that its files should run on."""
+    return all(each.has(code, "int32") for each in (builder.target, *builder.target.other_runtimes))
+
+
 class _NotWhole(Exception):
     pass
 
@@ -80,7 +85,7 @@ class WholeNumbers:
             return self._difference(*values)
         if code in _COMBINING:
             return self._reduced(operator, *inputs)
-        if self._builder.target.has(code, "int32"):
+        if has_int32_kernel(self._builder, code):
             return self._emit(operator, inputs, x.shape, "int32")
         return self._without_kernel(code, inputs)
 
@@ -101,7 +106,7 @@ class WholeNumbers:
 
     def _reduced(self, operator: Operator, x: Tensor, axes: Tensor) -> Tensor:
         """Along the middle of three axes. With no kernel, half is combined with half."""
-        if self._builder.target.has(operator.code, "int32"):
+        if has_int32_kernel(self._builder, operator.code):
             return self._emit(operator, [x, axes], (x.shape[0], 1, x.shape[2]), "int32")
         combine, odd = _COMBINING[operator.code], []
         while (size := x.shape[1]) > 1:

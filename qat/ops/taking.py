@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qat.core.op import Call, FakeQuantizer, Lowering, Op, ScaleRule, UnsupportedOp, is_real
 from qat.core.registry import register_decomposition, register_op
+from qat.execute.whole_numbers import has_int32_kernel
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.regions import runs_of
 from qat.numerics.scales import QuantParams
@@ -172,7 +174,7 @@ def _gathered(builder: Builder, table: graph.Tensor, axis: int, rows: graph.Tens
     if table.quantization:
         return builder.emit(ops.Gather(axis), [table, rows], shape, table.quantization)
     # Among plain types, only floats can be gathered on every runtime.
-    is_direct = table.dtype == "int32" and builder.target.has(ops.Gather.code, "int32")
+    is_direct = table.dtype == "int32" and has_int32_kernel(builder, ops.Gather.code)
     source = table if is_direct else cast(table, "float32")
     result = builder.tensor(builder.scope, shape, None, source.dtype)
     return cast(builder.add(ops.Gather(axis), [source, rows], [result]).output, table.dtype)
@@ -195,7 +197,7 @@ TAKE, GATHER = Take("take"), Gather("gather")
 
 
 def _is_advanced(item: Any) -> bool:
-    return isinstance(item, Tensor) or (hasattr(item, "__len__") and not isinstance(item, str))
+    return isinstance(item, (Tensor, list, tuple, range, np.ndarray))
 
 
 def has_advanced_index(index: Any) -> bool:
