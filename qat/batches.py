@@ -1,5 +1,6 @@
 """From the examples and batches that users pass to arguments of `forward`."""
 
+import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -122,8 +123,8 @@ def last_seen(prepared: Prepared) -> Arguments:
             "the model has not been called, so its shapes are unknown. Pass example_inputs."
         )
     arguments = resized(prepared, prepared.last_arguments, {}, 0)
-    if prepared.zones is not None:
-        arguments = for_the_file(prepared, _with_data(prepared, arguments))
+    arguments = arguments if prepared.zones is None else _with_data(prepared, arguments)
+    arguments = for_the_file(prepared, arguments)
     return resized(prepared, arguments, prepared.batch_axes(arguments), 1)
 
 
@@ -145,11 +146,19 @@ def _with_data(prepared: Prepared, zeros: Arguments) -> Arguments:
 
 
 def for_the_file(prepared: Prepared, arguments: Arguments) -> Arguments:
-    """Arguments whose tensors are the file's inputs, even if it starts inside the model."""
-    if prepared.zones is None:
+    """Arguments whose tensors are the file's inputs.
+
+    Those may be tensors inside the model, or states that it keeps, which are given as zeros.
+    """
+    root, kept = prepared.root, prepared.kept
+    if not prepared.latest:  # as after a checkpoint: only planning finds the states
+        with contextlib.suppress(Exception), prepared.as_in_a_file():  # the caller will meet it too
+            last = prepared.last_arguments
+            prepared.find_states(arguments if last is None else resized(prepared, last, {}, 0))
+    if prepared.zones is None and not kept.places:
         return arguments
-    typed = prepared.root.map(lambda _, x: x.to(float_type(prepared, x)), arguments)
-    return at_border(prepared, typed)
+    typed = root.map(lambda _, x: x.to(float_type(prepared, x)), arguments)
+    return at_border(prepared, kept.at_start(root, typed, prepared.last_arguments or typed))
 
 
 def resized(

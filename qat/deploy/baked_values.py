@@ -7,23 +7,40 @@ import numpy as np
 from qat.batches import as_arguments
 from qat.errors import QatError, some_of
 from qat.execute.modes.export import Lowered
+from qat.graph.carried import carried_state
 from qat.graph.trace import Trace
-from qat.graph.tracer import carried_state
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import Mapper
 from qat.model.prepared import Prepared
 
 
 def refuse_carried_state(prepared: Prepared, example: Arguments) -> None:
+    """Of the states that the model keeps, those that are not among the file's inputs."""
     root, labels = prepared.root, prepared.training_inputs
     with prepared.as_in_a_file(), prepared.attributing_errors(example):
-        names = carried_state(root, root.without(labels, example), labels)
-    if names:
+        carried = carried_state(root, root.without(labels, example), labels)
+    if others := [repr(str(place)) for place in carried]:
         raise QatError(
-            f"a state is kept between calls in {some_of(map(repr, names), 'attribute')}, and the "
-            "file would hold its latest value as a constant. Let forward take the state as an "
-            "argument and return its next value."
+            f"a state is kept between calls in {some_of(others, 'attribute')}, and the file would "
+            "hold its latest value as a constant. Only float tensors that keep their shapes, and "
+            "that pass through covered ops, become states. Give it a fixed size, or let forward "
+            "take it as an argument and return its next value."
         )
+    if others := [repr(str(place)) for place in prepared.kept.with_own_start(root, example)]:
+        raise QatError(
+            f"while {some_of(others, 'attribute')} is empty, forward computes something other than "
+            "it does from zeros, and a file's states start as zeros. Start from zeros, or let "
+            "forward take the state as an argument and return its next value."
+        )
+
+
+def notes_on_kept_states(prepared: Prepared, lowered: Lowered) -> list[str]:
+    return [
+        f"{str(place)!r} was not zero when the model was first called. A sequence from the file's "
+        "zero state is the one that eval() gives after it is set to zeros"
+        for place, kept in prepared.kept.places.items()
+        if not (kept.was_zero or lowered.graph.inputs.keys().isdisjoint(kept.names.values()))
+    ]
 
 
 def numpy_inputs(prepared: Prepared, example: Arguments) -> dict[str, np.ndarray]:

@@ -79,7 +79,8 @@ def file_outputs(lowered: Lowered, results: dict[str, Tensor]) -> dict[str, Tens
 
 def evaluated(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
     args, kwargs = copied(prepared, prepared.root.without(prepared.training_inputs, arguments))
-    model = prepared.root if prepared.zones else prepared.model  # whose hooks are outside the file
+    # The model's own hooks could not take the arguments that are added for the file.
+    model = prepared.root if prepared.zones or prepared.kept.places else prepared.model
     with prepared.as_in_a_file():
         return plain_tensors(model(*args, **kwargs))
 

@@ -21,11 +21,19 @@ from qat.tflite.arena import measure_arena
 from qat.tflite.c_array import is_source, prefix
 from qat.tflite.ops.activations import SOFTMAX_SUM_LIMIT, Softmax
 from qat.tflite.target import Target
+from qat.tflite.variables import with_variables
 
 _SOURCE_OPENER = (
     "{0}_resolver resolver;",
     "{0}_add_ops(resolver);",
     "tflite::MicroInterpreter interpreter(tflite::GetModel({0}_data), resolver, arena, size);",
+)
+_SOURCE_OPENER_WITH_VARIABLES = (
+    *_SOURCE_OPENER[:2],
+    "auto* allocator = tflite::MicroAllocator::Create(arena, size);",
+    "auto* variables = tflite::MicroResourceVariables::Create(allocator, {0}_variable_count);",
+    "tflite::MicroInterpreter interpreter(",
+    "    tflite::GetModel({0}_data), resolver, allocator, variables);",
 )
 
 
@@ -56,8 +64,8 @@ class Signature:
 class ExportReport:
     """What `export` wrote. `ops` counts the file's operators by name.
 
-    For a streaming file, `states` maps each state's input to the output that feeds it at the next
-    call. A sequence starts with each state filled with its zero point. A call takes
+    `states` maps each state's input to the output that feeds it at the next call, and `variables`
+    are those inside the file. Each starts at its zero point. A call of a streaming file takes
     `frames_per_call` frames. `delays` has each output that looks ahead, with the number of its
     frames that come before the sequence's first one and are to be dropped.
 
@@ -95,6 +103,7 @@ class ExportReport:
     signatures: dict[str, Signature] = field(default_factory=dict)
     min_runtime_version: str = ""
     oldest_releases: tuple[str, ...] = ()
+    variables: tuple[TensorInfo, ...] = ()
     frames_per_call: int = 1
     delays: dict[str, int] = field(default_factory=dict)
 
@@ -102,7 +111,8 @@ class ExportReport:
         example = _easiest_runtime(self.target, self.runtimes).interpreter.example
         opener = [line.format(path=self.path, arena=self.arena_bytes) for line in example]
         if is_source(self.path):
-            opener = [line.format(prefix(self.path)) for line in _SOURCE_OPENER]
+            lines = _SOURCE_OPENER_WITH_VARIABLES if self.variables else _SOURCE_OPENER
+            opener = [line.format(prefix(self.path)) for line in lines]
         arena = (
             f"  arena  {self.device_arena_bytes or 0:,} bytes with CMSIS-NN, "
             f"{self.arena_bytes or 0:,} bytes without"
@@ -123,6 +133,7 @@ class ExportReport:
                     for old, new in self.states.items()
                 ),
                 *(f"  delay  drop the first {n} frames of {x}" for x, n in self.delays.items()),
+                *(f"  keeps  {tensor}" for tensor in self.variables),
                 "  ops    " + ", ".join(f"{count} {name}" for name, count in self.ops.items()),
                 *([arena] if self.arena_bytes else []),
                 *([f"  check  {', '.join(found)}"] if found else []),
@@ -165,7 +176,7 @@ def make_report(
             *_notes(prepared, lowered, example),
             *arena_notes,
         ),
-        states=dict(lowered.states),
+        states=dict(lowered.states) or {name: x for name, (x, _) in lowered.own_states.items()},
         frames_per_call=lowered.frames,
         delays={name: delay for name, delay in lowered.delays.items() if delay},
         arena_bytes=arena,
@@ -174,6 +185,18 @@ def make_report(
         oldest_releases=tuple(map(str, releases)),
         device_arena_bytes=arena and arena + _extra_arena(prepared.target, lowered.graph),
         signatures={key: _signature(each) for key, each in graphs.items()},
+    )
+
+
+def with_internal_states(report: ExportReport, lowered: Lowered) -> ExportReport:
+    written = with_variables(lowered.graph, lowered.states)
+    return replace(
+        report,
+        inputs=_signature(written).inputs,
+        outputs=_signature(written).outputs,
+        ops=dict(Counter(node.operator.code for node in written.walk())),
+        states={},
+        variables=tuple(each for each in report.inputs if each.name in lowered.states),
     )
 
 

@@ -13,13 +13,14 @@ from qat.batches import fit_example, for_the_file, last_seen, resized
 from qat.core.op import is_real
 from qat.deploy.baked_values import (
     notes_on_arguments,
+    notes_on_kept_states,
     notes_on_labels,
     numpy_inputs,
     refuse_carried_state,
     with_array,
 )
 from qat.deploy.describing import Description, ignored_normalization, make_metadata
-from qat.deploy.export_report import ExportReport, make_report
+from qat.deploy.export_report import ExportReport, make_report, with_internal_states
 from qat.deploy.feeding import Stream
 from qat.deploy.lowering import USUAL_ENDS, Timeline, as_the_model_takes, lower, require_data
 from qat.deploy.optional_states import derive_ranges
@@ -43,6 +44,7 @@ from qat.tflite import graph
 from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
 from qat.tflite.size_guards import guard_sizes
+from qat.tflite.variables import with_variables
 from qat.torch_compat.modules import has_forward_hooks
 
 _NO_DESCRIPTION = Description()
@@ -66,6 +68,7 @@ def export(
     min_runtime_version: str | None = None,
     time_axis: int | Mapping[str, int] | None = None,
     frames_per_call: int | None = None,
+    internal_states: bool = False,
 ) -> ExportReport:
     """Write the file that computes what `model.eval()` does, and return a report.
 
@@ -78,6 +81,7 @@ def export(
     With `streaming`, the file takes a sequence a frame at a time, or as many as its strides need,
     and its states are its last inputs and outputs. `frames_per_call` asks for more. `time_axis`
     is that of the first input, or of each by name, for a model that leaves it in doubt.
+    `internal_states` keeps a file's states inside it, as resource variables.
 
     `outputs` lists the results to keep, by name or by position, or maps each to a new name.
     `signatures` lists submodules or methods that `forward` calls, or maps a name to each. The file
@@ -92,7 +96,10 @@ def export(
     prepared = prepared_state(model)
     if io not in ("int", "uint8", "float"):
         raise QatError(f"io={io!r} is not supported. Use 'int', 'uint8' or 'float'.")
-    ends = Ends(io, channels_last, _wanted_outputs(outputs), min_runtime_version)
+    states = "internal" if internal_states else "last" if streaming else None
+    ends = Ends(io, channels_last, _wanted_outputs(outputs), min_runtime_version, states)
+    if internal_states and (dynamic_batch or signatures is not None):
+        raise QatError("internal_states is for a file with one signature and a fixed batch size")
     if not isinstance(path, (str, os.PathLike)):
         raise QatError(f"the second argument is the file's path, not {type(path).__name__}")
     if is_source(path) and not prepared.target.embedded_runtime:
@@ -123,7 +130,7 @@ def export(
         as_traced = as_the_model_takes(prepared, example)
         with prepared.as_in_a_file(), prepared.attributing_errors(as_traced):
             traced = prepared.trace(as_traced)
-        if traced.changes_state:
+        if traced.changes_state or traced.kept or traced.holders:
             refuse_carried_state(prepared, as_traced)
         own_notes = derive_ranges(prepared, as_traced)
         timeline = (
@@ -139,6 +146,7 @@ def export(
     _check_constants(prepared, example, traced, lambda other: build(other)[1] == content)
     _check_hooks(prepared, example)
     report = make_report(os.fspath(path), content, prepared, lowered, example)
+    report = with_internal_states(report, lowered) if internal_states else report
     trial = at_least_one_call(prepared, example, timeline)
     checked = check_file(prepared, content, lowered, trial) if check else NOT_CHECKED
     ignored = ignored_normalization(lowered.graph, description)
@@ -146,13 +154,16 @@ def export(
     for message in checked.warnings:
         warnings.warn(message, QatWarning, stacklevel=3)
     own_notes += replay.border.notes if (replay := replay_of(example)) else ()
+    own_notes += notes_on_kept_states(prepared, lowered)
     own_notes += notes_on_labels(prepared, example_inputs, example)
     own_notes += notes_on_arguments(prepared, example, traced, lowered)
     report = replace(report, notes=(*report.notes, *own_notes))
     if is_source(path):
         lines = [*(f"input {t}" for t in report.inputs), *(f"output {t}" for t in report.outputs)]
         arena = report.device_arena_bytes
-        content = to_source(path, content, report.ops, arena, [*lines, *report.notes])
+        content = to_source(
+            path, content, report.ops, arena, [*lines, *report.notes], len(report.variables)
+        )
     write_atomically(path, content)
     notes = *report.notes, *checked.warnings, *checked.notes
     return replace(report, notes=notes, mismatches=checked.mismatches, snr_db=checked.snr_db)
@@ -219,7 +230,17 @@ def build_file(
         metadata["outputs"] = list(ends.outputs.items())
     if ends.min_runtime_version:
         metadata["written_for"] = ends.min_runtime_version
-    if timeline:
+    if ends.states == "internal" or (ends.states and timeline and timeline.has_own_states):
+        metadata["states"] = ends.states
+    variables = lowered.states if ends.states == "internal" else {}
+    if ends.states == "internal":
+        if not (variables and lowered.results):
+            raise QatError(
+                "internal_states needs a file with states and with some other output. Pass "
+                "streaming=True, or an example with the states that forward takes."
+            )
+        metadata["variables"] = len(variables)
+    if timeline and timeline.arguments:
         metadata["stream"] = _stream(lowered, timeline)._asdict()
     lowered.signatures = {key: graph_of(part) for key, part in (parts or {}).items()}
     written = [each.graph for each in lowered.signatures.values()] or [lowered.graph]
@@ -229,11 +250,11 @@ def build_file(
         metadata["batch"] = batch_size(prepared, arguments)
         graphs = {key: replace(each.graph, name=key) for key, each in lowered.signatures.items()}
         return lowered, serialize(graphs, metadata)
+    for_tools = None
     if description.is_given:
-        return lowered, serialize(
-            lowered.graph, metadata, make_metadata(lowered.graph, description)
-        )
-    return lowered, serialize(lowered.graph, metadata)
+        shown = with_variables(lowered.graph, variables) if variables else lowered.graph
+        for_tools = make_metadata(shown, description)
+    return lowered, serialize(lowered.graph, metadata, for_tools, variables)
 
 
 def _with_guards(prepared: Prepared, lowered: Lowered) -> Lowered:
@@ -325,9 +346,10 @@ def _check_hooks(prepared: Prepared, example: Arguments) -> None:
     model, probe = prepared.model, _Probe(prepared)
     if not has_forward_hooks(model):
         return
-    noise = _other_data(prepared, models_own(prepared, example))
-    with prepared.as_in_a_file(), on_copies(prepared.root, noise) as given:
-        result = probe.intercept(lambda: model(*given.args, **given.kwargs))
+    with prepared.as_in_a_file():
+        noise = _other_data(prepared, models_own(prepared, example))
+        with on_copies(prepared.root, noise) as given:
+            result = probe.intercept(lambda: model(*given.args, **given.kwargs))
     if not (_equal(probe.taken, tensors_in(noise)) and _equal(probe.returned, tensors_in(result))):
         raise QatError(
             "a hook on the model itself changes its input or output, and the file would lack that. "

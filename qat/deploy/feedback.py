@@ -31,11 +31,10 @@ def state_pairs(lowered: Lowered, file: graph.Graph) -> Iterator[StatePair]:
     """Those of equal shapes. A streaming file has its own states in their place."""
     inputs = dict(zip(lowered.graph.inputs, file.inputs.values(), strict=True))
     outputs = dict(zip(lowered.results.values(), file.outputs.values(), strict=False))
-    nodes = {node.name: node for node in lowered.plan.nodes if node.spec is None}
     for result, argument in () if lowered.states else lowered.plan.feedback.items():
         taken, returned = inputs.get(argument), outputs.get(result)
         if taken and returned and taken.shape == returned.shape:
-            is_certain = bool(nodes[argument].state or nodes[argument].shares_with)
+            is_certain = result in lowered.plan.states
             yield StatePair(argument, result, taken, returned, is_certain)
 
 
@@ -75,7 +74,7 @@ def mismatched_states(lowered: Lowered) -> list[str]:
     states = arguments_behind({i for node in layers for i in node.inputs[1:]})
     states -= arguments_behind({node.inputs[0] for node in layers})
     notes = []
-    for name in sorted(states & lowered.graph.inputs.keys()):
+    for name in sorted((states & lowered.graph.inputs.keys()) - lowered.own_states.keys()):
         tensor, outputs = lowered.graph.inputs[name], lowered.graph.outputs.values()
         alike = [other.quantization for other in outputs if other.shape == tensor.shape]
         if (

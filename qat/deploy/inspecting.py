@@ -10,6 +10,7 @@ from qat.tflite.agreement.report import describe_exactness, exactness, without_e
 from qat.tflite.graph import Graph, Tensor
 from qat.tflite.metadata import COLOR_SPACES, TensorMetadata
 from qat.tflite.reader import StoredModel, StoredSubgraph
+from qat.tflite.variables import ReadVariable
 
 
 def describe_file(model: StoredModel) -> str:
@@ -58,6 +59,10 @@ def _signatures(model: StoredModel) -> list[str]:
 
 def _variables(model: StoredModel) -> list[str]:
     kept = [tensor for each in model.subgraphs for tensor in each.tensors if tensor.is_variable]
+    reads = (
+        op for each in model.subgraphs for op in each.operators if op.code == ReadVariable.code
+    )
+    kept += [tensor for op in reads for tensor in op.outputs]
     return [f"variable {_name(tensor.name)}: {_type(tensor)}" for tensor in kept]
 
 

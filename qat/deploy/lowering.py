@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qat.batches import float_type, resized
 from qat.deploy.parts import cut_to
-from qat.errors import QatError
+from qat.errors import QatError, some_of
 from qat.execute.interpreter import Interpreter
 from qat.execute.modes.export import Ends, ExportMode, Lowered, Recurrence
 from qat.intercept.forward import Arguments
@@ -29,6 +29,7 @@ class Timeline(NamedTuple):
     results: dict[str, int]
     lengths: tuple[int, int] | None = None
     frames: int | None = None  # as few as it can
+    has_own_states: bool = False  # with no time axes, a call takes the example's shapes
 
 
 def require_data(prepared: Prepared) -> None:
@@ -48,8 +49,8 @@ def lower(
     part: str = "",
 ) -> Lowered:
     """The graph of the model, or of a part of it. With a `timeline`, it streams."""
-    if timeline is None:
-        return lower_roughly(prepared, arguments, ends, Recurrence.WHOLE, part).finish()
+    if timeline is None or timeline.has_own_states:
+        return _lower_whole(prepared, arguments, ends, timeline, part)
     if timeline.lengths is None:
         frame = resized(prepared, arguments, timeline.arguments, 1)
         return lower_roughly(prepared, frame, ends, Recurrence.CARRIED).finish()
@@ -61,6 +62,31 @@ def lower(
     )
     shorter.stream(longer.builder.graph, timeline.frames)
     return shorter.finish()
+
+
+def _lower_whole(
+    prepared: Prepared, arguments: Arguments, ends: Ends, timeline: Timeline | None, part: str
+) -> Lowered:
+    """One call of `forward`, with the states that the model itself carries."""
+    if is_timed := timeline is not None and bool(timeline.arguments):
+        assert timeline is not None
+        arguments = resized(prepared, arguments, timeline.arguments, timeline.frames or 1)
+    lowered = lower_roughly(prepared, arguments, ends, Recurrence.WHOLE, part).finish()
+    plan, own = lowered.plan, lowered.own_states
+    needed = [plan.feedback[result] for result in plan.states]
+    needed = [name for name in needed if name in lowered.graph.inputs and name not in own]
+    if lost := [repr(n) for n in needed if not part and (ends.states or n in plan.kept)]:
+        raise QatError(
+            f"the state {some_of(lost, 'state')} does not come back in the type, shape and scale "
+            "that it goes in, so a file cannot carry it. Quantize the ops at both of its ends."
+        )
+    if is_timed or ends.states == "internal":  # the caller of the file does not handle them
+        lowered.states = {name: output for name, (output, _) in own.items()}
+        lowered.results = {
+            k: x for k, x in lowered.results.items() if k not in lowered.states.values()
+        }
+        lowered.frames = (timeline and timeline.frames) or 1
+    return lowered
 
 
 def lower_roughly(

@@ -20,8 +20,8 @@ from qat.deploy.comparing import (
     output_scales,
 )
 from qat.deploy.divergence import first_difference
-from qat.deploy.feeding import Feeder
 from qat.deploy.signatures import signature_calls
+from qat.deploy.variable_feeding import feeder_for
 from qat.errors import QatError, QatWarning
 from qat.execute.modes.export import Lowered
 from qat.intercept.forward import Arguments
@@ -92,7 +92,7 @@ def _count_mismatches(
 
     stored, target = parse(content), prepared.target
     file = stored.graph(target)
-    feeder, difference = Feeder(file, stored.metadata, target), Difference()
+    feeder, difference = feeder_for(file, stored.metadata, target), Difference()
     is_promised = all(node.spec.quantized for node in lowered.plan.nodes if node.spec)
     with isolated(target, content) as child:
         for arguments in _in_the_files_shapes(prepared, lowered, example, rows):
@@ -156,6 +156,7 @@ def _in_the_files_shapes(
     real = root.plain_tensors(rows[0])
     # A streaming file is run from zero states.
     states = {node.name for node in lowered.plan.nodes if node.state == "given" and lowered.states}
+    states |= lowered.states.keys()
     activations = sum(math.prod(node.shape) for node in lowered.plan.nodes)
     for turn in range(min(_MOST_CALLS, 1 + _MOST_ACTIVATIONS // max(1, activations))):
 

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from qat.deploy.feeding import Feeder
 from qat.deploy.lowering import lower, require_data
 from qat.deploy.signatures import signature_calls
 from qat.deploy.streaming import find_timeline
+from qat.deploy.variable_feeding import VariableFeeder, feeder_for
 from qat.errors import QatError, QatWarning
 from qat.execute.modes.export import Ends, Lowered, file_order
 from qat.intercept.forward import Arguments
@@ -154,6 +155,7 @@ def verify(
     Batches may have any size: they are fed to the file in pieces of its own batch size.
     A streaming file takes each sequence frame by frame. Packed sequences count as full length.
     Where `forward` takes and returns a state, each batch runs again with the state fed back.
+    A state that the model or the file keeps starts at zero, and goes on from batch to batch.
     Each runtime has a process of its own, so one that aborts does not end the caller's.
 
     `python` is another Python's executable, such as an emulated one or one with an older release.
@@ -224,10 +226,14 @@ class _Comparison:
     ) -> None:
         self.prepared, self.stored, self.file = prepared, stored, file
         self.main, self.others = main, others
-        self.feeder = Feeder(file, stored.metadata, prepared.target)
+        self.feeder = feeder_for(file, stored.metadata, prepared.target)
+        is_carried = isinstance(self.feeder, VariableFeeder) and not self.feeder.stream
+        self._variables = cast(VariableFeeder, self.feeder) if is_carried else None
         self.moved_ranks = stored.metadata["channels_last_ranks"]
         self.difference, self.to_float = Difference(), OutputNoise()
         self.first_layer: str | None = None
+        # For states that go from batch to batch: their values in `eval()`, and in float.
+        self._states: tuple[dict[str, Tensor], dict[str, Tensor]] = {}, {}
 
     def run(self, batches: Iterable[Any]) -> VerifyReport:
         if "signatures" in self.stored.metadata:
@@ -271,15 +277,18 @@ class _Comparison:
             lowered = lowered or _lower_like(
                 self.feeder, prepared, arguments, axes, self.stored.metadata
             )
-            _require_usable(prepared, lowered, arguments)
+            _require_usable(prepared, lowered, arguments, bool(self.feeder.stream))
             with warnings.catch_warnings(action="ignore", category=QatWarning):
                 self._add_batch(lowered, arguments, axes)
 
     def _add_batch(self, lowered: Lowered, arguments: Arguments, axes: dict[str, int]) -> None:
         prepared = self.prepared
         arguments = in_whole_calls(prepared, lowered, self.feeder, arguments)
+        arguments, in_float = self._continued(lowered, arguments)
         inputs = file_inputs(prepared, lowered, arguments)
-        results, real = evaluated(prepared, arguments), float_results(prepared, arguments)
+        results, real = evaluated(prepared, arguments), float_results(prepared, in_float)
+        carried = self._carried(lowered).items()
+        self._states = {s: results[r] for s, r in carried}, {s: real[r] for s, r in carried}
         outputs = self._add_call(lowered, inputs, axes, results)
         self.to_float.add(
             self.feeder.reached([*inputs.values()], file_outputs(lowered, real)), outputs
@@ -289,6 +298,35 @@ class _Comparison:
             arguments = prepared.root.map(states.get, arguments, unpack=True)
             inputs.update({pair.argument: pair.as_input(outputs[pair.result]) for pair in pairs})
             self._add_call(lowered, inputs, axes, evaluated(prepared, arguments), is_repeat=True)
+
+    def _carried(self, lowered: Lowered) -> dict[str, str]:
+        """The states that batches do not hold, with their results. A stream has none."""
+        return {
+            name: result
+            for name, (_, result) in lowered.own_states.items()
+            if self._variables or (name in lowered.plan.kept and not self.feeder.stream)
+        }
+
+    def _continued(self, lowered: Lowered, arguments: Arguments) -> tuple[Arguments, Arguments]:
+        """With the states that the batch before has left, in `eval()` and in float.
+
+        A batch of another size starts again from zeros.
+        """
+        root, variables = self.prepared.root, self._variables
+        if not (names := self._carried(lowered)):
+            return arguments, arguments
+        zeros = {
+            n: torch.zeros_like(x) for n, x in root.plain_tensors(arguments).items() if n in names
+        }
+        is_long = variables is not None and variables.is_due_to_restart
+        if is_long or any(
+            self._states[0].get(n, x[None]).shape != x.shape for n, x in zeros.items()
+        ):
+            self._states = zeros, zeros
+            if variables:
+                variables.earlier.clear()
+        exact, real = (root.map(states.get, arguments) for states in self._states)
+        return exact, real
 
     def _add_call(
         self,
@@ -316,16 +354,20 @@ class _Comparison:
             self.first_layer = first_difference(
                 target, self.stored.content, lowered.graph, self.file, feeder, pieces, python
             )
+        if self._variables:
+            self._variables.earlier.append(pieces)
         return dict(zip(expected, actual, strict=True))
 
 
-def _require_usable(prepared: Prepared, lowered: Lowered, arguments: Arguments) -> None:
+def _require_usable(
+    prepared: Prepared, lowered: Lowered, arguments: Arguments, is_stream: bool
+) -> None:
     given = prepared.root.plain_tensors(arguments)
     data = lowered.plan.modules[""].arguments  # and not masks, which may hold minus infinity
     if not all(given[name].isfinite().all() for name in data if name in lowered.graph.inputs):
         raise QatError("a batch holds NaN or infinity, which an integer file cannot take")
-    states = (node.name for node in lowered.plan.nodes if node.state == "given")
-    if lowered.states and any(given[name].any() for name in states if name in given):
+    states = [node.name for node in lowered.plan.nodes if node.state == "given"]
+    if is_stream and any(given[name].any() for name in (*states, *lowered.states) if name in given):
         raise QatError(
             "a streaming file is verified from zero states. Leave them out of the batch."
         )
@@ -364,7 +406,7 @@ def _lower_like(
     given, moved_ranks = prepared.root.plain_tensors(arguments), metadata["channels_last_ranks"]
     sizes = {
         t.name: dict(zip(file_order(len(t.shape), moved_ranks), t.shape, strict=True))
-        for t in feeder.inputs
+        for t in (*feeder.inputs, *feeder.states)
         if t.name in given
     }
     stated = ((given[n].shape[a], sizes[n][a]) for n, a in axes.items() if a in sizes.get(n, ()))
@@ -383,7 +425,14 @@ def _lower_like(
     io = metadata.get("io", "float" if float_io else "int")  # early files do not say
     outputs = dict(metadata.get("outputs", ())) or None
     is_fixed = not any(tensor.free_axes for tensor in feeder.inputs)
-    ends = Ends(io, bool(moved_ranks), outputs, metadata.get("written_for"), rolls_loops=is_fixed)
+    ends = Ends(
+        io,
+        bool(moved_ranks),
+        outputs,
+        metadata.get("written_for"),
+        metadata.get("states"),
+        rolls_loops=is_fixed,
+    )
     timeline = None
     if stream := feeder.stream:
         timed = zip(feeder.inputs, stream.inputs, strict=True)

@@ -4,7 +4,7 @@ What comes in from outside is an input, and what goes out is an output. Ops with
 directly in a `forward` around an outside part, before its start or after its end, go with it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from qat.errors import QatError, some_of
 from qat.graph.trace import TraceNode, ancestors
 from qat.intercept.borders import Border, Zones
-from qat.intercept.forward import describe
+from qat.intercept.forward import describe, next_name
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.tags import READS_METADATA, TensorTags, values_read
 from qat.tflite.layout import Shape
@@ -133,12 +133,16 @@ class BorderTracer:
             self._made_by.set(x, max(makers, key=lambda maker: maker != _LABELS))
         return result
 
-    def finish(self, results: Mapping[str, Tensor]) -> tuple[dict[str, TraceNode | None], Border]:
+    def finish(
+        self, results: Mapping[str, Tensor], kept: Sequence[str]
+    ) -> tuple[dict[str, TraceNode | None], Border]:
         """The file's outputs, given the tensors that `forward` has returned."""
         own: dict[str, TraceNode | None] = {}
         late, inputs = self._late_parts(), set(self._inputs.values())
         for name, x in results.items():
-            if self._zones.stated.get(""):
+            if name in map(next_name, kept):
+                own[name] = self._tracer.node_of(x)
+            elif self._zones.stated.get(""):
                 self._read.update(offer.node for offer in [self._offered.get(x)] if offer)
             elif (node := self._tracer.node_of(x)) in self._candidates:
                 self._read.add(node)

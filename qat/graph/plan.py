@@ -157,6 +157,8 @@ class Plan:
     # For each result that looks like the next value of a state, that state's argument. The two
     # may differ in their first axis, and in qparams if their nodes are only tied.
     feedback: Mapping[str, str] = field(default_factory=dict)
+    states: tuple[str, ...] = ()  # those results of `feedback` that are beyond doubt
+    kept: tuple[str, ...] = ()  # the arguments that are states which the model keeps
     border: Border | None = None  # if some part of the model is outside the file
 
     sites: tuple[CallSite, ...] = ()

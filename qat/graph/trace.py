@@ -106,6 +106,8 @@ class Trace:
     written: dict[str, TraceNode | None] = field(default_factory=dict)
     writes_through_views: bool = False  # to an argument
     parameter_names: tuple[str, ...] = ()  # of `forward`, passed or not
+    kept: tuple[str, ...] = ()  # the inputs that are states which the model keeps
+    holders: frozenset[Address] = frozenset()  # the attributes that hold a value of the call
     border: Border | None = None  # if some part of the model is outside the file
     writes_parts: bool = False  # whether writes to parts of tensors were made functional
     # The functions that fallbacks have stood in for, each with the positions of its results.

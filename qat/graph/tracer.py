@@ -1,6 +1,5 @@
 """Runs the model once, in float and in evaluation mode, and notes what it does."""
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -27,14 +26,20 @@ from qat.graph.trace import (
     Trace,
     TraceNode,
     Visit,
-    ancestors,
     constant_kind,
     is_training_input,
 )
 from qat.intercept import stack
 from qat.intercept.borders import Border, replay_of
 from qat.intercept.containers import NAMESPACES, PLAIN
-from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
+from qat.intercept.forward import (
+    Arguments,
+    Interceptor,
+    PatchedForward,
+    describe,
+    evaluating,
+    kept_names,
+)
 from qat.intercept.pytrees import leaves, objects_in, tensors_in
 from qat.intercept.snapshot import Snapshot, module_state, taken_back
 from qat.intercept.tags import RANDOM, READS_METADATA, TensorTags, name_of, values_read
@@ -66,7 +71,7 @@ def _trace(
     views: ViewWrites | None,
 ) -> Trace:
     with torch.inference_mode(False), torch.no_grad(), evaluating(root.module):
-        tracer = _Tracer(root, training_inputs)
+        tracer = Tracer(root, training_inputs)
         tracer.views = views
         given = root.map(tracer.input, arguments)
         inputs, before = _tensors_by_name(root, given), Snapshot(root.module, given)
@@ -77,15 +82,21 @@ def _trace(
             if tracer.borders is None or replay_of(arguments):
                 border, (outputs, shapes) = None, _outputs(tracer, result, arguments)
             else:
-                border, outputs, shapes = _outputs_at_border(tracer, tracer.borders, result)
+                border, outputs, shapes = _outputs_at_border(
+                    tracer, tracer.borders, result, arguments
+                )
             written = {
                 name: tracer.node_of(x)
                 for name, x in _tensors_by_name(root, given).items()
                 if name in inputs and (x is not inputs[name] or write_count(x) != counts[name])
             }
+            holders = tracer.holders(root.module)
             writes_through_views = any(map(tracer.is_written_through_view, inputs.values()))
         finally:
             changes_state = before.restore()
+    kept = {name: tracer.visits[""].arguments[name] for name in kept_names(arguments)}
+    for visit in tracer.visits.values():  # a submodule that is called directly has them too
+        visit.arguments.update(kept)
     return Trace(
         tracer.nodes,
         outputs,
@@ -100,30 +111,9 @@ def _trace(
         writes_parts=views is not None,
         fallbacks=tracer.fallbacks,
         border=border,
+        kept=tuple(kept),
+        holders=holders,
     )
-
-
-def carried_state(
-    root: PatchedForward, arguments: Arguments, training_inputs: tuple[str, ...]
-) -> list[str]:
-    """The attributes and buffers through which one call's input reaches the next call's result."""
-    model, tracer = root.module, _Tracer(root, training_inputs)
-    with torch.inference_mode(False), torch.no_grad(), evaluating(model):
-        with taken_back(None, given := root.map(tracer.input, arguments)):
-            tracer.intercept(tracer.enter, root, given)
-        kept: dict[TraceNode, str] = {}
-        for path, module in model.named_modules():
-            for name, value in module_state(module).items():
-                tensors = tensors_in(value)
-                fresh = [x for x in tensors if tracer.node_of(x)]
-                # In a queue, what is read next may be older than the latest call.
-                for x in tensors if fresh and isinstance(value, (list, deque)) else fresh:
-                    kept[tracer.start(name, x)] = f"{path}.{name}".lstrip(".")
-        with taken_back(None, given := root.map(tracer.input, arguments)):
-            result = tracer.intercept(tracer.enter, root, given)
-            ends = [node for x in tensors_in(result) if (node := tracer.node_of(x))]
-    live = ancestors(tracer.nodes, [node for node in ends if not node.is_loss])
-    return list(dict.fromkeys(kept[node] for node in live if node in kept))
 
 
 def _tensors_by_name(root: PatchedForward, arguments: Arguments) -> dict[str, Tensor]:
@@ -131,7 +121,7 @@ def _tensors_by_name(root: PatchedForward, arguments: Arguments) -> dict[str, Te
 
 
 def _outputs(
-    tracer: "_Tracer", result: Any, arguments: Arguments
+    tracer: "Tracer", result: Any, arguments: Arguments
 ) -> tuple[dict[str, TraceNode | None], dict[str, Shape]]:
     """The node and the shape of each result. An object may come back if its kind went in."""
     known = *NAMESPACES, *map(type, objects_in(arguments))
@@ -152,16 +142,16 @@ def _outputs(
 
 
 def _outputs_at_border(
-    tracer: "_Tracer", borders: BorderTracer, result: Any
+    tracer: "Tracer", borders: BorderTracer, result: Any, arguments: Arguments
 ) -> tuple[Border, dict[str, TraceNode | None], dict[str, Shape]]:
     tensors = {name: x for name, x in leaves(result) if isinstance(x, Tensor)}
-    outputs, border = borders.finish(tensors)
+    outputs, border = borders.finish(tensors, kept_names(arguments))
     inputs = (node for node in tracer.nodes if node.name in border.inputs and node.is_input)
     tracer.visits[""].arguments.update({node.name: node for node in inputs})
     return border, outputs, {**borders.shapes, **{n: tuple(x.shape) for n, x in tensors.items()}}
 
 
-class _Tracer(Interceptor):
+class Tracer(Interceptor):
     def __init__(self, root: PatchedForward, training_inputs: tuple[str, ...]) -> None:
         super().__init__(root.owner)
         self.training_inputs = training_inputs
@@ -177,12 +167,34 @@ class _Tracer(Interceptor):
         self._paused = False
         self.fallbacks: dict[Place, set[int]] = {}
         self._open: list[tuple[Place, int]] = []  # the running fallbacks, with their first nodes
-        zones = root.owner.zones
-        self.borders = zones and BorderTracer(self, zones, lambda f: name_of(f) in _ESCAPES)
+        self.borders = self._border_tracer(root)
         for path, module in root.module.named_modules():
             own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
             for name, tensor in own:
                 self._addresses.setdefault(tensor, []).append((path, name))
+
+    def _border_tracer(self, root: PatchedForward) -> Any:
+        zones = root.owner.zones
+        return zones and BorderTracer(self, zones, lambda f: name_of(f) in _ESCAPES)
+
+    def ends_of_call(self, root: PatchedForward, arguments: Arguments) -> list[TraceNode]:
+        """Trace one more call, in which the tensors of earlier ones are still known."""
+        self.borders = self._border_tracer(root)
+        with taken_back(None, given := root.map(self.input, arguments)):
+            result = self.intercept(self.enter, root, given)
+            ends = [self.node_of(x) for x in tensors_in(result)]
+            if self.borders and not replay_of(arguments):
+                ends = [*_outputs_at_border(self, self.borders, result, arguments)[1].values()]
+        return [node for node in ends if node and not node.is_loss]
+
+    def holders(self, model: nn.Module) -> frozenset[tuple[str, str]]:
+        """The attributes and buffers that hold a value of this call."""
+        return frozenset(
+            (path, name)
+            for path, module in model.named_modules()
+            for name, value in module_state(module).items()
+            if any(self._tags.get(x) or self._last_write(x) for x in tensors_in(value))
+        )
 
     def input(self, name: str, tensor: Tensor) -> Tensor:
         copy = tensor.clone()  # `forward` may write to its input

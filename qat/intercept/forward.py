@@ -27,10 +27,28 @@ class Arguments(NamedTuple):
     kwargs: dict[str, Any]
 
 
+# The keyword that lists the others which hold the model's states; see `model/kept_states.py`.
+KEPT = "_qat_kept"
+
+
+def kept_names(arguments: Arguments) -> list[str]:
+    return arguments.kwargs.get(KEPT, "").split()
+
+
+def without_kept(arguments: Arguments) -> Arguments:
+    ours = KEPT, *kept_names(arguments)
+    return Arguments(arguments.args, {k: x for k, x in arguments.kwargs.items() if k not in ours})
+
+
+def next_name(state: str) -> str:
+    return f"next_{state}"
+
+
 class Owner(Protocol):
     by_hand: bool
     # For the modules that an earlier prepared model has patched, this one's own stand-ins.
     borrowed: dict[nn.Module, PatchedForward]
+    kept: Any  # `KeptStates`
     zones: Any  # `borders.Zones`, or None if no part is outside the file
 
     def call(self, forward: PatchedForward, arguments: Arguments) -> Any: ...
@@ -98,6 +116,8 @@ class PatchedForward:
         return self.owner.call(self, Arguments(args, kwargs))
 
     def call_original(self, arguments: Arguments) -> Any:
+        if KEPT in arguments.kwargs:
+            return self.owner.kept.call(self, arguments)
         run = None if self.path else _thread.interceptor
         if run is not None and run.passage is not None and not run.passage.active:
             return run.passage.call_model(run, self, arguments)

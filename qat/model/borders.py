@@ -36,9 +36,13 @@ def at_border(state: ModelState, arguments: Arguments) -> Arguments:
 
 
 def models_own(state: ModelState, arguments: Arguments) -> Arguments:
-    """The other way: arguments that `forward` and its hooks can take."""
+    """The other way: arguments that `forward` and its hooks can take.
+
+    It sets the states that the model keeps, so the caller must take that back.
+    """
     replay = replay_of(arguments)
-    return arguments if replay is None else replay.models_own(state.root, arguments)
+    arguments = arguments if replay is None else replay.models_own(state.root, arguments)
+    return state.kept.put_in_place(arguments)
 
 
 class _Complete(BaseException):

@@ -31,6 +31,8 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
     is_training, compiling = forward.module.training, torch.compiler.is_compiling()
     if compiling:
         require_support()
+        if state.kept.places:
+            graph_break("the model keeps a state between calls")
         if state.zones is not None:
             graph_break("a part of the model is outside the file")
     if state.forwards.get(forward.path) is not forward:
@@ -45,6 +47,8 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
         state.follower = None
         share_after_this_call(state.model)
     history = _plan_for_part(state, forward) if forward.path else state.plan_for(arguments)
+    if state.kept.is_due(arguments):
+        return state.kept.advance(functools.partial(dispatch, state, forward), forward, arguments)
     if history is None:
         return state.run_in_float(forward, arguments)
     if not (forward.path or compiling) and (is_training or state.calibration is not None):
@@ -218,6 +222,8 @@ def _evaluate(
         undo()
     # Something other than its arguments, such as an attribute or a hook, changed the path.
     history = _planned_again(state, history, arguments)
+    if state.kept.is_due(arguments):  # and on the new one, the model keeps a state
+        return dispatch(state, forward, arguments)
     return _evaluate(state, history, forward, arguments, retry=False)
 
 

@@ -166,7 +166,7 @@ def _observe(
     def copy(_: str, x: Tensor) -> Tensor:
         return x.detach().to(dtype if x.is_floating_point() else x.dtype, copy=True)
 
-    given = root.map(copy, root.without(state.training_inputs, arguments))
+    given = root.map(copy, state.kept.added(root, root.without(state.training_inputs, arguments)))
     with state.as_in_a_file():
         state.ignores_lengths = False
         for path, own in (switches or {}).items():

@@ -20,14 +20,23 @@ from qat.errors import ForwardError, QatError
 from qat.execute.mode import PlanHistory
 from qat.fastpaths.program_cache import ProgramCache
 from qat.graph.axes import sequence_batch
+from qat.graph.carried import carried_state
 from qat.graph.plan import Plan
 from qat.graph.planner import make_plan
 from qat.graph.trace import Trace, ancestors
 from qat.graph.tracer import trace
 from qat.intercept.borders import Zones, replay_of
-from qat.intercept.forward import Arguments, Interceptor, PatchedForward, describe, evaluating
+from qat.intercept.forward import (
+    Arguments,
+    Interceptor,
+    PatchedForward,
+    describe,
+    evaluating,
+    without_kept,
+)
 from qat.intercept.snapshot import on_copies, taken_back
 from qat.model.averaging import Follower, Observed
+from qat.model.kept_states import KeptStates
 from qat.model.loaded_ranges import LoadedRanges
 from qat.model.sharing import own_stateless_modules
 from qat.quantizers.calibration import Calibration
@@ -64,6 +73,7 @@ class ModelState:
         self.modules: dict[str, nn.Module] = {}
         self.forwards: dict[str, PatchedForward] = {}
         self.borrowed: dict[nn.Module, PatchedForward] = {}
+        self.kept = KeptStates(self)
         self.zones: Zones | None = None  # if some part is outside the file
         self.loss_calls: dict[Any, Any] = {}  # by the kind of batch; see `loss_calls.py`
         self._by_shapes: dict[Any, PlanHistory] = {}
@@ -136,6 +146,7 @@ class ModelState:
                     vars(module).update(forward=forward, _qat=forward)
             forward.path, self.forwards[path] = path, forward
         self._set_sides(assign_sides(self.config, modules))
+        self.kept = KeptStates(self)
 
     def _set_sides(self, sides: dict[str, bool]) -> None:
         self.zones = Zones(sides, self.modules) if any(sides.values()) else None
@@ -174,11 +185,41 @@ class ModelState:
 
     def make_plan(self, arguments: Arguments) -> Plan:
         """A fresh plan, with the shapes of these arguments."""
-        return self._trace_and_plan(arguments)[1]
+        traced = self._traced(given := self.kept.added(self.root, arguments))
+        if self._finds_states(traced, given):
+            return self.make_plan(without_kept(arguments))
+        return self._planned(traced, given)[1]
 
-    def _trace_and_plan(self, arguments: Arguments) -> tuple[Trace, Plan]:
+    def _traced(self, arguments: Arguments) -> Trace:
         with self._unsharded(arguments) as given:
-            traced = self.trace(given)
+            return self.trace(given)
+
+    def find_states(self, arguments: Arguments) -> None:
+        self._finds_states(self._traced(arguments), arguments)
+
+    def _finds_states(self, traced: Trace, arguments: Arguments) -> bool:
+        """Take on any further states that the model keeps, unless no plan can hold them."""
+        root, kept = self.root, self.kept
+        new = traced.holders.difference(kept.places)
+        own = without_kept(root.without(self.training_inputs, arguments))
+        key = new, tuple((name, _flag(x)) for name, x in root.leaves(own))
+        if not new or key in kept.examined or replay_of(arguments):
+            return False
+        kept.examined.add(key)
+        before = dict(kept.places)
+        try:
+            with self.as_in_a_file(), self._unsharded(own) as given:
+                carried = carried_state(root, given, self.training_inputs)
+            steady = {p: each for p, each in carried.items() if each.is_steady and p in new}
+            if steady:
+                kept.adopt(steady, root)
+                make_plan(self._traced(kept.added(root, own)), self.modules, self.config)
+        except Exception:  # they train as constants then, and `export` refuses them by name
+            kept.places = before
+        return kept.places.keys() != before.keys()
+
+    def _planned(self, traced: Trace, arguments: Arguments) -> tuple[Trace, Plan]:
+        with self._unsharded(arguments) as given:
             try:
                 plan = make_plan(traced, self.modules, self.config)
             except QatError:
@@ -218,6 +259,7 @@ class ModelState:
         """The remembered plan. It has the shapes of the first call that took its path."""
         compiling = torch.compiler.is_compiling()
         root = self.forwards[""] if compiling else self.root
+        arguments = self.kept.added(root, arguments)
         named = root.leaves(root.without(self.training_inputs, arguments))
         flags = tuple([(n, _flag(x)) for n, x in named if x is not root.defaults.get(n, root)])
         if compiling:
@@ -234,7 +276,9 @@ class ModelState:
             named = [(name, x) for name, x in named if name in latest.modules[""].arguments]
         key = flags, tuple(x.shape[start:] for _, x in named if isinstance(x, Tensor))
         if refresh or key not in self._by_shapes:
-            traced, plan = self._trace_and_plan(arguments)
+            if self._finds_states(traced := self._traced(arguments), arguments):
+                return self.plan_for(without_kept(arguments))
+            traced, plan = self._planned(traced, arguments)
             if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
                 self._by_shapes, self.latest, self.changing_state = {}, {}, set()
             known = (history for history in self.histories() if history.plan == plan)
@@ -246,7 +290,7 @@ class ModelState:
             self.latest[flags] = self._by_shapes[key]
         if not replay_of(arguments):
             self.observed.arguments = root.map(
-                lambda _, x: torch.empty_like(x, device="meta"), arguments
+                lambda _, x: torch.empty_like(x, device="meta"), without_kept(arguments)
             )
         return self._by_shapes[key]
 

@@ -45,6 +45,7 @@ class Recipe:
     data_args: dict[str, Any] = field(default_factory=dict)
     task: str = "classification"
     streaming: bool = False
+    internal_states: bool = field(default=False, repr=False)  # no part of a run's digest
     description: str = ""
     version: int = VERSION
     seed: int = 0

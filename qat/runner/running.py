@@ -19,8 +19,8 @@ from torch.utils.tensorboard import SummaryWriter
 from qat.batches import as_arguments
 from qat.deploy.export_report import ExportReport
 from qat.deploy.exporting import export
-from qat.deploy.feeding import Feeder
 from qat.deploy.streaming import find_timeline
+from qat.deploy.variable_feeding import feeder_for
 from qat.deploy.verifying import verify
 from qat.diagnosis.reporting import report
 from qat.errors import QatError
@@ -66,6 +66,8 @@ def run_recipe(
             _check_data(recipe, model, example, splits, loaders)
         # A refusal should come before the training, not after it.
         trial = prepare(copy.deepcopy(model), example, recipe.quantization)
+        if recipe.internal_states and not recipe.streaming:
+            raise QatError("internal_states needs streaming: true")
         if recipe.streaming:
             calibrate(trial, [example], check=False)
             find_timeline(prepared_state(trial), as_arguments(example))
@@ -154,7 +156,13 @@ def _finish(
     write_atomically(out / "checkpoint.pt", checkpoint.getvalue())
 
     example = next(iter(test))[0][:1]
-    exported = export(model, out / "model.tflite", example, streaming=recipe.streaming)
+    exported = export(
+        model,
+        out / "model.tflite",
+        example,
+        streaming=recipe.streaming,
+        internal_states=recipe.internal_states,
+    )
     exact, labels = predictions(trainer.predictor(model.eval()), test)
     scores = {
         "float": float_scores,
@@ -199,7 +207,7 @@ def file_predictor(exported: ExportReport) -> Callable[[Tensor], Tensor]:
     stored = read(exported.path)
     target = TARGETS[exported.target]
     runtime = open_on(target, stored.content)
-    feeder = Feeder(stored.graph(target), stored.metadata, target)
+    feeder = feeder_for(stored.graph(target), stored.metadata, target)
     output = feeder.outputs[0]
 
     def predict(x: Tensor) -> Tensor:

@@ -40,11 +40,13 @@ def to_source(
     codes: Iterable[str],
     arena: int | None,
     comments: Iterable[str],
+    variables: int = 0,
 ) -> bytes:
     """A header defines everything inline. Any other file starts with the lines that declare it."""
     name, methods = prefix(path), sorted(map(method, codes))
     is_header = Path(path).suffix.lower() in _HEADERS
     sizes = {"size": len(content), **({"arena_size": arena} if arena else {})}
+    sizes |= {"variable_count": variables} if variables else {}
     constant = "inline constexpr" if is_header else "const"
     function = f"TfLiteStatus {name}_add_ops({name}_resolver& resolver)"
     declarations = [

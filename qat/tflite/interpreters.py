@@ -7,6 +7,7 @@ would take seconds to start, and it may run on another Python, with older packag
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -20,6 +21,7 @@ from typing import IO, Any
 import numpy as np
 
 GREETING = b"ready to interpret\n"
+_RESOURCE = 13  # the schema's number for the type of a variable's handle
 _FORMER_NAMES = {"ai_edge_litert": "tflite_runtime"}
 
 
@@ -43,15 +45,21 @@ class LiteRt:
     def __init__(self, content: bytes, keep_all: bool, resolver: str) -> None:
         package = installed_as("ai_edge_litert") or "ai_edge_litert"
         module = importlib.import_module(f"{package}.interpreter")
-        self._interpreter = module.Interpreter(
+        self._open = functools.partial(
+            module.Interpreter,
             model_content=content,
             experimental_op_resolver_type=module.OpResolverType[resolver],
             experimental_preserve_all_tensors=keep_all,
         )
-        self._interpreter.allocate_tensors()
+        self.reset()
         self._inputs = [detail["index"] for detail in self._interpreter.get_input_details()]
         self._outputs = [detail["index"] for detail in self._interpreter.get_output_details()]
         self._selected: tuple[str, Sequence[str], Sequence[str]] | None = None
+
+    def reset(self) -> None:
+        """Only a new interpreter runs a CALL_ONCE again."""
+        self._interpreter = self._open()
+        self._interpreter.allocate_tensors()
 
     def select(self, signature: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         """Have `run` call a signature, with its tensors in the order of these names."""
@@ -71,6 +79,8 @@ class LiteRt:
     def tensors(self) -> dict[str, np.ndarray]:
         values = {}
         for detail in self._interpreter.get_tensor_details():
+            if detail["dtype"] is np.object_:  # a variable's handle, which is fatal to read
+                continue
             with contextlib.suppress(ValueError):  # scratch space, or a loop's unread result
                 values[detail["name"]] = self._interpreter.get_tensor(detail["index"])
         return values
@@ -89,7 +99,11 @@ class Micro:
             arena = 2**16 + sum(8 * _size(t) + 1024 for part in parts for t in part.tensors)
         kinds = runtime.InterpreterConfig
         config = kinds.kPreserveAllTensors if keep_all else kinds.kAllocationRecording
-        self._interpreter = runtime.Interpreter(content, [], arena, config)
+        self._open = functools.partial(runtime.Interpreter, content, [], arena, config)
+        self.reset()
+
+    def reset(self) -> None:
+        self._interpreter = self._open()
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         for index, value in enumerate(inputs):
@@ -101,7 +115,7 @@ class Micro:
         return {
             tensor.name.decode(): self._interpreter.GetTensor(index, 0)["tensor_data"]
             for index, tensor in enumerate(self._main.tensors)
-            if tensor.name and _size(tensor)
+            if tensor.name and _size(tensor) and tensor.type != _RESOURCE
         }
 
     def select(self, *_: Any) -> None:

@@ -28,6 +28,7 @@ from qat.tflite.schema import (
     option_name,
 )
 from qat.tflite.target import Target
+from qat.tflite.variables import CODES, states_of
 
 _RUNNABLE_TYPES = ("bool", "int4", "int8", "uint8", "int16", "int32", "int64", "float32")
 # What the generated classes and NumPy raise on bytes that are not what they should be.
@@ -88,7 +89,10 @@ class StoredModel:
             return None
 
     def graph(self, target: Target, number: int = 0) -> Graph:
-        """A subgraph, by default the main one, ready for the executor."""
+        """A subgraph, by default the main one, ready for the executor.
+
+        Its resource variables become its last inputs and outputs.
+        """
         try:
             return self._graph(target, number)
         except _DAMAGE as error:
@@ -96,10 +100,15 @@ class StoredModel:
 
     def _graph(self, target: Target, number: int) -> Graph:
         stored = self.subgraphs[number]
+        states = states_of(stored.operators)
         graph = Graph(
-            [_node(operator, target) for operator in stored.operators],
-            {tensor.name: tensor for tensor in stored.inputs},
-            {tensor.name: tensor for tensor in stored.outputs},
+            [
+                _node(operator, target)
+                for operator in stored.operators
+                if operator.code not in CODES
+            ],
+            {tensor.name: tensor for tensor in (*stored.inputs, *(old for old, _ in states))},
+            {tensor.name: tensor for tensor in (*stored.outputs, *(new for _, new in states))},
             stored.name,
         )
         for node in graph.nodes:

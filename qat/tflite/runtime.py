@@ -20,6 +20,10 @@ class Runtime:
         arrays = [value.cpu().contiguous().numpy() for value in inputs]
         return [torch.tensor(array, device="cpu") for array in self._ask("run", arrays)]
 
+    def reset(self) -> None:
+        """Back to the states of a file that has just been loaded."""
+        self._ask("reset")
+
     def select(self, signature: str, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         """The signature for later calls, and the order of its tensors."""
         self._ask("select", signature, inputs, outputs)

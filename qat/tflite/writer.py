@@ -16,6 +16,7 @@ from qat.tflite.graph import Graph, Node, Tensor
 from qat.tflite.metadata import TFLITE_METADATA, Metadata, pack, with_files
 from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, VERSION_NAME, option_name
 from qat.tflite.validation import validate
+from qat.tflite.variables import with_variables
 
 BUFFER_ALIGNMENT = 16
 MOST_BYTES = 2**31 - 1  # a flatbuffer's offsets have 32 bits and a sign
@@ -28,11 +29,17 @@ def serialize(
     graph: Graph | Mapping[str, Graph],
     metadata: Mapping[str, Any] | None = None,
     for_tools: Metadata | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> bytes:
-    """One graph, or several by the names of their signatures. `metadata` is for our own use."""
+    """One graph, or several by the names of their signatures. `metadata` is for our own use.
+
+    `variables` pairs the inputs and outputs of the states that are to stay inside the file.
+    """
     signatures = {SIGNATURE: graph} if isinstance(graph, Graph) else graph
     for each in signatures.values():
         validate(each)
+    if variables:
+        signatures = {key: with_variables(each, variables) for key, each in signatures.items()}
     nodes = [node for each in signatures.values() for node in each.walk()]
     graphs = [*signatures.values(), *(subgraph for node in nodes for subgraph in node.subgraphs)]
     numbers = {id(each): number for number, each in enumerate(graphs)}

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import qat
-from tests.helpers import Net, exported
+from tests.helpers import Net, exported, interpreter
 
 
 class Busy(nn.Module):
@@ -126,7 +126,7 @@ KEPT = {
 
 
 @pytest.mark.parametrize("kind", KEPT)
-def test_a_state_kept_in_the_model_trains_as_in_float_and_is_refused_by_name(kind):
+def test_a_state_kept_in_the_model_trains_as_in_float_and_is_exported(kind):
     read, write, new_state = KEPT[kind]
     model, x = Net(keeping(read, write), a=nn.Linear(4, 4), h=new_state()), torch.randn(2, 4)
     reference = copy.deepcopy(model)
@@ -134,8 +134,7 @@ def test_a_state_kept_in_the_model_trains_as_in_float_and_is_refused_by_name(kin
     with torch.no_grad():
         torch.testing.assert_close(model(x), reference(x), rtol=0, atol=0.05)
     model.h = new_state()
-    with pytest.raises(qat.QatError, match="kept between calls in 'h'"):
-        exported(model, x)
+    assert len(interpreter(exported(model, x)).get_input_details()) == (6 if kind == "delay" else 2)
 
 
 def test_a_counter_that_reaches_the_result_is_refused():

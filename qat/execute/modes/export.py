@@ -43,6 +43,9 @@ class Ends(NamedTuple):
     # The results to keep, in order, each with its new name or with "" for the usual one.
     outputs: Mapping[str, str] | None = None
     min_runtime_version: str | None = None
+    # "last" makes the states that `forward` takes and returns integers that come last, as those
+    # that the model keeps always are. With "internal", the writer makes variables of them.
+    states: str | None = None
     rolls_loops: bool = True  # those of `forward`, as far as `Config.recurrent_lowering` allows
 
 
@@ -74,6 +77,8 @@ class Lowered:
     # Of a streaming file: the names of each state's input and output, which come last.
     states: dict[str, str] = field(default_factory=dict)
     shapes: dict[int, Shape] = field(default_factory=dict)  # by plan node, if not the traced ones
+    # Of the states that the model carries itself: by input, the output and the result's own name.
+    own_states: dict[str, tuple[str, str]] = field(default_factory=dict)
     frames: int = 1  # of the inputs, in one call
     # By output: its axis in the file, and how many of its frames come before the sequence's first.
     time_axes: dict[str, int] = field(default_factory=dict)
@@ -121,9 +126,22 @@ class ExportMode(Mode):
             str, str
         ] = {}  # their names, by their keys among the graph's inputs
         self.part_results: dict[str, Passed] = {}
+        self._own_states = self._states_with_one_scale() if recurrence is Recurrence.WHOLE else {}
+        self._last = {s for s in self._own_states if ends.states or s in plan.kept}
+
+    def _states_with_one_scale(self) -> dict[str, str]:
+        """Their results, by argument. A doubtful pair counts if the caller has asked for states."""
+        plan = self.plan
+        given = {node.name: self.qparams[node.index] for node in plan.nodes if node.spec is None}
+        return {
+            argument: result
+            for result, argument in plan.feedback.items()
+            if (result in plan.states or self.ends.states)
+            and given[argument] == self.qparams[plan.outputs[result]]
+        }
 
     def run_input(self, node: PlanNode, x: Tensor) -> Tensor:
-        io = self.ends.io
+        io = "int" if node.name in self._last else self.ends.io
         if node.is_raw:  # the file takes what `forward` does
             io = "uint8" if x.dtype == torch.uint8 else "int"
         self._add_input(node.name, self.input_shapes[node.name], node, self.qparams[node.index], io)
@@ -272,13 +290,26 @@ class ExportMode(Mode):
             outputs = {
                 name: each for name, each in outputs.items() if not each.node.state
             } or outputs
-        self.lowered.results = _chosen(list(outputs), self.ends.outputs)
+        own = {
+            result: argument
+            for argument, result in self._own_states.items()
+            if not self.part_results and outputs[result].shape == self.input_shapes[argument]
+        }
+        last = {result: argument for result, argument in own.items() if argument in self._last}
+        chosen = _chosen(list(outputs), self.ends.outputs)
+        publics = {r: p for p, r in (*_chosen(list(outputs), None).items(), *chosen.items())}
+        order = sorted(last, key=lambda result: argument_names.index(last[result]))
+        self.lowered.results = {p: r for p, r in chosen.items() if r not in last}
+        self.lowered.results |= {publics[result]: result for result in order}
+        self._argument_names = sorted(argument_names, key=lambda name: name in last.values())
         for public, name in self.lowered.results.items():
             node, shape = outputs[name]
             if node.is_plain:
                 self.builder.scope = node.name
                 self.lowered.values[node.index] = self._value(node, results[name])
-            self._add_output(public, self.lowered.values[node.index].reshaped(shape))
+            self._add_output(public, self.lowered.values[node.index].reshaped(shape), name in last)
+            if name in own:
+                self.lowered.own_states[own[name]] = public, name
         for name, value in self._carried.items():
             self.lowered.states[name] = f"next_{name}"
             self._add_output(f"next_{name}", value, is_state=True)
@@ -311,6 +342,11 @@ class ExportMode(Mode):
             nodes[:] = [new for node in nodes for new in replaced.get(node, [node])]
         require_version(graph, self.ends.min_runtime_version)
         self._keep_read_inputs([*self._argument_names, *self.lowered.states])
+        self.lowered.own_states = {
+            name: each
+            for name, each in self.lowered.own_states.items()
+            if name in graph.inputs and _is_alike(graph.inputs[name], graph.outputs[each[0]])
+        }
         if self.ends.outputs is not None:
             named = {name: graph.outputs[name] for name in self.lowered.results}
             if taken := sorted(named.keys() & {*graph.inputs, *self.lowered.states.values()}):
@@ -347,6 +383,10 @@ class ExportMode(Mode):
         if tensor in (*graph.inputs.values(), *graph.outputs.values()):
             tensor = self.builder.copy(tensor, tensor.shape)  # each end needs memory of its own
         graph.outputs[name] = tensor
+
+
+def _is_alike(first: tflite.Tensor, second: tflite.Tensor) -> bool:
+    return (first.dtype, first.quantization) == (second.dtype, second.quantization)
 
 
 def _unsigned(name: str, qparams: QuantParams) -> QuantParams:

@@ -14,6 +14,8 @@ from qat.graph.passes.given_ranges import owner_of_range
 from qat.graph.passes.qparams import assign_qparams
 from qat.graph.passes.states import with_kind
 from qat.graph.plan import Context, Plan, PlanNode
+from qat.intercept.forward import next_name
+from qat.numerics.scales import QScheme
 from qat.quantizers.ties import Tie
 from qat.tflite.layout import Shape
 
@@ -33,23 +35,72 @@ class _Pair(NamedTuple):
 
 def find_feedback(plan: Plan, context: Context) -> Plan:
     """Pair results with arguments, and give each certain state the type of its result."""
-    pairs, nodes = list(_pairs(plan, context.trace.output_shapes)), list(plan.nodes)
+    pairs = [*_pairs(plan, context.trace.output_shapes), *_kept_pairs(plan)]
+    if given := [pair for pair in pairs if plan.nodes[pair.argument].state]:
+        plan = _unstack(plan, given, context)
+    pairs = [pair._replace(is_certain=True) if pair in given else pair for pair in pairs]
+    nodes = list(plan.nodes)
     certain = [pair for pair in pairs if pair.is_certain and not nodes[pair.argument].state]
     for pair in certain:
         owner = owner_of_range(plan, plan.nodes[plan.outputs[pair.output]])
-        given = owner.given_range or nodes[pair.argument].given_range
-        nodes[owner.index] = replace(owner, given_range=given)
-    typed = assign_qparams(plan.with_nodes(nodes), context).nodes if certain else ()
-    for pair in certain:
-        result, argument = typed[plan.outputs[pair.output]], typed[pair.argument]
-        if result.has_kind or result.is_quantized:
-            nodes[argument.index] = replace(
-                with_kind(nodes[argument.index], result.kind),
-                observes=argument.range_names[-1],
-                shares_with=() if result.fixed else (result.index,),
-            )
-    feedback = {pair.output: nodes[pair.argument].name for pair in pairs}
-    return replace(plan, nodes=tuple(nodes), feedback=feedback)
+        given_range = owner.given_range or nodes[pair.argument].given_range
+        nodes[owner.index] = replace(nodes[owner.index], given_range=given_range)
+    for _ in certain:  # one state may be the next value of another
+        typed, before = assign_qparams(plan.with_nodes(nodes), context).nodes, nodes.copy()
+        for pair in certain:
+            result, argument = typed[plan.outputs[pair.output]], typed[pair.argument]
+            if result.has_kind or result.is_quantized:
+                nodes[argument.index] = replace(
+                    with_kind(replace(nodes[argument.index], fixed=None), result.kind),
+                    observes=argument.range_names[-1],
+                    shares_with=() if result.fixed else (result.index,),
+                )
+        if all(nodes[p.argument].kind == before[p.argument].kind for p in certain):
+            break
+    return replace(
+        plan,
+        nodes=tuple(nodes),
+        feedback={pair.output: nodes[pair.argument].name for pair in pairs},
+        states=tuple(pair.output for pair in pairs if pair.is_certain),
+    )
+
+
+def _kept_pairs(plan: Plan) -> Iterator[_Pair]:
+    for node in plan.nodes:
+        if node.spec is None and node.name in plan.kept and next_name(node.name) in plan.outputs:
+            yield _Pair(next_name(node.name), node.index, is_certain=True)
+
+
+def _unstack(plan: Plan, pairs: list[_Pair], context: Context) -> Plan:
+    """An argument that holds states of several types, or comes back in another, is a tensor like
+    any other. It is int16 if any of them is, and each layer converts its part.
+    """
+    typed, nodes = assign_qparams(plan, context).nodes, list(plan.nodes)
+    for pair in pairs:
+        argument, index = nodes[pair.argument], plan.outputs[pair.output]
+        origins = [typed[node.index] for node in _copied_from(plan, index)]
+        is_final = all(node.selected_state is not None or node.is_stateful for node in origins)
+        if not argument.observes or (is_final and {n.kind for n in origins} == {argument.kind}):
+            continue
+        nodes[argument.index] = replace(
+            argument, state="", fixed=None, qscheme=QScheme.INT8, observes=None, rounds=False
+        )
+        if all(node.bits == 8 for node in origins):
+            continue
+        for origin in origins:  # an input that is copied into it keeps its own type
+            if origin.spec is None and origin.index != argument.index:
+                nodes[origin.index] = origin
+        for join in _joins_behind(plan, index):
+            assert join.spec is not None
+            nodes[join.index] = replace(join, spec=join.spec._replace(bits=16))
+    return plan.with_nodes(nodes)
+
+
+def _joins_behind(plan: Plan, index: int | None) -> list[PlanNode]:
+    if index is None or not _is_copy(node := plan.nodes[index]):
+        return []
+    earlier = [join for source in node.inputs for join in _joins_behind(plan, source)]
+    return earlier if node.moves_input else [*earlier, node]
 
 
 def tie_feedback(plan: Plan, _: Context) -> Plan:
@@ -73,7 +124,7 @@ def tie_feedback(plan: Plan, _: Context) -> Plan:
 
 def _pairs(plan: Plan, shapes: Mapping[str, Shape]) -> Iterator[_Pair]:
     nodes = plan.nodes
-    arguments = [node for node in nodes if node.spec is None]
+    arguments = [node for node in nodes if node.spec is None and node.name not in plan.kept]
     if len(arguments) < 2:
         return
     upstream: list[set[int]] = []  # the arguments that reach each node
@@ -85,7 +136,8 @@ def _pairs(plan: Plan, shapes: Mapping[str, Shape]) -> Iterator[_Pair]:
     data = next((node for node in arguments if node not in named), arguments[0])
     # States usually have the same place among the results as among the arguments.
     step = -1 if data is arguments[0] else 1
-    free = dict(list(plan.outputs.items())[::step])
+    kept = set(map(next_name, plan.kept))
+    free = {name: index for name, index in list(plan.outputs.items())[::step] if name not in kept}
     states = [n for n in arguments[::step] if not (n is data or n.is_integer or n.is_raw)]
     for argument in sorted(states, key=lambda node: node not in named):
         readers = {index for index in plan.ends if upstream[index] > {argument.index}}
@@ -137,9 +189,13 @@ def _copied_from(plan: Plan, index: int | None) -> list[PlanNode]:
     if index is None:
         return []
     node = plan.nodes[index]
-    if node.op and node.op.only_copies and node.selected_state is None:
+    if _is_copy(node):
         return [origin for source in node.inputs for origin in _copied_from(plan, source)]
     return [node]
+
+
+def _is_copy(node: PlanNode) -> bool:
+    return bool(node.op and node.op.only_copies and node.selected_state is None)
 
 
 def _words(name: str) -> list[str]:

@@ -26,7 +26,9 @@ def prune(plan: Plan, context: Context) -> Plan:
             "nothing to quantize. Values that pass through NumPy or TorchScript cannot be followed."
         )
 
-    names, index = name_nodes(live, context.modules), {node: i for i, node in enumerate(live)}
+    # Ranges are named after the latest input, and that is never a state that the model keeps.
+    in_order = sorted(live, key=lambda node: not (node.is_input and node.name in trace.kept))
+    names, index = name_nodes(in_order, context.modules), {node: i for i, node in enumerate(live)}
     nodes = [
         PlanNode(
             index[traced],
@@ -50,6 +52,7 @@ def prune(plan: Plan, context: Context) -> Plan:
         outputs={name: index[node] for name, node in outputs.items()},
         ends=tuple(index[node] for node in ends),
         left_out=tuple(name for name in trace.outputs if name not in outputs),
+        kept=trace.kept,
         border=trace.border,
     )
 
