@@ -8,7 +8,8 @@ from typing import NamedTuple
 from qat.tflite import ops
 from qat.tflite.graph import Node, Tensor
 
-_STARTS = {ops.Slice: 1, ops.UpdateSlice: 2}  # the input that may advance from turn to turn
+# The input that may advance from turn to turn.
+_STARTS: dict[type, int] = {ops.Slice: 1, ops.UpdateSlice: 2}
 _MOST_LAG = 4  # turns for which a value is carried
 _MOST_TWINS = 4  # of a node, that are tried as its repeat in the next turn
 
