@@ -40,3 +40,9 @@ def real_data():
         return path
 
     return find
+
+
+@pytest.fixture
+def without_arena(monkeypatch):
+    """Measuring it takes several processes for each file."""
+    monkeypatch.setattr("qat.deploy.export_report.measure_arena", lambda *_: None)

@@ -22,5 +22,6 @@ def least_turns(plan: Plan, recurrent_lowering: str, faults: Sequence[Fault]) ->
         return None
     most = _LEAST_TURNS if recurrent_lowering == "loop" else MOST_UNROLLED_STEPS
     # The turns of a loop over time share their ranges, and those of a loop over layers do not.
-    steps = Counter(node.range_names for node in plan.nodes if node.traced and node.program_key)
+    computed = (node for node in plan.nodes if node.traced and node.spec and not node.moves_input)
+    steps = Counter(node.range_names for node in computed)
     return _LEAST_TURNS if max(steps.values(), default=0) > most else None

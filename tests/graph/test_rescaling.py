@@ -17,6 +17,8 @@ from tests.helpers import (
     snr_db,
 )
 
+pytestmark = pytest.mark.usefixtures("without_arena")
+
 ARITHMETIC = {"MUL", "ADD", "SUB", "DEPTHWISE_CONV_2D", "RELU"}
 
 

@@ -6,6 +6,8 @@ from torch import nn
 import qat
 from tests.helpers import Net, check_model, on_int8_levels, op_counts_but_reshapes, trained
 
+pytestmark = pytest.mark.usefixtures("without_arena")
+
 ROW, IMAGE, VOLUME = (2, 3, 70), (2, 3, 9, 40), (1, 2, 3, 4, 5)
 CASES = {
     "bicubic": (IMAGE, {"mode": "bicubic", "scale_factor": 2}),

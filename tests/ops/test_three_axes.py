@@ -15,6 +15,8 @@ from tests.helpers import (
     trained,
 )
 
+pytestmark = pytest.mark.usefixtures("without_arena")
+
 CONVOLUTIONS = {
     "plain": lambda: nn.Conv3d(4, 6, 3, padding=1),
     "strided": lambda: nn.Conv3d(4, 6, (3, 2, 3), (2, 1, 3), (2, 0, 1)),

@@ -14,6 +14,8 @@ from tests.helpers import (
     snr_db,
 )
 
+pytestmark = pytest.mark.usefixtures("without_arena")
+
 LAYERS = {
     "flipped": lambda: nn.ConvTranspose2d(4, 6, (2, 3)),
     "cropped": lambda: nn.ConvTranspose2d(4, 6, (1, 3), 1, (1, 3)),

@@ -7,6 +7,8 @@ from torch import nn
 import qat
 from tests.helpers import Net, assert_exact, calibrated, exported, op_counts
 
+pytestmark = pytest.mark.usefixtures("without_arena")
+
 
 def gated(m, x, h):
     gate, new = (m.first(x) + m.second(h)).chunk(2, -1)
@@ -66,11 +68,6 @@ def make(function, **options):
     cells = {"gru": nn.GRUCell(4, 4), "lstm": nn.LSTMCell(4, 4), "conv": nn.Conv2d(1, 2, 1)}
     model = Net(function, **layers, **cells)
     return calibrated(model, torch.randn(8, 9, 4), config=qat.Config(**options))
-
-
-@pytest.fixture(autouse=True)
-def without_arena(monkeypatch):
-    monkeypatch.setattr("qat.deploy.export_report.measure_arena", lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import qat
 from tests.helpers import Net, assert_exact, calibrated, op_counts, snr_db, trained
 
+pytestmark = pytest.mark.usefixtures("without_arena")
+
 each_nonlinearity = pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
 
 

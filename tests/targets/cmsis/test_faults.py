@@ -14,6 +14,8 @@ from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from tests.helpers import Net, assert_exact, calibrated, check_model, exported, op_counts
 
+pytestmark = pytest.mark.usefixtures("without_arena")
+
 pytest.importorskip("tflite_micro", reason="there is no wheel for this platform")
 
 CMSIS = "micro with CMSIS-NN"
@@ -112,11 +114,6 @@ CASES = {
     "matmul": (lambda: function(lambda x: x @ x[:1, :, :1].mT), FIVE, {}, "four", five_axes),
     "long rows": (lambda: function(lambda x: x.T), (9, 9400), {}, "offsets", matrix),
 }
-
-
-@pytest.fixture(autouse=True)
-def without_arena(monkeypatch):
-    monkeypatch.setattr("qat.deploy.export_report.measure_arena", lambda *_: None)
 
 
 def nodes(content, target):
