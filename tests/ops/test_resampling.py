@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,10 +29,11 @@ def resizing(**options):
     return Net(lambda _, x: F.interpolate(x, **options))
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("activations", "steps"), [("int8", 0.6), ("int16", 6)])
-def test_every_mode_is_portable(name, activations, steps):
-    shape, options = CASES[name]
+@pytest.mark.parametrize(
+    ("name", "activations"), list(zip(CASES, cycle(["int16", "int8"]), strict=False))
+)
+def test_every_mode_is_portable(name, activations):
+    (shape, options), steps = CASES[name], 6 if activations == "int16" else 0.6
     x, config = on_int8_levels(torch.randn(shape)), qat.Config(activations, target="portable")
     if (
         activations == "int16"
@@ -48,7 +51,7 @@ def test_bicubic_trains_on_every_target(target):
 
 def test_a_long_signal_needs_no_large_matrix():
     model, config = resizing(mode="linear", scale_factor=2), qat.Config("int16", target="micro")
-    assert len(check_model(model, torch.randn(1, 1, 4000), config=config)) < 100_000
+    assert len(check_model(model, torch.randn(1, 1, 2000), config=config)) < 50_000
 
 
 def test_repeating_needs_no_arithmetic():

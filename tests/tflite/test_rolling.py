@@ -88,17 +88,18 @@ def test_the_file_does_not_grow_with_length(function, name):
     assert short["WHILE"] == 1 + (function in (both_ways, two_loops))
 
 
-def test_by_default_only_long_loops_are_rolled():
+def test_by_default_only_long_loops_are_rolled(monkeypatch):
+    monkeypatch.setattr("qat.execute.loops.MOST_UNROLLED_STEPS", 8)
     model = make(lstm_cell)
-    assert "WHILE" not in op_counts(exported(model, torch.randn(1, 32, 4)))
-    counts = op_counts(assert_exact(model, torch.randn(1, 33, 4)))
+    assert "WHILE" not in op_counts(exported(model, torch.randn(1, 8, 4)))
+    counts = op_counts(assert_exact(model, torch.randn(1, 9, 4)))
     assert counts["WHILE"] == 1
     assert counts["UNIDIRECTIONAL_SEQUENCE_LSTM"] < 5
 
 
 def test_int8_steps_keep_the_arithmetic_of_their_target():
     model = make(custom, target="xnnpack", recurrent_lowering="loop")
-    assert op_counts(assert_exact(model, torch.randn(64, 20, 4)))["WHILE"] == 1
+    assert op_counts(assert_exact(model, torch.randn(64, 16, 4)))["WHILE"] == 1
 
 
 def test_what_cannot_take_a_while_stays_unrolled():

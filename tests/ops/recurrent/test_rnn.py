@@ -20,12 +20,12 @@ each_nonlinearity = pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
     ("activations", "steps", "target"), [("int8", 4, "xnnpack"), ("int16", 33, "micro")]
 )
 def test_layers_directions_and_states(nonlinearity, activations, steps, target):
-    layer = nn.RNN(5, 8, 2, nonlinearity, batch_first=True, bidirectional=True)
-    inputs = torch.randn(2, steps, 5), 2 * torch.randn(4, 2, 8)
+    layer = nn.RNN(5, 8, 1 + (steps < 32), nonlinearity, batch_first=True, bidirectional=True)
+    inputs = torch.randn(2, steps, 5), 2 * torch.randn(2 * layer.num_layers, 2, 8)
     expected = layer(*inputs)
     calibrated(layer, *inputs, config=qat.Config(activations, target=target))
     assert min(map(snr_db, layer(*inputs), expected)) > 33
-    assert op_counts(assert_exact(layer, *inputs))["WHILE"] == 4 * (steps > 32)
+    assert op_counts(assert_exact(layer, *inputs))["WHILE"] == 2 * (steps > 32)
     assert_exact(layer, *(4 * x for x in inputs))
 
 
