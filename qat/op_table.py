@@ -27,7 +27,9 @@ _NOTES = """
 - Layer norm is computed in int16, by about 25 ops.
 - `sqrt`, `reciprocal` and `div` look up a table, as do `exp`, `log`, `elu` and `gelu` on a target
   that lacks their kernels.
-- `pad` is constant or reflecting.
+- `pad` has every mode. With minus infinity, it must lead to a maximum or a max pool.
+- `take` stands for indexing by lists and tensors, and `topk` also for `sort`. They and `compare`,
+  `where` and `masked_mean` have [a page of their own](indexing.md).
 - [Layers that the runtime lacks](layers.md) has the forms of transposed and 3-D convolutions, 3-D
   pooling and resizing.
 
@@ -89,7 +91,7 @@ def op_page() -> str:
         ),
     )
     names = {function.__name__ for function in DECOMPOSITIONS}
-    names.discard("__setitem__")  # which is covered only for masks
+    names.difference_update(("__getitem__", "__setitem__"))  # the notes cover indexing
     decomposed = ", ".join(f"`{name}`" for name in sorted(names - set(OPS)))
     return f"{_INTRODUCTION}\n{covered}\n\nMade of these: {decomposed}.\n{_NOTES}\n{lacking}\n"
 

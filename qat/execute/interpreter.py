@@ -27,6 +27,7 @@ from qat.intercept.snapshot import on_copies
 from qat.intercept.stand_ins import StandIns
 from qat.intercept.views import ViewWrites
 from qat.torch_compat.checkpointing import open_regions
+from qat.torch_compat.dynamo import as_registered
 from qat.torch_compat.functions import is_mask_shortcut
 from qat.torch_compat.modules import is_batch_norm
 
@@ -166,6 +167,7 @@ class Interpreter(Interceptor):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        func = as_registered(func) if torch.compiler.is_compiling() else func
         if self.is_outside:
             return self._run_outside(func, args, kwargs)
         if self.mode.is_strict and is_autocast_on(self._device_type):  # by `forward` itself

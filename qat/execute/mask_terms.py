@@ -218,11 +218,13 @@ class TermBuilder:
         places, source, builder = compact(x.places, kept), x.source, self.builder
         if places.flatten().equal(torch.arange(source.size, device="cpu")):
             return builder.reshape(source, tuple(places.shape))
-        # Only floats can be gathered on every runtime.
-        row = builder.reshape(self.cast(source, "float32"), (source.size,))
-        moved = self.emit(ops.Gather(), [row, self.constant(places.int())], places.shape, "float32")
-        if source.dtype == "bool":
-            moved = self.whole.of(moved) or moved
-            zero = torch.zeros((1,) * places.dim(), dtype=getattr(torch, moved.dtype), device="cpu")
-            return self._broadcast(ops.Less(), [self.constant(zero), moved], "bool")
-        return self.cast(moved, source.dtype)
+        # Only int8 and floats can be gathered on every runtime.
+        dtype, q = ("int8", QuantParams((1.0,))) if source.dtype == "bool" else ("float32", None)
+        if source.dtype != dtype:
+            source = self.emit(ops.Cast(), [source], source.shape, dtype, q)
+        inputs = [builder.reshape(source, (source.size,)), self.constant(places.int())]
+        moved = self.emit(ops.Gather(), inputs, places.shape, dtype, q)
+        if x.source.dtype != "bool":
+            return self.cast(moved, x.source.dtype)
+        zero = self.constant(torch.zeros((1,) * places.dim(), dtype=torch.int32, device="cpu"))
+        return self._broadcast(ops.Less(), [zero, self.cast(moved, "int32")], "bool")

@@ -14,7 +14,7 @@ from qat.core.registry import register_decomposition, register_op
 from qat.execute.whole_numbers import has_int32_kernel
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.regions import runs_of
-from qat.numerics.scales import QuantParams
+from qat.numerics.scales import INT8_MAX, QuantParams
 from qat.ops.repeating import part
 from qat.ops.shape import alias_of
 from qat.tflite import graph, ops
@@ -173,6 +173,9 @@ def _gathered(builder: Builder, table: graph.Tensor, axis: int, rows: graph.Tens
     shape = (*table.shape[:axis], rows.size, *table.shape[axis + 1 :])
     if table.quantization:
         return builder.emit(ops.Gather(axis), [table, rows], shape, table.quantization)
+    if table.dtype == "int32" and table.data is not None and table.data.abs().max() <= INT8_MAX:
+        small = builder.constant(table.name, table.data.to(torch.int8), QuantParams((1.0,)))
+        return builder.raw(_gathered(builder, small, axis, rows))
     # Among plain types, only floats can be gathered on every runtime.
     is_direct = table.dtype == "int32" and has_int32_kernel(builder, ops.Gather.code)
     source = table if is_direct else cast(table, "float32")

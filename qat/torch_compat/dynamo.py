@@ -5,6 +5,7 @@ Tags on tensors do not survive a graph break, and a layer whose operand has none
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,18 @@ from qat.torch_compat.versions import private
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _failures: list[str] = []
+_OPERATORS = {
+    function.__name__: function
+    for name in ("rsub", "rtruediv", "rmod", "floordiv", "rfloordiv", "pow", "ipow", "rpow")
+    if isinstance(function := getattr(torch.Tensor, f"__{name}__"), FunctionType)
+}
+
+
+def as_registered(function: Any) -> Any:
+    """The compiler hands over an operator that is written in Python as a key that no dict has."""
+    if isinstance(function, FunctionType):
+        return _OPERATORS.get(function.__name__, function)
+    return function
 
 
 @functools.cache

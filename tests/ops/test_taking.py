@@ -59,7 +59,7 @@ def choices(x, keep):
         torch.where((x >= 1) & ~(y == 3) | keep[..., None], -1.5, x),
         x.masked_fill(y <= TABLE[:, 1], 0),
         x.masked_fill(~keep[..., None], -torch.inf).max(1).values,
-        (x != y).float() * x + (x < y * 0.3),
+        (x != y).flip(1).float() * x + (x < y * 0.3),
         filled,
     )
 
@@ -113,6 +113,15 @@ def test_choices_train():
     assert snr_db(model.a.weight.grad, plain.a.weight.grad) > 35
     assert snr_db(model(*inputs), model.eval()(*inputs)) > 20
     assert_exact(model, *inputs)
+
+
+def test_operators_on_indices_compile():
+    def forward(_, x, i):
+        return (1 - x)[:, i // 2] * (x[:, [0, 2]] > 0)
+
+    inputs = torch.randn(2, 3), torch.tensor([5, 1])
+    model = calibrated(Net(forward), *inputs)
+    assert torch.compile(model, backend="eager", fullgraph=True)(*inputs).equal(model(*inputs))
 
 
 @pytest.mark.parametrize(
