@@ -54,8 +54,12 @@ def as_complex(pairs: Tensor) -> Tensor:
     return torch.view_as_complex(copied)
 
 
-def _pairs(z: Tensor) -> Tensor:
+def pairs_of(z: Tensor) -> Tensor:
     return torch.view_as_real(z.resolve_conj() if z.is_conj() else z)
+
+
+def _getter(name: str) -> Callable[..., Tensor]:
+    return getattr(Tensor, name).__get__
 
 
 def _is_complex(x: Any) -> bool:
@@ -77,17 +81,17 @@ def _complex(real: Tensor, imag: Tensor) -> Tensor:
 
 @register_complex(torch.abs, torch.absolute, Tensor.abs, Tensor.absolute, Tensor.__abs__)
 def _abs(input: Tensor) -> Tensor:
-    return _magnitude(_pairs(input))
+    return _magnitude(pairs_of(input))
 
 
-@register_complex(torch.real, Tensor.real.__get__)
+@register_complex(torch.real, _getter("real"))
 def _real(input: Tensor) -> Tensor:
-    return _pairs(input)[..., 0]
+    return pairs_of(input)[..., 0]
 
 
-@register_complex(torch.imag, Tensor.imag.__get__)
+@register_complex(torch.imag, _getter("imag"))
 def _imag(input: Tensor) -> Tensor:
-    return _pairs(input)[..., 1]
+    return pairs_of(input)[..., 1]
 
 
 @register_complex(torch.conj, Tensor.conj, torch.conj_physical, Tensor.conj_physical)
@@ -98,20 +102,20 @@ def _conj(input: Tensor) -> Tensor:
 @register_complex(Tensor.__getitem__)
 def _index(input: Tensor, index: Any) -> Tensor:
     parts = index if isinstance(index, tuple) else (index,)
-    return as_complex(_pairs(input)[(*parts, slice(None))])
+    return as_complex(pairs_of(input)[(*parts, slice(None))])
 
 
 def _register_permutation(function: Callable[..., Tensor]) -> None:
     @register_complex(function)
     def permute(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         order = function(torch.empty(tuple(range(input.dim()))), *args, **kwargs).shape
-        return as_complex(_pairs(input).permute(*order, input.dim()))
+        return as_complex(pairs_of(input).permute(*order, input.dim()))
 
 
 for _name in "transpose", "permute", "swapaxes", "movedim":
     _register_permutation(getattr(torch, _name))
     _register_permutation(getattr(Tensor, _name))
-_register_permutation(Tensor.mT.__get__)
+_register_permutation(_getter("mT"))
 
 
 def _scales(input: Any, other: Any, **options: Any) -> bool:
@@ -122,7 +126,7 @@ def _register_scaling(function: Callable[..., Tensor]) -> None:
     @register_complex(function, when=_scales)
     def scale(input: Tensor, other: Any, **options: Any) -> Tensor:
         has_axes = isinstance(other, Tensor) and other.dim() > 0
-        return as_complex(function(_pairs(input), other.unsqueeze(-1) if has_axes else other))
+        return as_complex(function(pairs_of(input), other.unsqueeze(-1) if has_axes else other))
 
 
 for _function in torch.div, Tensor.div, Tensor.__truediv__, Tensor.div_, Tensor.mul_:
@@ -137,7 +141,9 @@ def _is_product(input: Any, other: Any) -> bool:
 def _multiply(input: Any, other: Any) -> Tensor:
     z, w = (input, other) if _is_complex(input) else (other, input)
     if _is_real(w):
-        return as_complex(_pairs(z) * (w.unsqueeze(-1) if isinstance(w, Tensor) and w.dim() else w))
+        return as_complex(
+            pairs_of(z) * (w.unsqueeze(-1) if isinstance(w, Tensor) and w.dim() else w)
+        )
     a, b, c, d = z.real, z.imag, w.real, w.imag
     return torch.complex(a * c - b * d, a * d + b * c)
 
@@ -149,8 +155,8 @@ def _are_complex(input: Any, other: Any, **options: Any) -> bool:
 def _register_sum(function: Callable[..., Tensor]) -> None:
     @register_complex(function, when=_are_complex)
     def add(input: Tensor, other: Tensor) -> Tensor:
-        return as_complex(function(_pairs(input), _pairs(other)))
+        return as_complex(function(pairs_of(input), pairs_of(other)))
 
 
-for _function in torch.add, Tensor.add, Tensor.__add__, torch.sub, Tensor.sub, Tensor.__sub__:
-    _register_sum(_function)
+for _sum in torch.add, Tensor.add, Tensor.__add__, torch.sub, Tensor.sub, Tensor.__sub__:
+    _register_sum(_sum)

@@ -166,8 +166,9 @@ class FilterBank(PowerForm):
         if x.tensor.data is not None:
             x, matrix, back = job.operands[1], x.tensor.data, 2
         elif matrix is None:
-            assert job.operands[1].tensor.data is not None
-            matrix = job.operands[1].tensor.data.T
+            columns = job.operands[1].tensor.data
+            matrix = None if columns is None else columns.T
+        assert matrix is not None
         axis = len(x.shape) - back
         order = with_last(axis, len(x.shape))
         shape = 1, 1, x.tensor.size // x.shape[axis], x.shape[axis]

@@ -1,6 +1,7 @@
-"""Fourier transforms of real signals. A complex result is a last axis of two."""
+"""Fourier transforms of real signals, and their inverse. A complex result is a last axis of two."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,15 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.core.constants import require_finite
-from qat.core.op import Call, Lowering
+from qat.core.op import Call, Lowering, UnsupportedOp
 from qat.core.powers import Spectral
 from qat.core.registry import primitive, register_decomposition
 from qat.numerics.scales import INT8_MAX, WEIGHT_SCALE_FLOOR, QuantParams
-from qat.ops.complex_values import as_complex
+from qat.ops.complex_values import as_complex, pairs_of
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Shape, Value
+
+_MOST_EDGE_GAIN = 32  # on the rounding of the samples that few frames cover
 
 
 class StftSettings(NamedTuple):
@@ -55,6 +58,88 @@ class Stft(Spectral):
         return Value.held(result, (*batch, bins, frames, 2), order)
 
 
+class IstftSettings(NamedTuple):
+    size: int
+    hop: int
+    center: bool
+    normalized: bool
+    length: int | None
+
+
+class Istft(Spectral):
+    """From [..., bins, frames, 2] to [..., samples], as a convolution that gives a hop a frame.
+
+    The parameter is the window.
+    """
+
+    saves_operands = True
+
+    def compute(self, call: Call[IstftSettings]) -> Tensor:
+        (size, hop, center, normalized, length), (window,) = call.settings, call.parameters
+        spectra = as_complex(call.operands[0])
+        return torch.istft(spectra, size, hop, size, window, center, normalized, length=length)
+
+    def check_call(self, call: Call[IstftSettings], is_constant: Sequence[bool]) -> None:
+        (window,), frames = call.parameters, call.operands[0].shape[-2]
+        assert window is not None
+        if (
+            not window.is_meta
+            and _envelope(call.settings, window, frames)[2].max() > _MOST_EDGE_GAIN
+        ):
+            raise UnsupportedOp(
+                "istft would magnify the rounding of samples at the very end of a window. Give it "
+                "center=True, and a length that is a multiple of the hop"
+            )
+
+    def lower(self, builder: Builder, job: Lowering[IstftSettings]) -> Value:
+        (x,), (size, hop, _, normalized, length), (window,) = (
+            job.operands,
+            job.settings,
+            job.parameters,
+        )
+        assert window is not None
+        require_finite(builder, window)
+        *batch, bins, frames, _ = x.shape
+        rank, rows, taps = len(batch), math.prod(batch), math.ceil(size / hop)
+        steady, span, gains = _envelope(job.settings, window, frames)
+        units = torch.eye(2 * bins, dtype=torch.float64, device="cpu").view(-1, bins, 2)
+        basis = torch.fft.irfft(as_complex(units), size, norm="ortho" if normalized else None)
+        basis = F.pad(basis * window.detach().cpu(), (0, taps * hop - size))
+        weights = (basis.view(-1, taps, hop) / steady).flip(1).permute(2, 1, 0)[:, None]
+
+        order = (*range(rank), rank + 1, rank, rank + 2)
+        source = builder.reshape(builder.arrange(x, order), (1, rows, frames, 2 * bins))
+        first, count = span.start // hop, math.ceil(span.stop / hop)
+        before, after = taps - 1 - first, max(count - frames, 0)
+        source = builder.pad(source, [(0, 0), (0, 0), (before, after), (0, 0)])
+        shape = 1, rows, frames + after - first, hop
+        hops = _convolve_finely(builder, ops.Conv2d(), source, weights, shape, job.output)
+        kept = range(span.start - first * hop, span.stop - first * hop)
+        samples = builder.slice(
+            builder.reshape(hops, (rows, hops.size // rows)), [range(rows), kept]
+        )
+        if (gains - 1).abs().max() > 2**-20:
+            q = job.output and QuantParams((_MOST_EDGE_GAIN * 2.0**-14,), bits=16)
+            data = q.quantize(gains[None]) if q else gains[None].float()
+            inputs = [samples, builder.constant(f"{builder.scope}/envelope", data, q)]
+            samples = builder.emit(ops.Mul(), inputs, samples.shape, samples.quantization)
+        samples = builder.pad(samples, [(0, 0), (0, (length or len(span)) - len(span))])
+        return Value.stored(samples).reshaped((*batch, samples.shape[1]))
+
+
+def _envelope(settings: IstftSettings, window: Tensor, frames: int) -> tuple[Tensor, range, Tensor]:
+    """The overlapped squares of the window over one hop, the samples that are kept, and the gain
+    that each needs for the frames that it lacks at the ends."""
+    size, hop, center, _, length = settings
+    squares = F.pad(window.detach().cpu().double().square(), (0, -size % hop)).view(-1, hop)
+    sums = squares.new_zeros(frames + len(squares) - 1, hop)
+    for tap, part in enumerate(squares):
+        sums[tap : tap + frames] += part
+    start, total = size // 2 * center, (frames - 1) * hop + size
+    span = range(start, total - start if length is None else min(start + length, total))
+    return squares.sum(0), span, (squares.sum(0) / sums).flatten()[span.start : span.stop]
+
+
 def _convolve_finely(
     builder: Builder,
     operator: Operator,
@@ -64,6 +149,8 @@ def _convolve_finely(
     output: QuantParams | None,
 ) -> graph.Tensor:
     """With a high and a low byte of each weight. One byte leaks a loud bin into all, at -50 dB."""
+
+    weights = weights.contiguous()
 
     def convolved(data: Tensor, scale: float | None) -> graph.Tensor:
         kinds = [None] * 2 if scale is None else [QuantParams((scale * s,)) for s in (1, x.q.scale)]
@@ -83,7 +170,7 @@ def _convolve_finely(
     return builder.emit(ops.Add(), terms, shape, output)
 
 
-STFT = Stft("stft")
+STFT, ISTFT = Stft("stft"), Istft("istft")
 
 
 @primitive
@@ -129,13 +216,60 @@ def _stft(
     if center:
         padded = F.pad(input.unsqueeze(-2), (n_fft // 2, n_fft // 2), pad_mode)
         input = padded.squeeze(-2)
-    if spare := n_fft - (win_length or n_fft):
-        window = input.new_ones(n_fft - spare) if window is None else window
-        window = F.pad(window, (spare // 2, spare - spare // 2))
+    if win_length not in (None, n_fft):
+        window = _centered(input.new_ones(win_length) if window is None else window, n_fft)
     gain = n_fft**-0.5 if normalized else 1.0
     settings = StftSettings(n_fft, hop_length or n_fft // 4, gain, onesided is not False)
     parts = _transform(input, settings, window)
     return as_complex(parts) if return_complex else parts
+
+
+def _centered(window: Tensor, size: int) -> Tensor:
+    spare = size - len(window)
+    return F.pad(window, (spare // 2, spare - spare // 2)) if spare else window
+
+
+@primitive
+def _invert(pairs: Tensor, settings: IstftSettings, window: Tensor) -> Call:
+    return Call(ISTFT, (pairs,), settings, (window,))
+
+
+def _is_real_istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> bool:
+    size = win_length or n_fft
+    has_window = window is None or (window.is_floating_point() and window.shape == (size,))
+    is_half = input.is_complex() and input.dim() in (2, 3) and input.shape[-2] == n_fft // 2 + 1
+    fits = size <= n_fft and hop_length != 0 and onesided is not False
+    return is_half and has_window and fits and not return_complex
+
+
+@register_decomposition(torch.istft, Tensor.istft, when=_is_real_istft)
+def _istft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    pairs = pairs_of(input)
+    window = pairs.new_ones(win_length or n_fft) if window is None else window
+    settings = IstftSettings(n_fft, hop_length or n_fft // 4, center, normalized, length)
+    return _invert(pairs, settings, _centered(window, n_fft))
 
 
 def _is_real_signal(input: Tensor, n: int | None = None, dim: int = -1, norm: Any = None) -> bool:

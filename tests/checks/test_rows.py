@@ -64,7 +64,9 @@ def test_the_rows_are_checked_as_the_file_takes_them(length, flags, tmp_path):
 
 
 def test_a_path_that_the_file_lacks_is_not_judged(tmp_path):
-    model = qat.prepare(Net(lambda m, x, log: (x * x + 1e-6).log() if log else x.tanh()))
+    model = qat.prepare(
+        Net(lambda m, x, log: (x.abs() * x.abs() + 1e-6).log() if log else x.tanh())
+    )
     x = torch.randn(64, 8)
     with pytest.warns(qat.QatWarning, match="log loses the signal"):
         qat.calibrate(model, [(x, False), (x, True)])

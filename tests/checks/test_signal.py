@@ -41,14 +41,13 @@ def scale_ranges(model, factor, *names):
 
 
 def division():
-    b = torch.rand(1, 1000) / 2 + 0.5
-    b[0, 0] = 0
+    b = torch.logspace(-3.5, 0, 1000)[None]
     return Net(lambda m, a, b: a / (b + 1e-5)), (b * torch.rand(1, 1000), b)
 
 
 def logarithm():
     x = torch.randn(2, 1000) * torch.logspace(-3, 0, 1000)
-    return Net(lambda m, x: (x * x + 1e-6).log()), (x,)
+    return Net(lambda m, x: (x.abs() + 1e-6).log()), (x,)
 
 
 def long_attention():

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import qat
@@ -19,8 +20,8 @@ WINDOW = torch.hann_window(16)
 BANDS = torch.linspace(0, 1, 9)[:, None].sub(torch.linspace(0, 1, 4)).abs().mul(-3).add(1).relu()
 
 
-def stft(x, **options):
-    return torch.stft(x, 16, 4, **{"window": WINDOW, "return_complex": True, **options})
+def stft(x, hop=4, **options):
+    return torch.stft(x, 16, hop, **{"window": WINDOW, "return_complex": True, **options})
 
 
 def spellings(x):
@@ -43,6 +44,37 @@ def test_spellings():
     # With no headroom, the greatest sum of the weights' high bytes may saturate.
     config = qat.Config("int16", target="portable", rules=[qat.Rule("*", headroom=1.01)])
     check_model(model, x, config=config, steps=6)
+
+
+@pytest.mark.parametrize("quantize", [True, False])
+@pytest.mark.filterwarnings("ignore:(A window was not|The length of signal)")
+def test_the_inverse(quantize):
+    def forward(m, x):
+        z, window = torch.complex(x[0], x[1]), torch.hamming_window(13)
+        return (
+            torch.istft(z, 16, 8, window=WINDOW.sqrt()),
+            torch.istft(z[0], 16, 3, 13, window, normalized=True, length=17),
+            torch.istft(z, 16, 5, center=False, length=50),
+        )
+
+    model, x = Net(forward), on_int16_levels(torch.randn(2, 2, 9, 6))
+    rules = [qat.Rule("*", headroom=1.01) if quantize else qat.Rule("*", quantize=False)]
+    if quantize:
+        check_model(model, x, config=qat.Config(target="portable", rules=rules), steps=16)
+    else:
+        content = exported(calibrated(model, x, config=qat.Config(rules=rules)), x)
+        torch.testing.assert_close(litert_outputs(content, [x]), forward(None, x))
+
+
+def test_samples_to_samples_stream(tmp_path):
+    def forward(m, x):
+        z = stft(F.pad(x, (8, 0)), hop=8, center=False)
+        return torch.istft(z * m.gate(z.abs().mT).sigmoid().mT, 16, 8, window=WINDOW)
+
+    model, x = Net(forward, gate=nn.Linear(9, 9)), torch.randn(1, 80)
+    calibrated(model, x, config=qat.Config("int16", target="micro"))
+    report = qat.export(model, tmp_path / "model.tflite", x, streaming=True, check=False)
+    assert (report.frames_per_call, qat.verify(model, report.path, [x]).mismatches) == (8, 0)
 
 
 def test_a_spectrum_in_float():
@@ -72,6 +104,7 @@ def test_a_layer_before_a_spectrum_trains_on_silence():
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
+        (lambda x: torch.istft(stft(x, 8), 16, 8, window=WINDOW, length=23), "would magnify"),
         (stft, "returns a complex tensor"),
         (lambda x: stft(x).sum(1).abs(), "sum of complex values is not covered"),
     ],
