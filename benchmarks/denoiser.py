@@ -71,10 +71,12 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with the spoken digits")
     parser.add_argument("--clips", type=int, default=24, help="for calibration, and for the test")
     parser.add_argument("--verified", type=int, default=2, help="clips at each loudness")
+    parser.add_argument("--spread", type=float, default=20, help="of calibration's levels, in dB")
     options = parser.parse_args()
 
     original = load_model(options.checkout)
-    calibration = spectra(noisy_speech(options.data, range(10, 50), options.clips)[0])
+    gains = torch.logspace(0, -options.spread / 20, options.clips)[:, None]
+    calibration = spectra(gains * noisy_speech(options.data, range(10, 50), options.clips)[0])
     noisy, clean = noisy_speech(options.data, range(5), options.clips)
     config = qat.Config(target="micro", activations="int16")
     model = qat.prepare(copy.deepcopy(original), calibration[:1], config)
