@@ -22,6 +22,9 @@ def _enliven(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.momentum = 1
+            # At zero, each random layer amplifies any noise, until a deep network is all noise.
+            if module.bias is not None:
+                nn.init.normal_(module.bias, 1, 0.1)
     for parameter in model.parameters():
         if not parameter.any():
             nn.init.normal_(parameter, std=0.02)
@@ -48,6 +51,7 @@ def train_export_and_verify(case: Case) -> dict[str, Any]:
     norm = nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
     assert norm > 0, "no gradient reaches the weights"
     torch.optim.SGD(model.parameters(), 1e-4).step()
+    qat.calibrate(model, [case.inputs], check=False)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.tflite")
         qat.export(model, path, check=False)
