@@ -1,5 +1,6 @@
 """A call's arguments without their values, as nested tuples that can key a cache."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_TENSOR = "<a tensor>"
 _PLAIN = (
     *(bool, int, float, str, type(None), type(...)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -81,11 +83,9 @@ def tensors_of(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return found
 
 
-def signature_of(
-    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_data: Sequence[bool]
-) -> Signature | None:
-    """None for a call with other arguments than tensors and plain values."""
-    tensors: list[TensorType] = []
+def described(args: Any, kwargs: dict[str, Any], is_data: Sequence[bool]) -> tuple[Any, ...] | None:
+    """In plain tuples, which the compiler can hash. None unless all is tensors and plain values."""
+    tensors: list[Any] = []
     others: list[Any] = []
 
     def leaf(x: Any) -> Any:
@@ -93,10 +93,16 @@ def signature_of(
             others.append(x)
             return x
         dtype = torch.float32 if x.is_floating_point() else x.dtype
-        tensors.append(TensorType(tuple(x.shape), dtype, is_data[len(tensors)]))
-        return Slot(len(tensors) - 1)
+        tensors.append((tuple(x.shape), dtype, is_data[len(tensors)]))
+        return _TENSOR
 
     template = template_of(args, kwargs, leaf)
     if not all(isinstance(x, _PLAIN) for x in others):
         return None
-    return Signature(function, template, tuple(tensors), tuple([type(x) is float for x in others]))
+    return template.args, template.kwargs, tuple(tensors), tuple([type(x) is float for x in others])
+
+
+def signature_of(function: Callable[..., Any], description: tuple[Any, ...]) -> Signature:
+    (args, kwargs, tensors, number_types), slots = description, map(Slot, itertools.count())
+    template = template_of(args, dict(kwargs), lambda x: next(slots) if x == _TENSOR else x)
+    return Signature(function, template, tuple(TensorType(*x) for x in tensors), number_types)

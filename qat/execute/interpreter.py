@@ -181,8 +181,7 @@ class Interpreter(Interceptor):
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         call = _covered(func, args, kwargs)
-        may_lack_op = self.plan.fallbacks and (call is None or call.op.is_mask)
-        if may_lack_op and (body := self._fallback(func, args, kwargs)):
+        if self.plan.fallbacks and (body := self._fallback(func, args, kwargs, call is not None)):
             with self:
                 return body()
         may_be_plain = self.plan.has_plain_values and self._cursor is None
@@ -208,7 +207,9 @@ class Interpreter(Interceptor):
             self.matcher.follow(function, args, kwargs, result, self.path)
         return result
 
-    def _fallback(self, function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+    def _fallback(
+        self, function: Any, args: Any, kwargs: Any, is_covered: bool
+    ) -> Callable[[], Any] | None:
         """What runs in place of a function, if the plan has that here and it is on data."""
         if (self.path, function) not in self.plan.fallbacks:
             return None
@@ -218,7 +219,7 @@ class Interpreter(Interceptor):
             self._log.append(is_data)
         else:
             is_data, self._cursor = self._log[self._cursor], self._cursor + 1
-        return find_fallback(function, args, kwargs, is_data) if any(is_data) else None
+        return find_fallback(function, args, kwargs, is_data, is_covered) if any(is_data) else None
 
     def _run_plain(
         self, tag: Tag, call: Call | None, func: Any, args: tuple[Any, ...], kwargs: Any

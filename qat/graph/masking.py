@@ -38,8 +38,10 @@ def makes_mask(call: Call, node_of: NodeOf) -> bool:
     return call.op.is_mask and not node_of(call.operands[0])
 
 
-def has_learned_bias(call: Call, node_of: NodeOf) -> bool:
-    """Whether a call that is spelled as masking is given a layer's result, which is data."""
+def has_computed_weights(call: Call, node_of: NodeOf) -> bool:
+    """Whether a call has data as its weights, or a layer's result as its mask."""
+    if any(node_of(parameter) for parameter in call.parameters if parameter is not None):
+        return True
     mask = call.settings.mask if call.op.is_mask else None
     if not (isinstance(mask, Tensor) and mask.is_floating_point()):
         return False
@@ -177,7 +179,7 @@ def _mask_terms(live: list[TraceNode]) -> dict[TraceNode, int]:
 def _is_plainly_mask(term: TraceNode) -> bool:
     """Whether it is made with a huge number, or with an op that data cannot take."""
     for node in ancestors([term]):
-        if node.is_integer or (node.op is None and not node.is_input):
+        if node.is_integer or node.fallbacks or (node.op is None and not node.is_input):
             return True
         if type(node.masking) is Masking or (node.op and node.op.is_huge(node.settings)):
             return True

@@ -14,7 +14,7 @@ from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
 from qat.core.signatures import tensors_of
 from qat.errors import QatError
 from qat.graph.borders import BorderTracer
-from qat.graph.masking import has_learned_bias, makes_mask, masking_of
+from qat.graph.masking import has_computed_weights, makes_mask, masking_of
 from qat.graph.origins import ConstantOrigins
 from qat.graph.partial_writes import depends_on_partial_writes, through_a_view
 from qat.graph.plain import as_plain, is_plain_call, kind_of_node, may_take_mask, read_by
@@ -289,8 +289,8 @@ class Tracer(Interceptor):
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         name, (call, problem) = name_of(func), _parsed(func, args, kwargs)
-        lacks_op = not problem.fault if call is None else has_learned_bias(call, self.node_of)
-        if lacks_op and (body := self._fallback(func, args, kwargs)):
+        lacks_op = not problem.fault if call is None else has_computed_weights(call, self.node_of)
+        if lacks_op and (body := self._fallback(func, args, kwargs, call is not None)):
             return self._run_fallback(func, body, tensors_of(args, kwargs))
         is_plain = is_plain_call(func, args, kwargs, call, lambda x: kind_of_node(self.node_of(x)))
         if is_plain:
@@ -332,14 +332,16 @@ class Tracer(Interceptor):
             masking=masking,
         )
         node = as_plain(node, (args, kwargs), known) if is_plain else node
-        self.nodes.append(node := self._with_call(node, call, known) if call else node)
+        self.nodes.append(node := _as_step(self._with_call(node, call, known) if call else node))
         for tensor in written:
             self._writes[_address_of(tensor)] = node, tensor
         for tensor in *results, *written:
             self.tag(tensor, node)
         return result
 
-    def _fallback(self, function: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+    def _fallback(
+        self, function: Any, args: Any, kwargs: Any, is_covered: bool
+    ) -> Callable[[], Any] | None:
         if function in READS_METADATA or function in RANDOM or name_of(function) in _ESCAPES:
             return None
         known = {x: node for x in values_read(function, args, kwargs) if (node := self.node_of(x))}
@@ -347,7 +349,8 @@ class Tracer(Interceptor):
         data = set(filter(is_real, known)) - (masks if may_take_mask(function) else set())
         if not data or any(node.is_loss for node in known.values()):
             return None
-        return find_fallback(function, args, kwargs, [x in data for x in tensors_of(args, kwargs)])
+        is_data = [x in data for x in tensors_of(args, kwargs)]
+        return find_fallback(function, args, kwargs, is_data, is_covered)
 
     def _run_fallback(self, function: Any, body: Callable[[], Any], given: list[Tensor]) -> Any:
         counts = [(x, write_count(x)) for x in given if not x.is_inference()]
@@ -443,6 +446,15 @@ class Tracer(Interceptor):
         if not all(node.is_integer or node.raw_qparams for node in origins):
             raise error
         self.escapes.append((origins, error))
+
+
+def _as_step(node: TraceNode) -> TraceNode:
+    """A fallback's step is named as the user's call, which is what runs on the way to a mask."""
+    if not node.fallbacks or node.is_integer:
+        return node
+    name, problem = name_of(node.fallbacks[0][1]), node.problem
+    problem = problem and problem._replace(text=f"{problem.text}, as a step of {name}")
+    return replace(node, name=name, problem=problem)
 
 
 def _parsed(function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Call | None, Problem]:

@@ -84,3 +84,58 @@ def _rrelu(
     inplace: bool = False,
 ) -> Tensor:
     return F.leaky_relu(input, (lower + upper) / 2, inplace)
+
+
+@register_fallback(*_spellings("addbmm"))
+def _addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, **factors: float) -> Tensor:
+    return torch.addmm(input, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), **factors)
+
+
+@register_fallback(*_spellings("kthvalue"))
+def _kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    last = [x.narrow(dim, k - 1, 1) for x in input.topk(k, dim, largest=False)]
+    return torch.return_types.kthvalue([x if keepdim else x.squeeze(dim) for x in last])
+
+
+@register_fallback(*_spellings("median"))
+def _median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return _median(input.flatten(), 0).values
+    return torch.return_types.median(_kthvalue(input, (input.shape[dim] + 1) // 2, dim, keepdim))
+
+
+@register_fallback(torch.convolution, when=lambda *args, **kwargs: not kwargs)
+def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    (stride, padding, dilation, transposed, more, groups), rank = settings, weight.dim() - 2
+    if transposed:
+        function = getattr(torch, f"conv_transpose{rank}d")
+        return function(input, weight, bias, stride, padding, more, groups, dilation)
+    return getattr(torch, f"conv{rank}d")(input, weight, bias, stride, padding, dilation, groups)
+
+
+# Layers whose weights another layer computes.
+
+
+def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Any) -> Tensor:
+    x = x if weight is None else x * weight.reshape(shape)
+    return x if bias is None else x + bias.reshape(shape)
+
+
+@register_fallback(F.linear, for_computed_weights=True)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _scaled(input @ weight.mT, None, bias, -1)
+
+
+@register_fallback(F.layer_norm, for_computed_weights=True)
+def _layer_norm(
+    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    return _scaled(F.layer_norm(input, normalized_shape, eps=eps), weight, bias, normalized_shape)
+
+
+@register_fallback(F.group_norm, for_computed_weights=True)
+def _group_norm(
+    input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    shape = -1, *[1] * (input.dim() - 2)
+    return _scaled(F.group_norm(input, num_groups, eps=eps), weight, bias, shape)

@@ -11,7 +11,7 @@ from qat.core.constants import require_finite
 from qat.core.op import Call, Lowering, Op, UnsupportedOp
 from qat.core.recipes import Recipe, Step, record
 from qat.core.registry import primitive
-from qat.core.signatures import Signature, Slot, Template, signature_of
+from qat.core.signatures import Signature, Slot, Template, described, signature_of
 from qat.ops.float_forms import OTHERS, POINTWISE, Real, expanded, if_equal, trunc
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
@@ -104,8 +104,9 @@ def float_recipe(signature: Signature) -> Recipe | None:
 
 
 def _recipe_for(settings: Applied, tensors: Sequence[Tensor]) -> Recipe:
-    signature = signature_of(settings.function, *settings.arguments(tensors), settings.is_operand)
-    if (recipe := signature and float_recipe(signature)) is None:
+    description = described(*settings.arguments(tensors), settings.is_operand)
+    assert description is not None
+    if (recipe := float_recipe(signature_of(settings.function, description))) is None:
         raise UnsupportedOp(f"{settings.name} has no float form")
     return recipe
 

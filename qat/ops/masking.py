@@ -247,7 +247,7 @@ def masked(scores: Tensor, mask: Tensor, true_blocks: bool) -> Call:
     return masking_call(scores, mask, Effect.ADDS if mask.is_floating_point() else effect)
 
 
-@register_fallback(masked, needs_all_data=True)
+@register_fallback(masked, for_computed_weights=True)
 def _with_bias(scores: Tensor, bias: Tensor, true_blocks: bool) -> Tensor:
     """For what a layer has computed, such as a Conformer's scores of relative positions."""
     return scores + bias

@@ -127,6 +127,10 @@ DECOMPOSED = {
     "rot90": lambda x: x.rot90(1, (2, 3)),
     "tril": torch.tril,
     "aminmax": lambda x: x.aminmax(dim=1).max,
+    "trace": lambda x: x[0, 0].trace() + x[..., :4].diagonal(-1, 3, 1),
+    "scatter_add": lambda x: x.scatter_add(1, torch.zeros(x.shape, dtype=torch.long), x),
+    "index_add": lambda x: x.index_add(1, torch.tensor([0, 0, 1, 2]), x),
+    "computed weights": lambda x: F.linear(x, x[0, 0], x[0, 1, 0]),
     "a 1-norm": lambda x: F.normalize(x, 1),
 }
 
@@ -134,6 +138,33 @@ DECOMPOSED = {
 @pytest.mark.parametrize("name", DECOMPOSED)
 def test_a_function_is_decomposed(name):
     assert_near_float(of(DECOMPOSED[name]), data(), 33)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.median(1).values,
+        lambda x: torch.zeros_like(x).scatter_(1, *x.topk(2, 1)[::-1]),
+        lambda x: F.max_unpool2d(*F.max_pool2d(x, (2, 3), return_indices=True), (2, 3)),
+    ],
+)
+def test_functions_that_pick_by_value(function):
+    without_ties = (torch.randperm(256)[:192].view(2, 4, 4, 6) - 128.0).clamp(-127, 126)
+    without_ties[0, 0, 0, :2] = torch.tensor([-128, 127])
+    check_model(of(function), without_ties, steps=0.51)
+
+
+def test_a_float_mask_may_go_through_a_function_that_has_a_fallback():
+    model = Net(lambda _, x, mask: (x + (mask % 2).tril() * -1e9).softmax(-1))
+    x, mask = data(2, 4, 4), torch.randint(4, (2, 4, 4)).float()
+    mask[..., 0] = 0
+    assert_exact(calibrated(model, x, mask), x, mask.flip(0))
+
+
+def test_the_compiler_follows_fallbacks():
+    model = Net(lambda m, x: F.selu(F.glu(m.a(x).erf()), True).std(1), a=nn.Linear(4, 8))
+    qat.freeze(trained(qat.prepare(model), x := data(8, 4)))
+    assert torch.compile(model, backend="eager", fullgraph=True)(x).equal(model(x))
 
 
 def test_constants_keep_their_size_and_the_batch_may_change():
