@@ -11,12 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from qat.core.masks import compact, spread
-from qat.core.op import UnsupportedOp
-from qat.core.registry import torch_keywords
-from qat.errors import QatError
-from qat.execute.mask_rules import Rules
-from qat.execute.mask_terms import (
+from qat.core.mask_rules import Rules
+from qat.core.mask_terms import (
     Operand,
     Term,
     TermBuilder,
@@ -25,6 +21,10 @@ from qat.execute.mask_terms import (
     share_a_condition,
     term_of,
 )
+from qat.core.masks import compact, spread
+from qat.core.op import UnsupportedOp
+from qat.core.registry import torch_keywords
+from qat.errors import QatError
 from qat.graph.mask_functions import CASTS, ELEMENTWISE, MOVES, REVERSED, can_follow, plain_name
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.tags import TensorTags, name_of, values_read

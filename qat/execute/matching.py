@@ -217,6 +217,8 @@ class Matcher:
             best = min([(match.distance, match.tag.divergences) for match in matches])
             closest = [c for c in matches if (c.distance, c.tag.divergences) == best]
             if any(c.is_guess or c.key != closest[0].key for c in closest):
+                if (planned := closest[0].site.node.op) and planned.only_copies:
+                    continue  # it changes no value, so each may stand for the site
                 path, op, *_ = closest[0].site.key
                 raise QatError(
                     f"cannot tell which call of {op} in {describe(path)} is the one that eval() "

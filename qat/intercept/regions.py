@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from qat.core.runs import runs_of
 
 Box = tuple[range, ...]
 
@@ -105,7 +107,8 @@ def assemble(box: Box, pieces: Sequence[Piece]) -> Tensor:
     joined, places = torch.cat(parts, axis), [place for span in spans for place in span]
     if places == sorted(places):
         return joined
-    return joined[(*[slice(None)] * axis, sorted(range(len(places)), key=places.__getitem__))]
+    index: list[Any] = [*[slice(None)] * axis, sorted(range(len(places)), key=places.__getitem__)]
+    return joined[tuple(index)]
 
 
 def _holds(outer: range, inner: range) -> bool:
@@ -135,18 +138,6 @@ def _cut(span: range, others: Sequence[range]) -> list[range]:
     for place in span:
         groups[tuple(place in each for each in others)].append(place)
     return [run for places in groups.values() for run in runs_of(places)]
-
-
-def runs_of(numbers: Sequence[int]) -> list[range]:
-    """The numbers in their order, as rising ranges."""
-    runs: list[range] = []
-    for number in numbers:
-        step = number - runs[-1][-1] if runs else 0
-        if step > 0 and (len(runs[-1]) == 1 or step == runs[-1].step):
-            runs[-1] = range(runs[-1].start, number + 1, step)
-        else:
-            runs.append(range(number, number + 1))
-    return runs
 
 
 def _permuted(x: Tensor, axes: list[int]) -> Tensor:

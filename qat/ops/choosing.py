@@ -1,6 +1,6 @@
 """`where` and `masked_fill` between ordinary values, which then share a scale."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,9 +36,8 @@ class Choice(Op):
 
     def compute(self, call: Call[Fill | None]) -> Tensor:
         (x, *others, condition), (number, true_fills) = call.operands, call.settings or _WHERE
-        other = others[0] if others else number
-        cases = (other, x) if true_fills else (x, other)
-        return torch.where(condition, *cases)  # type: ignore[arg-type]
+        other: Any = others[0] if others else number
+        return torch.where(condition, other, x) if true_fills else torch.where(condition, x, other)
 
     def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
         return call  # a constant is rounded with the result

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from qat.core.constants import lower_constant
+from qat.core.mask_rules import Rules
+from qat.core.mask_terms import Operand, Term, TermBuilder, term_of
 from qat.core.masks import spread
 from qat.core.op import Call, FakeQuantizer, FusedOpSpec, Lowering, Op, UnsupportedOp
 from qat.core.registry import register_op
-from qat.execute.mask_rules import Rules
-from qat.execute.mask_terms import Operand, Term, TermBuilder, term_of
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 

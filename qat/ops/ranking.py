@@ -66,7 +66,7 @@ def _is_covered(input: Tensor, k: Any, dim: int = -1, *args: Any, **kwargs: Any)
 @register_decomposition(torch.topk, Tensor.topk, when=_is_covered)
 def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     indices = topk(input, k, dim, largest)
-    return torch.return_types.topk([input.gather(dim, indices), indices])
+    return torch.return_types.topk((input.gather(dim, indices), indices))
 
 
 @register_decomposition(torch.argsort, Tensor.argsort, when=_is_data)
@@ -77,4 +77,4 @@ def _argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: Any
 @register_decomposition(torch.sort, Tensor.sort, when=_is_data)
 def _sort(input: Tensor, dim: int = -1, descending: bool = False, stable: Any = False) -> Any:
     indices = topk(input, None, dim, descending)
-    return torch.return_types.sort([input.gather(dim, indices), indices])
+    return torch.return_types.sort((input.gather(dim, indices), indices))

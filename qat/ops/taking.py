@@ -9,11 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.core.op import Call, FakeQuantizer, Lowering, Op, ScaleRule, UnsupportedOp, is_real
+from qat.core.masks import ConstantMasks
+from qat.core.op import (
+    Call,
+    FakeQuantizer,
+    Lowering,
+    Movement,
+    Op,
+    ScaleRule,
+    UnsupportedOp,
+    is_real,
+)
 from qat.core.registry import register_decomposition, register_op
-from qat.execute.whole_numbers import has_int32_kernel
-from qat.intercept.pytrees import tensors_in
-from qat.intercept.regions import runs_of
+from qat.core.runs import runs_of
+from qat.core.whole_numbers import has_int32_kernel
 from qat.numerics.scales import INT8_MAX, QuantParams
 from qat.ops.repeating import part
 from qat.ops.shape import alias_of
@@ -36,6 +45,30 @@ class TakeSettings(NamedTuple):
 class GatherSettings(NamedTuple):
     dim: int
     broadcasts: bool  # as `take_along_dim` does, whose indices may also count from the end
+
+
+class PickSettings(NamedTuple):
+    dim: int
+    places: tuple[int, ...]
+
+
+class Pick(Movement):
+    """A list of numbers along one axis, as from BGR to RGB."""
+
+    most_axes = 8
+    is_listed = False
+
+    def compute(self, call: Call[PickSettings]) -> Tensor:
+        index: list[Any] = [*[_ALL] * call.settings.dim, list(call.settings.places)]
+        return call.operands[0][tuple(index)]
+
+    def axis_after(self, settings: PickSettings, axis: int) -> int | None:
+        return None if axis == settings.dim else axis
+
+    def lower(self, builder: Builder, job: Lowering[PickSettings]) -> Value:
+        (x,), (dim, places) = job.operands, job.settings
+        rows = torch.tensor(places, device="cpu") % x.shape[dim]
+        return _taken(builder, job._replace(masks=ConstantMasks(builder)), x, dim, [rows])
 
 
 class _Picking(Op):
@@ -84,7 +117,7 @@ class Take(_Picking):
 
     def check_call(self, call: Call, is_constant: Sequence[bool]) -> None:
         for index, is_known in zip(call.operands[1:], is_constant[1:], strict=True):
-            if index.dtype in (torch.bool, torch.uint8) and not is_known:
+            if _is_mask(index) and not is_known:
                 raise UnsupportedOp(
                     "indexing by a mask gives a shape that depends on the data, which a file's "
                     "cannot (torch.where keeps the shape)"
@@ -95,8 +128,7 @@ class Take(_Picking):
         items: list[Tensor | None] = []
         for is_indexed in job.settings.is_indexed:
             index = given.pop(0) if is_indexed else None
-            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-            items += index.nonzero().unbind(1) if index is not None and is_mask else [index]
+            items += index.nonzero().unbind(1) if index is not None and _is_mask(index) else [index]
         axes = [axis for axis, item in enumerate(items) if item is not None]
         indices = [item for item in items if item is not None]
         if job.settings.wraps:
@@ -133,6 +165,10 @@ class Gather(_Picking):
             for axis in axes
         ]
         return _taken(builder, job, x, axes[0], indices)
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
 def _wrapped(index: Tensor, size: int) -> Tensor:
@@ -196,11 +232,21 @@ def _by_product(
     return builder.reshape(product, (*before, len(rows), *after))
 
 
-TAKE, GATHER = Take("take"), Gather("gather")
+PICK, TAKE, GATHER = Pick("pick"), Take("take"), Gather("gather")
 
 
 def _is_advanced(item: Any) -> bool:
     return isinstance(item, (Tensor, list, tuple, range, np.ndarray))
+
+
+def _holds_tensor(item: Any) -> bool:
+    parts = item if isinstance(item, (list, tuple)) else ()
+    return any(isinstance(each, Tensor) or _holds_tensor(each) for each in parts)
+
+
+def _is_numbers(item: Any) -> bool:
+    is_flat = isinstance(item, (list, tuple, range)) and len(item) > 0
+    return is_flat and all(type(each) is int for each in item)
 
 
 def has_advanced_index(index: Any) -> bool:
@@ -208,16 +254,16 @@ def has_advanced_index(index: Any) -> bool:
 
 
 def _items(input: Tensor, index: Any) -> list[Any]:
-    """With tensors for lists, and whole slices for an ellipsis."""
+    """With whole slices for an ellipsis, and tensors for all lists but flat ones of numbers."""
     items = []
     for item in index if isinstance(index, tuple) else (index,):
-        if _is_advanced(item) and not isinstance(item, Tensor):
+        if _is_advanced(item) and not (isinstance(item, Tensor) or _is_numbers(item)):
             is_nested = item is index and any(not isinstance(n, int) for n in list(item)[:32])
-            if tensors_in(item) or (is_nested and isinstance(item, list)):
+            if _holds_tensor(item) or (is_nested and isinstance(item, list)):
                 raise UnsupportedOp("with a list of anything but numbers as the index")
             item = torch.as_tensor(item, device="cpu")
         items.append(item)
-    masks = [x for x in items if isinstance(x, Tensor) and x.dtype in (torch.bool, torch.uint8)]
+    masks = [item for item in items if _is_mask(item)]
     used = sum(item is not None and item is not ... for item in items)
     rest = [_ALL] * (input.dim() - used - sum(mask.dim() - 1 for mask in masks))
     return [each for item in items for each in (rest if item is ... else [item])]
@@ -230,6 +276,10 @@ def _is_whole(item: Any) -> bool:
 def take_call(input: Tensor, index: Any) -> Call:
     """For an index of tensors, lists and whole slices."""
     items = _items(input, index)
+    axes = [axis for axis, item in enumerate(items) if not _is_whole(item)]
+    if len(axes) == 1 and _is_numbers(items[axes[0]]):
+        return Call(PICK, (input,), PickSettings(axes[0], tuple(items[axes[0]])))
+    items = [torch.tensor(item, device="cpu") if _is_numbers(item) else item for item in items]
     indices = [item for item in items if isinstance(item, Tensor)]
     if not all(each.numel() for each in indices):
         raise UnsupportedOp("with an empty index")
@@ -244,17 +294,18 @@ def take_call(input: Tensor, index: Any) -> Call:
 def _is_mixed(input: Tensor, index: Any) -> bool:
     if not (isinstance(index, tuple) and has_advanced_index(index)):
         return False
-    if any(isinstance(x, bool) or (isinstance(x, list | tuple) and tensors_in(x)) for x in index):
+    if any(isinstance(x, bool) or _holds_tensor(x) for x in index):
         return False
     return not all(_is_advanced(x) or x is ... or _is_whole(x) for x in index)
 
 
 @register_decomposition(Tensor.__getitem__, when=_is_mixed)
 def _slice_then_take(input: Tensor, index: tuple[Any, ...]) -> Tensor:
-    first, second = [], []
+    first: list[Any] = []
+    second: list[Any] = []
     for item in _items(input, index):
-        if isinstance(item, Tensor):
-            first += [_ALL] * (item.dim() if item.dtype in (torch.bool, torch.uint8) else 1)
+        if _is_advanced(item):
+            first += [_ALL] * (item.dim() if _is_mask(item) else 1)
             second.append(item)
         else:
             first.append(item)

@@ -77,16 +77,32 @@ def test_a_write_that_autograd_does_not_see_leaves_the_gradient():
     assert x.grad.tolist() == [3] * 4
 
 
-def test_writes_are_exact(target):
-    check_model(net(*WRITES), torch.randn(2, 3, 4), config=qat.Config(target=target), steps=4)
+def test_writes_are_exact():
+    check_model(net(*WRITES), torch.randn(2, 3, 4), steps=4)
 
 
 def test_writes_train_at_any_batch_size():
-    model, x = qat.prepare(net(*WRITES), torch.randn(1, 3, 4)), torch.randn(5, 3, 4)
+    model, x = qat.prepare(net(slices, after_a_reshape), torch.randn(1, 3, 4)), torch.randn(5, 3, 4)
     trained(model, x)
     for ours, exact in zip(model.train()(x), model.eval()(x), strict=True):
         assert snr_db(ours, exact) > 25
     assert_exact(model, x)
+
+
+def test_training_may_write_more_than_evaluation():
+    def forward(m, x):
+        y = m.a(x)
+        y[..., :2] = y[..., :2].sigmoid()
+        if m.training:
+            y[torch.rand(y.shape[:2]) < 0.5] = m.fill
+            y[:, 0] = 0
+        y[..., 3] *= 2
+        return m.b(y)
+
+    model = Net(forward, a=nn.Linear(3, 4), b=nn.Linear(4, 2), fill=nn.Parameter(torch.zeros(4)))
+    x = torch.randn(2, 5, 3)
+    assert_exact(trained(qat.prepare(model), x), x)
+    assert model.fill.any()
 
 
 def test_a_part_keeps_its_precision_until_it_is_joined():

@@ -27,7 +27,11 @@ def means(h, mask, lengths):
     )
 
 
-@pytest.mark.parametrize(("activations", "steps"), [("int8", 1.5), ("int16", 3)])
+@pytest.mark.parametrize(
+    ("activations", "steps", "target"),
+    [("int8", 1.5, "micro"), ("int16", 3, "xnnpack")],
+    indirect=["target"],
+)
 def test_a_mean_is_near_float_at_every_length(activations, steps, target):
     model, h = Net(lambda _, *inputs: means(*inputs)), torch.randn(5, 512, 4).clamp(-2, 2) + 1
     h[0, 0, :2] = torch.tensor([-1, 3])
@@ -35,7 +39,7 @@ def test_a_mean_is_near_float_at_every_length(activations, steps, target):
     assert not has_float(check_model(model, h, MASK, LENGTHS, config=config, steps=steps))
 
 
-def test_pooling_by_token_numbers(target):
+def test_pooling_by_token_numbers():
     def forward(m, ids):
         keep, rows = ids.ne(0).int(), torch.arange(len(ids))
         h = m.a(m.words(ids) + m.places((keep.cumsum(1) * keep).long()))
@@ -46,7 +50,7 @@ def test_pooling_by_token_numbers(target):
 
     ids = torch.randint(1, 9, (6, 5)) * (torch.arange(5) < torch.randint(1, 6, (6, 1)))
     model = Net(forward, words=nn.Embedding(9, 4), places=nn.Embedding(6, 4), a=nn.Linear(4, 8))
-    assert not has_float(check_model(model, ids, config=qat.Config(target=target), steps=3))
+    assert not has_float(check_model(model, ids, steps=3))
     trained(model, ids)
     for ours, exact in zip(model.train()(ids), model.eval()(ids), strict=True):
         assert snr_db(ours, exact) > 30

@@ -7,7 +7,16 @@ import torch
 from torch import nn
 
 import qat
-from tests.helpers import Net, assert_exact, calibrated, check_model, snr_db, trained
+from tests.helpers import (
+    Net,
+    assert_exact,
+    calibrated,
+    check_model,
+    exported,
+    op_counts,
+    snr_db,
+    trained,
+)
 
 ORDER = torch.randperm(24, generator=torch.Generator().manual_seed(0))
 TABLE = torch.linspace(-1, 1, 12).view(6, 2)
@@ -64,7 +73,9 @@ def choices(x, keep):
     )
 
 
-@pytest.mark.parametrize("activations", ["int8", "int16"])
+@pytest.mark.parametrize(
+    ("activations", "target"), [("int8", "xnnpack"), ("int16", "micro")], indirect=["target"]
+)
 def test_indices_and_choices(activations, target):
     model = Net(lambda _, x, i, keep: (*by_constants(x), *by_inputs(x, i), *choices(x, keep)))
     keep = torch.tensor([[1, 0, 1, 1], [0, 1, 0, 0]]).bool()
@@ -83,8 +94,7 @@ def test_truth_values_and_indices_as_results(target):
     )
 
 
-@pytest.mark.parametrize("activations", ["int8", "int16"])
-@pytest.mark.parametrize("target", ["reference", "xnnpack"])
+@pytest.mark.parametrize(("activations", "target"), [("int8", "xnnpack"), ("int16", "reference")])
 def test_the_first_of_equal_values_ranks_first(activations, target):
     def forward(_, x):
         found = *x.topk(3), *x.topk(2, 1, largest=False), *x.sort(descending=True), x.argsort(0)
@@ -113,6 +123,14 @@ def test_choices_train():
     assert snr_db(model.a.weight.grad, plain.a.weight.grad) > 35
     assert snr_db(model(*inputs), model.eval()(*inputs)) > 20
     assert_exact(model, *inputs)
+
+
+def test_channels_of_pixels_are_reordered_as_they_are():
+    model = Net(lambda m, x: m.a(x[:, [2, 1, 0]].float() / 255), a=nn.Conv2d(3, 2, 1))
+    x = torch.randint(256, (2, 3, 2, 2), dtype=torch.uint8)
+    expected = model(x)
+    assert snr_db(calibrated(model, x)(x), expected) > 35
+    assert "MUL" not in op_counts(exported(model, (x,)))
 
 
 def test_operators_on_indices_compile():

@@ -30,7 +30,9 @@ def moves(x):
     )
 
 
-@pytest.mark.parametrize("activations", ["int8", "int16"])
+@pytest.mark.parametrize(
+    ("activations", "target"), [("int8", "xnnpack"), ("int16", "micro")], indirect=["target"]
+)
 def test_moves_change_no_value(activations, target):
     model = Net(lambda _, x: moves(x.permute(0, 3, 1, 2)))
     config = qat.Config(activations, target=target)

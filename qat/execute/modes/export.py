@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qat.core.mask_terms import file_type
 from qat.core.op import Call, Lowering, UnsupportedOp
 from qat.core.program import lower_node, make_job
 from qat.errors import QatError, unknown_name
 from qat.execute.loops import least_turns
 from qat.execute.mask_chains import MaskChains
-from qat.execute.mask_terms import file_type
 from qat.execute.mask_tracer import MaskTracer
 from qat.execute.mode import Mode, Model
 from qat.execute.rescaling import Rescalings

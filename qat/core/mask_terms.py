@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qat.core.masks import compact
 from qat.core.op import UnsupportedOp
-from qat.execute.whole_numbers import WholeNumbers
+from qat.core.whole_numbers import WholeNumbers
 from qat.numerics.scales import QuantParams
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder

@@ -12,8 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.core.op import UnsupportedOp
-from qat.execute.mask_terms import (
+from qat.core.mask_terms import (
     Operand,
     Term,
     TermBuilder,
@@ -21,6 +20,7 @@ from qat.execute.mask_terms import (
     selecting,
     type_of,
 )
+from qat.core.op import UnsupportedOp
 from qat.tflite import graph, ops
 
 _TYPES = "bool", "int32", "float32"  # in the order of promotion
