@@ -92,6 +92,21 @@ def record(signature: Signature, spell: Speller) -> Recipe | None:
             return None
 
 
+def only_reads_metadata(signature: Signature) -> bool:
+    """As `stride` does. Asking costs no pass over the stand-ins, which may be large."""
+
+    def stop(*_: Any) -> None:
+        raise NotRecordable
+
+    with dispatch.undisturbed():
+        blanks = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in signature.tensors]
+        try:
+            with dispatch.watching(stop):
+                return not tensors_of([_called(signature, blanks)], {})
+        except Exception:
+            return False
+
+
 def _called(signature: Signature, tensors: Sequence[Tensor]) -> Any:
     args, kwargs = signature.template.filled(
         lambda x: tensors[x.index] if isinstance(x, Slot) else x

@@ -87,14 +87,15 @@ def _rrelu(
 
 
 @register_fallback(*_spellings("addbmm"))
-def _addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, **factors: float) -> Tensor:
+def _addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, **factors: Any) -> Tensor:
     return torch.addmm(input, batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1), **factors)
 
 
 @register_fallback(*_spellings("kthvalue"))
 def _kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     last = [x.narrow(dim, k - 1, 1) for x in input.topk(k, dim, largest=False)]
-    return torch.return_types.kthvalue([x if keepdim else x.squeeze(dim) for x in last])
+    values, indices = [x if keepdim else x.squeeze(dim) for x in last]
+    return torch.return_types.kthvalue((values, indices))
 
 
 @register_fallback(*_spellings("median"))

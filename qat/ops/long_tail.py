@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qat.core.fallbacks import LOSS_WORDS, has_written_fallback, register_finder
 from qat.core.op import UnsupportedOp
-from qat.core.recipes import Recipe, record
+from qat.core.recipes import Recipe, only_reads_metadata, record
 from qat.core.registry import SPELLINGS, Function, decomposes, parse, register_op
 from qat.core.signatures import Signature, tensors_of
 from qat.ops.functions import Table
@@ -169,12 +169,12 @@ def _first_that_serves(signature: Signature) -> tuple[Function | None, Recipe | 
     covered = record(signature, _covered)
     steps = covered.data_steps if covered else []
     if covered and len(steps) <= 1 and not any(is_operator(step.function) for step in steps):
-        return covered, covered
+        return covered.__call__, covered
     if recipe := _elementwise_recipe(signature):
         return _as_table(signature, recipe), recipe
     is_circular = is_operator(signature.function) and len(steps) == 1
     if covered and not is_circular:
-        return covered, covered
+        return covered.__call__, covered
     if (recipe := float_recipe(signature)) and _gives_float(recipe, signature):
         settings = _applied(signature, recipe)
         return functools.partial(apply, _op(FloatFunction, settings.name), settings), recipe
@@ -187,6 +187,8 @@ def _find(signature: Signature) -> Function | None:
     # A signature does not tell a list from a tuple, as an index does. A loss is to be refused,
     # since it shows that some labels are not listed.
     if name in ("getitem", "setitem") or any(word in name for word in LOSS_WORDS):
+        return None
+    if only_reads_metadata(signature):
         return None
     body, recipe = _first_that_serves(signature)
     if body is None or recipe is None or recipe.overwritten is None:

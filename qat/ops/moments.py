@@ -210,7 +210,7 @@ def _register_deviation(op: Spread) -> None:
         keepdim: bool = False,
         *,
         correction: float | None = None,
-    ) -> tuple[Tensor, Axes, bool]:
+    ) -> tuple[Tensor, Any, bool]:
         dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
         correction = int(unbiased is not False) if correction is None else correction
         return _spread(op, input, dim, keepdim, correction), dim, keepdim

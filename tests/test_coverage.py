@@ -1,0 +1,15 @@
+"""A slice of `python -m benchmarks.coverage`."""
+
+import pytest
+
+from benchmarks.coverage.architectures import ARCHITECTURES
+from benchmarks.coverage.trial import train_export_and_verify
+
+
+@pytest.mark.parametrize(
+    "name", ["timm/lcnet_035", "transformers/gpt2", "transformers/wav2vec2-conformer"]
+)
+@pytest.mark.usefixtures("without_arena")
+def test_an_unedited_model_trains_and_equals_its_file(name):
+    pytest.importorskip(name.partition("/")[0])
+    assert train_export_and_verify(ARCHITECTURES[name]())["snr_db"] > 18
