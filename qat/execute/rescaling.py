@@ -35,9 +35,10 @@ class Rescalings:
             return None
         position = next(i for i, made_by in enumerate(site.key[3]) if isinstance(made_by, int))
         if call.op.is_channel_affine or call.op.affine_role(call.settings, position):
-            self._affines[node.index][site.index] = Affine(
-                *map(_flat, call.op.affine(call, position))
+            affine = call.op.affine(
+                call._replace(operands=tuple(map(_unexpanded, call.operands))), position
             )
+            self._affines[node.index][site.index] = Affine(*map(_flat, affine))
         if not site.last:
             return None
         layer = self._layers[node.index]
@@ -50,6 +51,10 @@ class Rescalings:
     def release(self, site: CallSite) -> None:
         if site.last and site.node.index in self._layers:
             del self._layers[site.node.index], self._affines[site.node.index]
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    return x[tuple([slice(None if stride else 1) for stride in x.stride()])]
 
 
 def _flat(term: Tensor | float) -> Tensor | float:

@@ -14,8 +14,10 @@ from qat.core.op import Call
 from qat.graph.trace import Address
 from qat.intercept.pytrees import leaves, tensors_in
 from qat.intercept.tags import TensorTags, name_of, values_read
+from qat.tflite.layout import Shape
 
-_REPEATING = {"expand", "expand_as", "broadcast_to", "repeat", "repeat_interleave", "tile"}
+_EXPANDING = {"expand", "expand_as", "broadcast_to"}
+_REPEATING = {"repeat", "repeat_interleave", "tile"}
 
 
 class _Origin(NamedTuple):
@@ -27,7 +29,8 @@ class ConstantOrigins:
     def __init__(self, addresses: Mapping[Tensor, Sequence[Address]]) -> None:
         self._addresses = addresses
         self._tags: TensorTags[_Origin] = TensorTags()
-        self._sized: TensorTags[bool] = TensorTags()
+        self._sized: TensorTags[bool] = TensorTags()  # to fit the input, perhaps
+        self._unexpanded: TensorTags[Shape] = TensorTags()
         self._recipes: dict[Any, int] = {}
 
     def follow(self, function: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> Any:
@@ -35,10 +38,7 @@ class ConstantOrigins:
         results = tensors_in(result)
         read = values_read(function, args, kwargs) if results else []
         for tensor in results:
-            is_resized = tensor.numel() != max((x.numel() for x in read), default=0)
-            repeats = name_of(function) in _REPEATING
-            if repeats or (is_resized and 1 in tensor.shape) or any(map(self.is_sized, read)):
-                self._sized.set(tensor, True)
+            self._follow_size(name_of(function), read, tensor)
         if origins := [origin for origin in map(self._origin, read) if origin]:
             addresses = frozenset().union(*(origin.addresses for origin in origins))
             indices = [repr(x) for _, x in leaves((args, kwargs)) if _is_index(x)]
@@ -47,9 +47,21 @@ class ConstantOrigins:
                 self._tags.set(tensor, _Origin(addresses, self._number((*recipe, position))))
         return result
 
-    def is_sized(self, constant: Tensor) -> bool:
-        """Whether an axis of size one may be longer for another batch or sequence."""
-        return bool(self._sized.get(constant))
+    def _follow_size(self, name: str, read: list[Tensor], result: Tensor) -> None:
+        is_resized = result.numel() != max((x.numel() for x in read), default=0)
+        if any(map(self._sized.get, read)):
+            self._sized.set(result, True)
+        elif name in _EXPANDING:
+            self._sized.set(result, True)
+            self._unexpanded.set(result, tuple(read[0].shape))
+        elif name in _REPEATING or (is_resized and 1 in result.shape):
+            self._sized.set(result, True)
+
+    def own_shape(self, constant: Tensor) -> Shape | None:
+        """Its shape before any `expand`. None if that may differ for another batch or length."""
+        if self._sized.get(constant):
+            return self._unexpanded.get(constant)
+        return tuple(constant.shape)
 
     def of(self, call: Call) -> tuple[Any, ...]:
         """Two keys, both equal for calls with the same weights and constant operands.

@@ -49,7 +49,7 @@ class TraceNode:
     operands: tuple[TraceNode | str, ...] = field(default=(), repr=False)
     parameters: tuple[Address | None, ...] = ()
     constants: tuple[Any, ...] = field(default=(), repr=False)  # see `ConstantOrigins.of`
-    has_sized_constant: bool = False  # see `ConstantOrigins.is_sized`
+    own_shapes: tuple[Shape | None, ...] = ()  # of the operands; see `ConstantOrigins.own_shape`
     has_fixed_gains: bool = False  # whether none of its constants is trained or negative
     weight_shape: Shape | None = None
     shape: Shape = ()

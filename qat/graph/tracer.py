@@ -388,7 +388,7 @@ class Tracer(Interceptor):
                 operands=tuple(known.get(x) or constant_kind(x) for x in call.operands),
                 parameters=tuple(None if p is None else self._address(p) for p in call.parameters),
                 constants=self._origins.of(call),
-                has_sized_constant=any(map(self._origins.is_sized, call.operands)),
+                own_shapes=tuple(map(self._origins.own_shape, call.operands)),
                 has_fixed_gains=are_fixed_gains(
                     [x for x in tensors_in((call.operands, call.parameters)) if x not in known]
                 ),

@@ -46,6 +46,7 @@ FOLDED = {
     ),
     "in place": in_place,
     "numbers too": lambda m, x: 1 - m.conv(x) * 0.5 * m.gain[:, None, None],
+    "expanded": lambda m, x: (y := m.conv(x)) / wide(m.variance).expand_as(y),
     "around a norm": lambda m, x: (m.norm(m.conv(x) + wide(m.shift)) * wide(m.gain)).relu(),
     "computed norm": lambda m, x: F.batch_norm(m.conv(x), m.mean, m.variance, m.gain + 1),
     "layer scale": lambda m, x: wide(m.gain) * F.dropout(m.dense(x), 0.0).permute(0, 3, 1, 2),

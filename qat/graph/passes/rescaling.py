@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from qat.core.op import FusedOpSpec
 from qat.graph.plan import Context, Plan, PlanNode
-from qat.graph.trace import COMPUTED, TraceNode
+from qat.graph.trace import COMPUTED
 from qat.tflite.layout import Order, Shape, inverse, permuted, plain_order
 
 
@@ -77,15 +77,11 @@ def _rescales(node: PlanNode, position: int, channels: tuple[int, int], layer: F
         return False
     if op.is_channel_affine:
         return _extent(node.shape, 1) == channels
-    if op.affine_role(node.spec.settings, position) is None or traced.has_sized_constant:
+    constants = [shape for i, shape in enumerate(traced.own_shapes) if i != position]
+    if op.affine_role(node.spec.settings, position) is None or None in constants:
         return False
-    return all(_extent(node.shape, axis) == channels for axis in _varying_axes(traced, position))
-
-
-def _varying_axes(traced: TraceNode, position: int) -> list[int]:
-    constants = [shape for i, shape in enumerate(traced.operand_shapes) if i != position]
-    rank = len(traced.shape)
-    return [rank - len(c) + axis for c in constants for axis, size in enumerate(c) if size > 1]
+    varying = [a - len(c) for c in filter(None, constants) for a, size in enumerate(c) if size > 1]
+    return all(_extent(node.shape, len(node.shape) + axis) == channels for axis in varying)
 
 
 def _is_plain_norm(layer: PlanNode, chain: list[PlanNode]) -> bool:
