@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from qat.checks.rows import copied
@@ -83,6 +84,23 @@ def evaluated(prepared: Prepared, arguments: Arguments) -> dict[str, Tensor]:
     model = prepared.root if prepared.zones or prepared.kept.places else prepared.model
     with prepared.as_in_a_file():
         return plain_tensors(model(*args, **kwargs))
+
+
+def evaluated_as_file(
+    prepared: Prepared, lowered: Lowered, arguments: Arguments
+) -> dict[str, Tensor]:
+    """Call after call, if the model carries a stream's states. It may round them in between."""
+    if lowered.stepped is None:
+        return evaluated(prepared, arguments)
+    (axes, result_axes), root, frames = lowered.stepped, prepared.root, lowered.frames
+    whole = root.plain_tensors(arguments)
+    given, calls = dict(whole), []
+    for start in range(0, min(whole[n].shape[a] for n, a in axes.items()) - frames + 1, frames):
+        given |= {name: whole[name].narrow(axis, start, frames) for name, axis in axes.items()}
+        calls.append(evaluated(prepared, root.map(given.get, arguments)))
+        given |= {name: calls[-1][result] for name, (_, result) in lowered.own_states.items()}
+    joined = {n: torch.cat([call[n] for call in calls], axis) for n, axis in result_axes.items()}
+    return {**calls[-1], **joined}
 
 
 def in_file_order(x: Tensor, moved_ranks: Sequence[int]) -> Tensor:

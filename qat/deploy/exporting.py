@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.batches import fit_example, for_the_file, last_seen, resized
+from qat.batches import as_arguments, fit_example, for_the_file, last_seen, resized
+from qat.checks.rows import can_take
 from qat.core.op import is_real
 from qat.deploy.baked_values import (
     notes_on_arguments,
@@ -24,6 +25,7 @@ from qat.deploy.export_report import ExportReport, make_report, with_internal_st
 from qat.deploy.feeding import Stream
 from qat.deploy.lowering import USUAL_ENDS, Timeline, as_the_model_takes, lower, require_data
 from qat.deploy.optional_states import derive_ranges
+from qat.deploy.own_states import ONE_CALL_OF_FORWARD
 from qat.deploy.self_check import NOT_CHECKED, check_file
 from qat.deploy.signatures import batch_size, describe_signatures, wanted_signatures
 from qat.deploy.streaming import at_least_one_call, find_timeline
@@ -35,7 +37,7 @@ from qat.intercept.borders import replay_of
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.snapshot import on_copies
-from qat.model.borders import models_own
+from qat.model.borders import models_own, with_hidden
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
@@ -154,6 +156,7 @@ def export(
     for message in checked.warnings:
         warnings.warn(message, QatWarning, stacklevel=3)
     own_notes += replay.border.notes if (replay := replay_of(example)) else ()
+    own_notes += [ONE_CALL_OF_FORWARD] if timeline and not timeline.arguments else []
     own_notes += notes_on_kept_states(prepared, lowered)
     own_notes += notes_on_labels(prepared, example_inputs, example)
     own_notes += notes_on_arguments(prepared, example, traced, lowered)
@@ -299,6 +302,11 @@ def _check_constants(
     A real constant is the same for other data, and one call later.
     """
     other = _other_data(prepared, example)
+    if replay_of(example):  # code outside the file may hand it a number that depends on the data
+        changed = with_hidden(
+            prepared, other, lambda x: _other_data(prepared, as_arguments(x)).args[0]
+        )
+        other = changed if can_take(prepared, changed) else other
     with prepared.as_in_a_file():
         if traced.changes_state:
             prepared.run_in_float(prepared.root, as_the_model_takes(prepared, example))

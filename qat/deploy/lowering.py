@@ -68,8 +68,8 @@ def _lower_whole(
     prepared: Prepared, arguments: Arguments, ends: Ends, timeline: Timeline | None, part: str
 ) -> Lowered:
     """One call of `forward`, with the states that the model itself carries."""
-    if is_timed := timeline is not None and bool(timeline.arguments):
-        assert timeline is not None
+    is_timed = timeline is not None and bool(timeline.arguments)
+    if timeline is not None and is_timed:
         arguments = resized(prepared, arguments, timeline.arguments, timeline.frames or 1)
     lowered = lower_roughly(prepared, arguments, ends, Recurrence.WHOLE, part).finish()
     plan, own = lowered.plan, lowered.own_states
@@ -85,7 +85,11 @@ def _lower_whole(
         lowered.results = {
             k: x for k, x in lowered.results.items() if k not in lowered.states.values()
         }
-        lowered.frames = (timeline and timeline.frames) or 1
+    if timeline is not None and is_timed:
+        lowered.frames, lowered.stepped = (
+            timeline.frames or 1,
+            (timeline.arguments, timeline.results),
+        )
     return lowered
 
 

@@ -13,7 +13,7 @@ from qat.checks.rows import as_exported, can_take, copied, window
 from qat.checks.signal import check_signal
 from qat.deploy.comparing import (
     Difference,
-    evaluated,
+    evaluated_as_file,
     file_inputs,
     file_outputs,
     in_whole_calls,
@@ -101,7 +101,7 @@ def _count_mismatches(
             pieces = feeder.split(inputs, [None] * len(inputs))
             with leaving_no_trace(prepared), warnings.catch_warnings():
                 warnings.simplefilter("ignore", QatWarning)
-                results = file_outputs(lowered, evaluated(prepared, arguments))
+                results = file_outputs(lowered, evaluated_as_file(prepared, lowered, arguments))
             expected = list(feeder.reached(inputs, results).values())
             actual = feeder.run(Runtime(child.ask), pieces, expected)
             difference.add(_without_nan(expected, actual), actual, output_scales(file))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from qat.batches import resized
 from qat.deploy.lowering import USUAL_ENDS, Timeline, as_the_model_takes, lower, lower_roughly
+from qat.deploy.own_states import carries_its_states, find_own_timeline, runs_one_step
 from qat.deploy.stepping import find_stepping_timeline
 from qat.errors import ForwardError, QatError, unknown_name
 from qat.execute.modes.export import Ends, Lowered, Recurrence
@@ -53,6 +54,32 @@ def find_timeline(
     example = as_the_model_takes(prepared, example)
     with prepared.as_in_a_file(), prepared.attributing_errors(example):
         plan = prepared.make_plan(example)
+    if carries_its_states(plan):
+        return _own_timeline(prepared, plan, example, time_axis, frames)
+    try:
+        return _new_timeline(prepared, plan, example, time_axis, frames, ends)
+    except QatError:
+        if not runs_one_step(plan) or time_axis is not None or frames is not None:
+            raise
+    return Timeline({}, {}, has_own_states=True)
+
+
+def _own_timeline(
+    prepared: Prepared, plan: Plan, example: Arguments, time_axis: Any, frames: int | None
+) -> Timeline:
+    given, states = prepared.root.plain_tensors(example), plan.feedback.values()
+    shapes = {name: tuple(x.shape) for name, x in given.items() if name not in states}
+    choices = [
+        x for each in _time_axes(shapes, time_axis, prepared.batch_axes(example)) for x in each
+    ]
+    is_required = time_axis is not None or frames is not None
+    return find_own_timeline(prepared, plan, example, choices, frames, is_required)
+
+
+def _new_timeline(
+    prepared: Prepared, plan: Plan, example: Arguments, time_axis: Any, frames: Any, ends: Ends
+) -> Timeline:
+    """For a file with states that the model does not have."""
     may_step = frames in (None, 1) and any(node.is_stateful for node in plan.nodes)
     if may_step and plan.may_loop:
         with contextlib.suppress(QatError):  # a loop need not be over time
@@ -70,6 +97,13 @@ def at_least_one_call(
     prepared: Prepared, example: Arguments, timeline: Timeline | None
 ) -> Arguments:
     """The example, or a longer one if it is too short to try the file on."""
+    if timeline is not None and timeline.has_own_states:
+        length = _LEAST_LENGTH * (timeline.frames or 1)
+        return (
+            resized(prepared, example, timeline.arguments, length)
+            if timeline.arguments
+            else example
+        )
     if timeline is None or timeline.lengths is None:
         return example
     name, axis = next(iter(timeline.arguments.items()))

@@ -16,6 +16,7 @@ from qat.checks.distance import OutputNoise, describe_distance, float_results
 from qat.deploy.comparing import (
     Difference,
     evaluated,
+    evaluated_as_file,
     file_inputs,
     file_outputs,
     in_whole_calls,
@@ -286,7 +287,8 @@ class _Comparison:
         arguments = in_whole_calls(prepared, lowered, self.feeder, arguments)
         arguments, in_float = self._continued(lowered, arguments)
         inputs = file_inputs(prepared, lowered, arguments)
-        results, real = evaluated(prepared, arguments), float_results(prepared, in_float)
+        results = evaluated_as_file(prepared, lowered, arguments)
+        real = float_results(prepared, in_float)
         carried = self._carried(lowered).items()
         self._states = {s: results[r] for s, r in carried}, {s: real[r] for s, r in carried}
         outputs = self._add_call(lowered, inputs, axes, results)

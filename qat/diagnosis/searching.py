@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qat.batches import each_batch, float_type, for_the_file, last_seen
 from qat.config import Config, Rule, assign_rules, selects
+from qat.deploy.comparing import evaluated
 from qat.deploy.exporting import build_file
 from qat.deploy.lowering import Timeline
 from qat.deploy.streaming import find_timeline
@@ -202,7 +203,7 @@ class _Trials:
                     if in_float
                     else None
                 )
-                result = run(given) if run else prepared.model(*given.args, **given.kwargs)
+                result = run(given) if run else evaluated(prepared, given)
                 for name, value in plain_tensors(result).items():
                     if name in plan.outputs:
                         parts.setdefault(name, []).append(value.flatten().float())

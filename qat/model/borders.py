@@ -1,6 +1,7 @@
 """Arguments at the file's border, for a model that has parts outside the file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from qat.errors import QatError
 from qat.graph.passes.masks import mask_arguments
 from qat.intercept.borders import REPLAY, Border, Hidden, Replay, replay_of
 from qat.intercept.forward import Arguments, Interceptor
+from qat.intercept.pytrees import Mapper
 from qat.intercept.snapshot import on_copies
 from qat.model.state import ModelState
 
@@ -43,6 +45,19 @@ def models_own(state: ModelState, arguments: Arguments) -> Arguments:
     replay = replay_of(arguments)
     arguments = arguments if replay is None else replay.models_own(state.root, arguments)
     return state.kept.put_in_place(arguments)
+
+
+def with_hidden(
+    state: ModelState, arguments: Arguments, function: Callable[[Tensor], Tensor]
+) -> Arguments:
+    """With other values in the tensors that only code outside the file reads."""
+
+    class Changer(Mapper):
+        def map(self, tree: Any, name: str = "", owners: Any = ()) -> Any:
+            is_hidden = isinstance(tree, Hidden)
+            return Hidden(function(tree.tensor)) if is_hidden else super().map(tree, name, owners)
+
+    return state.root.map_with(Changer(lambda _, x: x, replaced=(Changer, None)), arguments)
 
 
 class _Complete(BaseException):

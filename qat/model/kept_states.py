@@ -59,7 +59,7 @@ class KeptStates:
                 *root.names,
                 *(n for each in self.places.values() for n in each.names.values()),
             }
-            names = {}
+            names: dict[str, str] = {}
             for leaf in own:
                 name = re.sub(r"\W", "_", f"{place.path}.{leaf}".lstrip("."))
                 name = f"self_{name}" if name[0].isdigit() or name in root.names else name
@@ -143,7 +143,8 @@ class KeptStates:
                 # Written in parts, each at its own scale, it is not yet what the file puts out.
                 exact = results.get(next_name(name), x)
                 if x is not exact and x.shape == exact.shape and x.is_contiguous():
-                    x.data.copy_(exact.detach())
+                    with torch.inference_mode(x.is_inference()):
+                        x.data.copy_(exact.detach())
         return results[""]
 
     def call(self, forward: PatchedForward, arguments: Arguments) -> dict[str, Any]:
@@ -151,21 +152,17 @@ class KeptStates:
         given = arguments.kwargs
         places = [p for p, kept in self.places.items() if given.keys() >= {*kept.names.values()}]
         with contextlib.ExitStack() as stack:
-            uses = [stack.enter_context(self._holding(forward, p, given)) for p in places]
+            for place in places:
+                stack.enter_context(self._holding(forward, place, given))
             result = PatchedForward.call_original(forward, without_kept(arguments))
             with unintercepted():
-                found = (
-                    self._tensors(place, self._get(place))
-                    for place, used in zip(places, uses, strict=True)
-                    if used()
-                )
+                found = (self._tensors(place, self._get(place)) for place in places)
                 return {"": result, **{next_name(n): x for each in found for n, x in each.items()}}
 
     @contextlib.contextmanager
     def _holding(
         self, forward: PatchedForward, place: Place, given: Mapping[str, Tensor]
-    ) -> Iterator[Callable[[], bool]]:
-        """Yields a function that says whether `forward` has changed the state."""
+    ) -> Iterator[None]:
         names, before = self.places[place].names, self._get(place)
         with unintercepted():
             own = [given[name] for name in names.values()]
@@ -179,15 +176,13 @@ class KeptStates:
             )
         self._set(place, held := stand_ins.arguments.kwargs[place.attribute])
         contents = _identities(held, place)
-
-        def is_changed() -> bool:
-            return (contents, counts) != (_identities(self._get(place), place), _writes(own))
-
         try:
-            yield is_changed
+            yield
         finally:
             with unintercepted():
-                if self._get(place) is held and (fits or not is_changed()):
+                is_unused = (contents, counts) == (_identities(held, place), _writes(own))
+                stays = fits or is_unused or isinstance(before, nn.Parameter)
+                if self._get(place) is held and stays:
                     stand_ins.write_back()
                     self._set(place, before)
 
@@ -237,14 +232,12 @@ class KeptStates:
         if not self.is_due(arguments):
             return arguments
         now = {place: self._get(place) for place in self.places}
-        for values in self._first_values(), now, *self._resized(root, now, seen, arguments):
-            if found := self._trial(root, arguments, values):
+        empty = {place: kept.first for place, kept in self.places.items() if kept.first is not ...}
+        for values in *self._resized(root, now, seen, arguments), now:
+            if found := self._trial(root, arguments, {**values, **empty}):
                 zeros = {p: self._mapped(p, x, torch.zeros_like) for p, x in found[1].items()}
                 return self._with(arguments, zeros)
         return self._with(arguments, now)  # on which `forward` will show its error
-
-    def _first_values(self) -> Values:
-        return {p: self._get(p) if x.first is ... else x.first for p, x in self.places.items()}
 
     def _resized(
         self, root: PatchedForward, values: Values, seen: Arguments, wanted: Arguments
@@ -272,20 +265,20 @@ class KeptStates:
         return [] if is_zero else empty
 
     def values_in(self, arguments: Arguments) -> Values:
-        given = arguments.kwargs
-        return {
-            place: map_tensors(
-                lambda leaf, x, names=kept.names: given.get(names.get(leaf, ""), x),  # type: ignore[misc]
-                kept.template,
-                place.attribute,
-            )
-            for place, kept in self.places.items()
-        }
+        def value(place: Place, kept: Kept) -> Any:
+            given = {leaf: arguments.kwargs.get(name) for leaf, name in kept.names.items()}
+            known = {leaf: x for leaf, x in given.items() if x is not None}
+            return map_tensors(known.get, kept.template, place.attribute)
+
+        return {place: value(place, kept) for place, kept in self.places.items()}
 
     def put_in_place(self, arguments: Arguments) -> Arguments:
         """For a call that will be taken back: the model's own arguments, with it in that state."""
         for place, value in self.values_in(arguments).items() if KEPT in arguments.kwargs else ():
-            self._set(place, _copied(value))
+            if isinstance(own := self._get(place), nn.Parameter):  # no snapshot puts that back
+                own.data = _copied(value)
+            else:
+                self._set(place, _copied(value))
         return without_kept(arguments)
 
 

@@ -27,6 +27,7 @@ from qat.graph.trace import Trace, ancestors
 from qat.graph.tracer import trace
 from qat.intercept.borders import Zones, replay_of
 from qat.intercept.forward import (
+    KEPT,
     Arguments,
     Interceptor,
     PatchedForward,
@@ -259,7 +260,8 @@ class ModelState:
         """The remembered plan. It has the shapes of the first call that took its path."""
         compiling = torch.compiler.is_compiling()
         root = self.forwards[""] if compiling else self.root
-        arguments = self.kept.added(root, arguments)
+        is_callers = not (replay_of(arguments) or KEPT in arguments.kwargs)  # and not made by us
+        given, arguments = arguments, self.kept.added(root, arguments)
         named = root.leaves(root.without(self.training_inputs, arguments))
         flags = tuple([(n, _flag(x)) for n, x in named if x is not root.defaults.get(n, root)])
         if compiling:
@@ -277,7 +279,7 @@ class ModelState:
         key = flags, tuple(x.shape[start:] for _, x in named if isinstance(x, Tensor))
         if refresh or key not in self._by_shapes:
             if self._finds_states(traced := self._traced(arguments), arguments):
-                return self.plan_for(without_kept(arguments))
+                return self.plan_for(without_kept(given))
             traced, plan = self._planned(traced, arguments)
             if len(self._by_shapes) >= _MOST_REMEMBERED_SHAPES:
                 self._by_shapes, self.latest, self.changing_state = {}, {}, set()
@@ -288,9 +290,9 @@ class ModelState:
                 self._eager_flags[flags] = True
         if self.latest.get(flags) is not self._by_shapes[key]:
             self.latest[flags] = self._by_shapes[key]
-        if not replay_of(arguments):
+        if is_callers:
             self.observed.arguments = root.map(
-                lambda _, x: torch.empty_like(x, device="meta"), without_kept(arguments)
+                lambda _, x: torch.empty_like(x, device="meta"), given
             )
         return self._by_shapes[key]
 

@@ -193,6 +193,27 @@ def test_a_module_in_the_middle_is_refused(middle, config, name):
         qat.prepare(model, torch.randn(2, 4), config)
 
 
+def test_a_number_from_outside_that_depends_on_the_data_is_refused(tmp_path):
+    def forward(self, x):
+        features, peak = self.front(x)
+        return self.dense(features) * peak
+
+    front, x = Net(lambda _, x: (x.sin(), x.max().item())), torch.randn(4, 4)
+    model = qat.prepare(Net(forward, front=front, dense=nn.Linear(4, 2)), x, outside("front"))
+    qat.calibrate(model, [x])
+    with pytest.raises(qat.QatError, match="constants changed from one call to the next"):
+        qat.export(model, tmp_path / "m.tflite", x)
+
+
+def test_features_from_outside_stream(tmp_path):
+    front = Net(lambda _, x: Spectrum()(x)[:, :, 1:])
+    model, x = nn.Sequential(front, nn.ZeroPad1d((2, 0)), nn.Conv1d(9, 4, 3)), torch.randn(2, 96)
+    qat.calibrate(qat.prepare(model, x, outside("0")), [x])
+    report = qat.export(model, tmp_path / "m.tflite", streaming=True)
+    assert report.inputs[0].shape == (1, 9, 1)
+    assert qat.verify(model, report.path, [x]).mismatches == 0
+
+
 def test_rules_that_leave_nothing_or_match_nothing_are_refused():
     with pytest.raises(qat.QatError, match="no layer is left inside the file"):
         qat.prepare(spotter(), torch.randn(2, 64), outside(""))

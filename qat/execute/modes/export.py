@@ -79,6 +79,8 @@ class Lowered:
     shapes: dict[int, Shape] = field(default_factory=dict)  # by plan node, if not the traced ones
     # Of the states that the model carries itself: by input, the output and the result's own name.
     own_states: dict[str, tuple[str, str]] = field(default_factory=dict)
+    # If each call of a stream is one of `forward`: the time axes of its arguments and results.
+    stepped: tuple[dict[str, int], dict[str, int]] | None = None
     frames: int = 1  # of the inputs, in one call
     # By output: its axis in the file, and how many of its frames come before the sequence's first.
     time_axes: dict[str, int] = field(default_factory=dict)

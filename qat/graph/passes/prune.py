@@ -7,11 +7,15 @@ from qat.graph.masking import with_decisions
 from qat.graph.naming import name_nodes
 from qat.graph.plan import Context, Plan, PlanNode
 from qat.graph.trace import Trace, TraceNode, ancestors
+from qat.intercept.forward import next_name
 
 
 def prune(plan: Plan, context: Context) -> Plan:
     trace = context.trace
-    outputs = {name: node for name, node in trace.outputs.items() if node and not node.is_loss}
+    # On some paths, a state that the model keeps is left as it is.
+    unchanged = {(next_name(name), trace.visits[""].arguments[name]) for name in trace.kept}
+    results = {name: node for name, node in trace.outputs.items() if (name, node) not in unchanged}
+    outputs = {name: node for name, node in results.items() if node and not node.is_loss}
     ends = list(outputs.values()) or _feeding_losses(trace)
     live = with_decisions(ancestors(trace.nodes, ends))
     live.sort(key=lambda node: not node.is_input)  # one from outside the file may come late
@@ -51,7 +55,7 @@ def prune(plan: Plan, context: Context) -> Plan:
         nodes=tuple(nodes),
         outputs={name: index[node] for name, node in outputs.items()},
         ends=tuple(index[node] for node in ends),
-        left_out=tuple(name for name in trace.outputs if name not in outputs),
+        left_out=tuple(name for name in results if name not in outputs),
         kept=trace.kept,
         border=trace.border,
     )
