@@ -55,3 +55,16 @@ def test_pooling_by_token_numbers():
     for ours, exact in zip(model.train()(ids), model.eval()(ids), strict=True):
         assert snr_db(ours, exact) > 30
     assert_exact(model, ids.flip(0))
+
+
+def test_pooling_and_choices_stay_on_their_device(device):
+    def forward(m, x, lengths):
+        h, keep = m.a(x), torch.arange(5, device=x.device) < lengths[:, None]
+        h[..., :2] = torch.where(h[..., :2] > h[..., 2:], h[..., :2], m.fill)
+        mean = (h * keep[..., None]).sum(1) / lengths[:, None]
+        picked = h[[0, 1, 2], lengths - 1][:, [3, 0]], m.fill[h[..., :2].argmax(2)]
+        return mean, *picked, h.topk(2).values * (h[..., :2] < 0.3)
+
+    model = Net(forward, a=nn.Linear(3, 4), fill=nn.Parameter(torch.randn(2))).to(device)
+    inputs = torch.randn(3, 5, 3, device=device), torch.tensor([1, 5, 3], device=device)
+    assert_exact(trained(qat.prepare(model), *inputs), *inputs)
