@@ -5,6 +5,8 @@ a truth value and constants, which PyTorch itself runs on both outcomes. So a us
 comparison and one selection, with nothing in float.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -208,9 +210,16 @@ class TermBuilder:
         if len(shape) <= _MOST_AXES:
             return self.emit(operator, inputs, shape, dtype, q)
         axes = [axis for axis, size in enumerate(shape) if size > 1] or [0]
-        if len(axes) > _MOST_AXES:
-            raise UnsupportedOp(f"more than {_MOST_AXES} axes")
-        inputs = [self.builder.reshape(x, tuple(x.shape[a] for a in axes)) for x in inputs]
+        groups = [[axis] for axis in axes]
+        if len(axes) > _MOST_AXES:  # neighbours that broadcast alike become one
+            runs = itertools.groupby(axes, lambda axis: [x.shape[axis] > 1 for x in inputs])
+            groups = [list(run) for _, run in runs]
+        if len(groups) > _MOST_AXES:
+            raise UnsupportedOp(f"broadcasting over more than {_MOST_AXES} axes")
+        inputs = [
+            self.builder.reshape(x, tuple(math.prod(x.shape[a] for a in each) for each in groups))
+            for x in inputs
+        ]
         return self.builder.reshape(self._broadcast(operator, inputs, dtype, q), shape)
 
     def _placed(self, x: Term, kept: tuple[int, ...] = ()) -> graph.Tensor:

@@ -26,7 +26,6 @@ class Choice(Op):
     rule = ScaleRule.SAME
     rounds = absorbs_clamp = False
     only_copies = True
-    most_axes = 4
 
     def data_operands(self, settings: Fill | None) -> int:
         return 2 if settings is None or settings.number is None else 1

@@ -27,7 +27,6 @@ class CompareSettings(NamedTuple):
 class Compare(Op):
     absorbs_clamp = False
     returns_indices = True
-    most_axes = 4
 
     def operand_bits(self, spec: FusedOpSpec, position: int) -> None:
         return None

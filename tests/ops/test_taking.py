@@ -125,6 +125,11 @@ def test_choices_train():
     assert_exact(model, *inputs)
 
 
+def test_choices_on_five_axes(target):
+    model = Net(lambda _, x: torch.where((x > x.amin(2, True)) & (x < 2), x, x[:, :1]))
+    check_model(model, tied(2, 2, 3, 2, 2), config=qat.Config(target=target))
+
+
 def test_channels_of_pixels_are_reordered_as_they_are():
     model = Net(lambda m, x: m.a(x[:, [2, 1, 0]].float() / 255), a=nn.Conv2d(3, 2, 1))
     x = torch.randint(256, (2, 3, 2, 2), dtype=torch.uint8)
