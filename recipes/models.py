@@ -2,7 +2,11 @@
 
 from collections import OrderedDict
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+
+from qat_recipes.audio_features import BANDS, HOP, WINDOW, mel_filters
 
 State = tuple[Tensor, Tensor]
 
@@ -86,6 +90,53 @@ class RecurrentSpotter(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         outputs, _ = self.rnn(features.squeeze(1))
         return self.classifier(self.dropout(outputs[:, -1]))
+
+
+class LogMel(nn.Module):
+    """From [batch, samples] in int16 to [batch, bands, frames]. No frame looks ahead."""
+
+    window: Tensor
+    filters: Tensor
+
+    def __init__(self, floor: float) -> None:
+        super().__init__()
+        self.floor = floor
+        self.register_buffer("window", torch.hann_window(WINDOW), persistent=False)
+        self.register_buffer("filters", mel_filters(), persistent=False)
+
+    def forward(self, samples: Tensor) -> Tensor:
+        x = F.pad(samples.float() / 32768, (WINDOW - HOP, 0))
+        spectra = torch.stft(x, WINDOW, HOP, window=self.window, center=False, return_complex=True)
+        return (self.filters.T @ spectra.abs().square() + self.floor).log()
+
+
+def _causal_block(inputs: int, outputs: int, dilation: int) -> nn.Sequential:
+    return nn.Sequential(
+        OrderedDict(
+            pad=nn.ZeroPad1d((2 * dilation, 0)),
+            conv=nn.Conv1d(inputs, outputs, 3, dilation=dilation, bias=False),
+            norm=nn.BatchNorm1d(outputs),
+            relu=nn.ReLU(inplace=True),
+        )
+    )
+
+
+class CausalSpotter(nn.Module):
+    """Takes [batch, samples] in int16, and returns logits for the latest second."""
+
+    def __init__(self, width: int = 48, floor: float = 1e-5, classes: int = 10) -> None:
+        super().__init__()
+        self.features, self.stem = LogMel(floor), _causal_block(BANDS, width, 1)
+        self.blocks = nn.ModuleList(_causal_block(width, width, d) for d in (1, 2, 4, 8))
+        self.pool = nn.Sequential(nn.ZeroPad1d((47, 0)), nn.MaxPool1d(48, stride=1))
+        self.dropout = nn.Dropout(0.2)
+        self.classifier = nn.Linear(width, classes)
+
+    def forward(self, samples: Tensor) -> Tensor:
+        x = self.stem(self.features(samples))
+        for block in self.blocks:
+            x = x + block(x)
+        return self.classifier(self.dropout(self.pool(x)[..., -1]))
 
 
 class CharacterModel(nn.Module):

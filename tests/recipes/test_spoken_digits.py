@@ -7,7 +7,7 @@ import torch
 
 from qat import QatError
 from qat.cli import main
-from qat_recipes.spoken_digits import load
+from qat_recipes.spoken_digits import load, load_raw
 
 
 def chirp(digit, length=3000):
@@ -104,3 +104,11 @@ def test_the_recipe_runs_from_wav_files_to_an_exact_model(folder, tmp_path, monk
     assert main(["run", "kws_dscnn", *options]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["mismatches"], results["file_accuracy"]) == (0, results["qat_accuracy"])
+
+
+def test_raw_samples_keep_their_level_and_only_held_out_ones_are_attenuated(folder):
+    loud, quiet = load_raw(folder), load_raw(folder, attenuation=20)
+    peaks = [int(splits["test"][0][0].max()) for splits in (loud, quiet)]
+    assert peaks == pytest.approx([16384, 1638], abs=2)
+    assert loud["train"].samples.equal(quiet["train"].samples)
+    assert loud["train"][0][0].dtype == torch.int16
