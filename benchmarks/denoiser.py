@@ -85,7 +85,7 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         report = qat.export(model, Path(folder, "gtcrn.tflite"), calibration[:1], streaming=True)
-        print(f"{report.path.stat().st_size:,} bytes, {sum(report.ops.values()):,} ops")
+        print(f"{report.bytes:,} bytes, {sum(report.ops.values()):,} ops")
         for name, gain in LOUDNESSES.items():
             verified = qat.verify(model, report.path, [spectra(gain * noisy[: options.verified])])
             rows.append(

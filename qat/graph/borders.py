@@ -71,6 +71,10 @@ class BorderTracer:
                 self._made_by.set(x, self._late_parts().get(node, _LABELS))
                 is_late |= self._made_by.get(x) != _LABELS
             elif self._is_in_file(node):
+                if x.is_complex():
+                    raise QatError(
+                        f"{name} leaves the file as a complex tensor. Pass view_as_real."
+                    )
                 self._candidates.setdefault(node, name)
                 self.shapes[name] = tuple(x.shape)
                 is_late = True

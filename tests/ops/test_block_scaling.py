@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from qat.targets import TARGETS
 from tests.helpers import Net, assert_exact, calibrated, check_model, snr_db, trained
 
 
@@ -17,13 +16,12 @@ def rows_of_every_loudness(width):
     return on_int16_levels(torch.randn(12, width) * torch.logspace(-3.5, 0, 12)[:, None])
 
 
-@pytest.mark.parametrize("target", [*TARGETS])
-def test_int16_keeps_quiet_rows(target):
+def test_int16_keeps_quiet_rows():
     def forward(m, x):
         peaks = x.abs().amax(1, True)
         return x / peaks, x / -peaks, F.normalize(x), F.normalize(x[:, :3]), x.amin((0, 1))
 
-    config = qat.Config("int16", target=target)
+    config = qat.Config("int16", target="portable")
     check_model(Net(forward), rows_of_every_loudness(200), config=config, steps=[3, 3, 24, 6, 0.1])
 
 

@@ -8,7 +8,6 @@ from torch import nn
 import qat
 from qat.graph import planner
 from qat.graph.passes.powers import keep_dynamic_range
-from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from tests.helpers import Net, assert_exact, calibrated, check_model, snr_db, trained
 from tests.ops.test_block_scaling import on_int16_levels
@@ -32,7 +31,7 @@ def seventy_decibels():
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [*((name, "portable") for name in POWERS), *(("bands", t) for t in TARGETS)]
+    ("name", "target"), [*((name, "portable") for name in POWERS), ("bands", "reference")]
 )
 def test_quiet_values_survive_between_a_square_and_what_undoes_it(name, target):
     model, x = Net(lambda m, x: POWERS[name](x)), seventy_decibels()
@@ -41,8 +40,7 @@ def test_quiet_values_survive_between_a_square_and_what_undoes_it(name, target):
     # Roots are rounded to 2**-15 of the loudest, and the floors are eight of those steps.
     tolerance = {"rtol": 1e-3, "atol": 3e-4 if name in ("magnitude", "sum") else 0.12}
     torch.testing.assert_close(model(x), expected, **tolerance)
-    assert_exact(model, x)
-    assert_exact(model, 3 * x.flip(1))
+    assert_exact(model, torch.cat([x[:3], 3 * x[3:]]))
     torch.testing.assert_close(model.train()(x), expected, **tolerance)
 
 

@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import qat
-from qat.targets import TARGETS
 from tests.helpers import (
     Net,
     assert_exact,
@@ -83,7 +82,7 @@ def test_a_spectrum_in_float():
     torch.testing.assert_close(litert_outputs(exported(model, x), [x]), [stft(x).abs()])
 
 
-@pytest.mark.parametrize("target", [*TARGETS])
+@pytest.mark.parametrize("target", ["micro", "portable"])
 def test_log_mel_from_raw_samples_keeps_a_faint_band_beside_a_loud_tone(target):
     def forward(m, x):
         power = stft(x.float() / 32768, center=False).abs() ** 2

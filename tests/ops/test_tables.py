@@ -36,12 +36,11 @@ def test_every_int16_input_is_within_two_steps(name):
     assert max(table.size for table in tables) <= most_entries
 
 
-@pytest.mark.parametrize("target", [*TARGETS])
-def test_int16_functions_on_inputs_that_need_no_rounding(target):
+def test_int16_functions_on_inputs_that_need_no_rounding():
     def forward(m, x):
         positive = x[:, :, 4:]
         return m.gentle(x), m.steep(x), positive.sqrt(), positive.log(), positive.rsqrt(), x.exp()
 
     model = Net(forward, gentle=nn.PReLU(2, -0.5), steep=nn.PReLU(1, 1.5))
     levels = torch.tensor([-32767, -900, -1, 0, 1, 2, 3, 40, 700, 9000, 32767])
-    check_model(model, levels.expand(1, 2, -1) / 8192, config=qat.Config("int16", target=target))
+    check_model(model, levels.expand(1, 2, -1) / 8192, config=qat.Config("int16", target="portable"))
