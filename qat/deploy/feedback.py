@@ -87,6 +87,6 @@ def mismatched_states(lowered: Lowered) -> list[str]:
         ):
             notes.append(
                 f"the state {name!r} does not come back at the scale that it goes in, so its "
-                "integers cannot be fed back. Pass each state unchanged, in a tensor of its own."
+                "integers cannot be fed back. Pass it to its layer, and return it, unchanged."
             )
     return notes

@@ -48,6 +48,8 @@ class ConstantOrigins:
         return result
 
     def _follow_size(self, name: str, read: list[Tensor], result: Tensor) -> None:
+        if any(map(torch.nn.parameter.is_lazy, (*read, result))):  # it has no size yet
+            return
         is_resized = result.numel() != max((x.numel() for x in read), default=0)
         if any(map(self._sized.get, read)):
             self._sized.set(result, True)

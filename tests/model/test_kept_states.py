@@ -11,6 +11,7 @@ from torch import nn
 
 import qat
 from qat.deploy.inspecting import describe_file
+from qat.runner.running import file_predictor
 from qat.targets import TARGETS
 from qat.tflite.reader import read
 from qat.tflite.runtime import open_on
@@ -266,6 +267,7 @@ def test_states_inside_the_file(target, tmp_path):
     assert counts == [1, 4, 2, 4]
     found = run_file(report, x[0], target)
     assert torch.equal(found.reshape(8, 4), model.eval()(x)[0])
+    assert torch.equal(file_predictor(report)(x), model(x))
     checked = qat.verify(model, report.path, [x, x])
     assert checked.mismatches == 0
     assert not any(other.failure for other in checked.others.values())

@@ -43,4 +43,6 @@ def test_int16_functions_on_inputs_that_need_no_rounding():
 
     model = Net(forward, gentle=nn.PReLU(2, -0.5), steep=nn.PReLU(1, 1.5))
     levels = torch.tensor([-32767, -900, -1, 0, 1, 2, 3, 40, 700, 9000, 32767])
-    check_model(model, levels.expand(1, 2, -1) / 8192, config=qat.Config("int16", target="portable"))
+    check_model(
+        model, levels.expand(1, 2, -1) / 8192, config=qat.Config("int16", target="portable")
+    )

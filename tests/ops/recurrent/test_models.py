@@ -327,15 +327,11 @@ def test_verify_with_time_and_batch_merged_in_the_output(streaming, tmp_path):
     assert (result.mismatches, result.elements) == (0, 108)
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda m, x, h: torch.stack(m.lstm(x, (h[0], h[1]))[1]),
-        lambda m, x, h: m.gru(x, h[0] * 0.9)[1].expand_as(h),
-    ],
-)
-def test_a_state_that_cannot_be_fed_back_is_reported(function):
+def test_a_state_that_cannot_be_fed_back_is_reported():
+    def function(m, x, h):
+        return m.gru(x, h[0] * 0.9)[1].expand_as(h)
+
     inputs = torch.randn(4, 1, 5), torch.rand(2, 1, 1, 8)
-    model = calibrated(Net(function, lstm=nn.LSTM(5, 8), gru=nn.GRU(5, 8)), *inputs)
+    model = calibrated(Net(function, gru=nn.GRU(5, 8)), *inputs)
     with pytest.warns(qat.QatWarning, match="cannot be fed back"):
         exported(model, inputs)
