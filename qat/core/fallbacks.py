@@ -30,6 +30,7 @@ _NAMES: dict[Any, str] = {}  # in `_Found`, by function and arguments
 _COUNTER = itertools.count()
 _MOST_SIGNATURES = 4096
 
+MOST_PAIRS = 2**28  # elements, for a fallback that pairs each of one tensor with each of another
 LOSS_WORDS = "loss", "entropy", "kl_div"
 
 

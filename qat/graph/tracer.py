@@ -291,7 +291,11 @@ class Tracer(Interceptor):
         name, (call, problem) = name_of(func), _parsed(func, args, kwargs)
         lacks_op = not problem.fault if call is None else has_computed_weights(call, self.node_of)
         if lacks_op and (body := self._fallback(func, args, kwargs, call is not None)):
-            return self._run_fallback(func, body, tensors_of(args, kwargs))
+            try:
+                return self._run_fallback(func, body, tensors_of(args, kwargs))
+            except (RuntimeError, LookupError, TypeError, ValueError) as error:
+                # It matters only if the function itself works, and reaches an output.
+                call, problem = None, problem._replace(fault=error)
         is_plain = is_plain_call(func, args, kwargs, call, lambda x: kind_of_node(self.node_of(x)))
         if is_plain:
             call, read = None, read_by(func, args, kwargs, call)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.core.fallbacks import register_fallback
+from qat.core.fallbacks import MOST_PAIRS, register_fallback
 from qat.core.registry import Function
 
 
@@ -64,7 +64,11 @@ def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) 
     return (unit(x1).unsqueeze(-2) @ unit(x2).unsqueeze(-1))[..., 0, 0]
 
 
-@register_fallback(torch.cdist)
+def _has_few_pairs(x1: Tensor, x2: Tensor, *_: Any, **__: Any) -> bool:
+    return x1.numel() * x2.shape[-2] <= MOST_PAIRS
+
+
+@register_fallback(torch.cdist, when=_has_few_pairs)
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Tensor:
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 

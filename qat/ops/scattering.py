@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.core.fallbacks import register_fallback
+from qat.core.fallbacks import MOST_PAIRS, register_fallback
 from qat.core.registry import per_axis
 
 
@@ -26,7 +26,8 @@ def _spans_the_rest(input: Tensor, dim: Any, index: Tensor, src: Any = None, **o
     if others.keys() - {"value"} or not 0 < index.dim() == input.dim():
         return False
     sizes = [index.shape[a] == input.shape[a] for a in range(input.dim()) if a != dim % input.dim()]
-    return all(sizes) and (not isinstance(src, Tensor) or src.shape == index.shape)
+    fits = index.numel() * input.shape[dim] <= MOST_PAIRS
+    return fits and all(sizes) and (not isinstance(src, Tensor) or src.shape == index.shape)
 
 
 @register_fallback(torch.scatter, Tensor.scatter, when=_spans_the_rest)
@@ -46,7 +47,11 @@ def _scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return input + terms.sum(2).reshape(input.shape)
 
 
-@register_fallback(torch.index_add, Tensor.index_add)
+def _has_few_places(input: Tensor, dim: int, index: Tensor, *_: Any, **__: Any) -> bool:
+    return input.dim() > 0 and index.numel() * input.shape[dim] <= MOST_PAIRS
+
+
+@register_fallback(torch.index_add, Tensor.index_add, when=_has_few_places)
 def _index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
 ) -> Tensor:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import qat
+from qat.core.fallbacks import FALLBACKS
 from tests.helpers import (
     Net,
     assert_exact,
@@ -165,6 +166,28 @@ def test_the_compiler_follows_fallbacks():
     model = Net(lambda m, x: F.selu(F.glu(m.a(x).erf()), True).std(1), a=nn.Linear(4, 8))
     qat.freeze(trained(qat.prepare(model), x := data(8, 4)))
     assert torch.compile(model, backend="eager", fullgraph=True)(x).equal(model(x))
+
+
+def test_a_table_in_place_through_a_view():
+    def forward(x):
+        y = x * 2
+        y[:, :2].erf_()
+        return y
+
+    assert_near_float(of(forward), data(), 33)
+
+
+def test_a_fallback_that_fails_matters_only_on_the_way_to_an_output(monkeypatch):
+    def forward(m, x):
+        m.spread = x.logsumexp(1)
+        return m.spread if m.returns_it else x.relu()
+
+    broken = FALLBACKS[torch.Tensor.logsumexp]._replace(body=lambda *_: [][0])
+    monkeypatch.setitem(FALLBACKS, torch.Tensor.logsumexp, broken)
+    qat.prepare(Net(forward, returns_it=False), data())
+    with pytest.raises(IndexError) as caught:
+        qat.prepare(Net(forward, returns_it=True), data())
+    assert "fault in exact-qat" in caught.value.__notes__[0]
 
 
 def test_constants_keep_their_size_and_the_batch_may_change():
