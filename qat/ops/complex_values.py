@@ -55,7 +55,8 @@ def as_complex(pairs: Tensor) -> Tensor:
 
 
 def pairs_of(z: Tensor) -> Tensor:
-    return torch.view_as_real(z.resolve_conj() if z.is_conj() else z)
+    is_lazy = not torch.compiler.is_compiling() and z.is_conj()  # which Dynamo cannot ask
+    return torch.view_as_real(z.resolve_conj() if is_lazy else z)
 
 
 def _getter(name: str) -> Callable[..., Tensor]:
