@@ -17,6 +17,7 @@ from qat.diagnosis.searching import search
 from qat.diagnosis.summarizing import summary
 from qat.errors import QatError, QatWarning
 from qat.training import calibrate, freeze, prepare
+from qat.tuning.tuning import tune
 
 __all__ = [
     "Config",
@@ -32,5 +33,6 @@ __all__ = [
     "report",
     "search",
     "summary",
+    "tune",
     "verify",
 ]

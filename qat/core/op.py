@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -35,6 +35,7 @@ RAW_TYPES = {
 }
 # An added or filled-in value at or below this is meant as minus infinity.
 BLOCKING = -1e4
+GAIN_LEVELS = 2**14  # in a gain of one; see `Op.equalized`
 
 
 def is_real(x: Tensor) -> bool:
@@ -47,6 +48,14 @@ class Affine(NamedTuple):
 
     gain: Tensor | float = 1.0
     offset: Tensor | float = 0.0
+
+
+class Product(NamedTuple):
+    """A matrix of weights, with all that one call multiplies it by."""
+
+    weight: Tensor  # with a row for each output channel
+    inputs: Iterable[Tensor]  # in pieces of [groups, count, a row's length]
+    bias: Tensor | None
 
 
 class UnsupportedOp(Exception):
@@ -367,6 +376,22 @@ class Op:
     def selected_state(self, settings: Any) -> int | None:
         """Which final state of its operand's producer the op returns, if that is what it does."""
         return None
+
+    def as_planned(self, call: Call, settings: Any) -> Call:
+        """For an op that stands in for another: that one's call as its own."""
+        return call
+
+    # Tuning
+
+    def equalized(
+        self, spec: FusedOpSpec, input_gains: tuple[int, ...], output_gains: tuple[int, ...]
+    ) -> FusedOpSpec | None:
+        """The spec that evens out its int8 channels by these, in `GAIN_LEVELS`, if there is one."""
+        return None
+
+    def products(self, call: Call, result: Any) -> Sequence[Product]:
+        """Those whose weights can be rounded to suit their inputs."""
+        return ()
 
     # Training
 

@@ -287,6 +287,8 @@ class Interpreter(Interceptor):
             call = site.node.op.merged_call(self._merged[site.node.merges], call)
         if site.first and site.node.affine_from is not None:
             call = self._normalizations.folded(site.node, call)
+        if site.first and site.node.spec:
+            call = site.node.spec.op.as_planned(call, site.node.spec.settings)
         for position, index in enumerate(site.node.inputs if site.first else ()):
             source = None if index is None else self.plan.nodes[index]
             if source and call.operands[position].dtype in RAW_TYPES and not site.node.moves_input:

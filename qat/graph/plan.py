@@ -17,6 +17,8 @@ from qat.tflite.layout import Shape
 
 # Module path, op, settings, and for each operand the site that made it or a word for a constant.
 SiteKey = tuple[str, str, Any, tuple[int | str, ...]]
+# What `tune` has chosen, by the name of a range with the kind of choice as its part.
+Tuned = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -234,3 +236,4 @@ class Context(NamedTuple):
     modules: Mapping[str, nn.Module]
     config: Config
     rules: Mapping[str, Rule]  # by module path
+    tuned: Tuned

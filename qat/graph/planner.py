@@ -25,12 +25,14 @@ from qat.graph.passes.refuse import refuse_problems
 from qat.graph.passes.share import mark_shared_weights, pin_shared_scales, share_qparams
 from qat.graph.passes.sites import index_sites, key_programs
 from qat.graph.passes.states import mark_states, type_given_states
-from qat.graph.plan import Context, Plan
+from qat.graph.passes.tuned import apply_tuning
+from qat.graph.plan import Context, Plan, Tuned
 from qat.graph.trace import Trace
 
 PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     prune,
     assign_precision,
+    apply_tuning,
     check_masks,
     check_infinities,
     merge_with_counts,
@@ -59,9 +61,14 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
 )
 
 
-def make_plan(trace: Trace, modules: Mapping[str, nn.Module], config: Config) -> Plan:
+def make_plan(
+    trace: Trace, modules: Mapping[str, nn.Module], config: Config, tuned: Tuned | None = None
+) -> Plan:
     trace = settle_masks(trace)
-    plan, context = Plan(), Context(trace, modules, config, assign_rules(config, modules))
+    plan, context = (
+        Plan(),
+        Context(trace, modules, config, assign_rules(config, modules), tuned or {}),
+    )
     for run_pass in PASSES:
         plan = run_pass(plan, context)
     return plan

@@ -8,6 +8,7 @@ Version 2, all under the model's own prefix:
     _qat.config          float32 [n]: the bytes of the config in JSON
     _qat.ranges.<name>   float32 [3]: min, max, batches seen
     _qat.learned.<name>  float []: a learned scale
+    _qat.tuned.<name>    float32 [n]: whole numbers that `tune` has chosen
 
 A name is written as the hexadecimal digits of its UTF-8. It holds module paths, and libraries
 rewrite those wherever they find them in a key. The config is in float32 so that it survives
@@ -23,11 +24,13 @@ import torch
 from torch import Tensor
 
 from qat.config import Config, config_fields
+from qat.core.op import GAIN_LEVELS
 from qat.errors import QatError
 from qat.model import version_1
 
 PREFIX = "_qat."
 VERSION = 2
+_SHAPES: dict[str, tuple[int, ...] | None] = {"ranges": (3,), "learned": (), "tuned": None}
 _HEXADECIMAL = re.compile(r"([0-9A-F]{2})+")
 
 
@@ -38,6 +41,7 @@ class Stored(NamedTuple):
     norm_frozen: bool
     is_single_path: bool = True
     config: Mapping[str, Any] | None = None  # as `describe_config` gives it; version 1 has none
+    tuned: Mapping[str, tuple[int, ...]] | None = None
 
 
 def describe_config(config: Config) -> dict[str, Any]:
@@ -61,7 +65,8 @@ def encode(stored: Stored, device: torch.device) -> dict[str, Tensor]:
         "single_path": torch.tensor(stored.is_single_path, device=device),
         "config": torch.tensor(list(text), dtype=torch.float32, device=device),
     }
-    for kind, values in ("ranges", stored.ranges), ("learned", stored.learned):
+    tuned = {n: torch.tensor(x, dtype=torch.float32) for n, x in (stored.tuned or {}).items()}
+    for kind, values in ("ranges", stored.ranges), ("learned", stored.learned), ("tuned", tuned):
         for name, value in values.items():
             entries[f"{kind}.{name.encode().hex().upper()}"] = value.to(device, copy=True)
     return entries
@@ -76,12 +81,12 @@ def decode(entries: Mapping[str, Tensor]) -> Stored:
             f"versions up to {VERSION}. Upgrade exact-qat."
         )
     headers = {"version", "frozen", *(("single_path", "config") if version > 1 else ())}
-    found: dict[str, dict[str, Tensor]] = {"ranges": {}, "learned": {}}
+    found: dict[str, dict[str, Tensor]] = {kind: {} for kind in _SHAPES}
     for key in entries:
         kind, _, name = key.partition(".")
         if kind in found:
             name = version_1.marked(name) if version == 1 else _decode_name(key, name)
-            found[kind][name] = _entry(entries, key, (3,) if kind == "ranges" else ())
+            found[kind][name] = _entry(entries, key, _SHAPES[kind])
         elif key not in headers:
             raise _damaged(key)
     frozen = _entry(entries, "frozen", (2,)).bool().tolist()
@@ -89,7 +94,12 @@ def decode(entries: Mapping[str, Tensor]) -> Stored:
     if version == 1:
         return stored
     is_single_path = float(_entry(entries, "single_path", ())) > 0.5
-    return stored._replace(is_single_path=is_single_path, config=_decode_config(entries))
+    tuned = {n: tuple(x.flatten().round().int().tolist()) for n, x in found["tuned"].items()}
+    if any(not 0 < level <= GAIN_LEVELS for levels in tuned.values() for level in levels):
+        raise _damaged("tuned")
+    return stored._replace(
+        is_single_path=is_single_path, config=_decode_config(entries), tuned=tuned
+    )
 
 
 def _entry(entries: Mapping[str, Tensor], key: str, shape: tuple[int, ...] | None) -> Tensor:

@@ -74,10 +74,12 @@ class Prepared(ModelState):
             self.norm_frozen,
             is_single_path,
             checkpoint.describe_config(self.config),
+            self.tuned,
         )
 
     def restore(self, stored: checkpoint.Stored, loaded: LoadedRanges) -> None:
-        observer = self.observer
+        observer, had_plans = self.observer, bool(self.latest)
+        self.retune(stored.tuned or {})
         # What an earlier checkpoint left, and no plan uses, must not outlast it.
         leftovers = observer.rows.keys() - stored.ranges.keys()
         for plan in self.plans():
@@ -92,6 +94,8 @@ class Prepared(ModelState):
         self.loaded = loaded
         for history in self.histories():
             history.is_trained = False
+        if had_plans:  # compiled code cannot make one
+            self.replan()
 
     def __getstate__(self) -> dict[str, Any]:
         # Plans are left out, since they are made again, and so can change between releases.

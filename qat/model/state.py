@@ -21,7 +21,7 @@ from qat.execute.mode import PlanHistory
 from qat.fastpaths.program_cache import ProgramCache
 from qat.graph.axes import sequence_batch
 from qat.graph.carried import carried_state
-from qat.graph.plan import Plan
+from qat.graph.plan import Plan, Tuned
 from qat.graph.planner import make_plan
 from qat.graph.trace import Trace, ancestors
 from qat.graph.tracer import trace
@@ -64,6 +64,7 @@ class ModelState:
         # A `qat.nn` module prepares itself. It cannot know what reads its output.
         self.by_hand = self.rounds_every_output = by_hand
         self.observed = Observed(OBSERVERS[config.range_estimator]())
+        self.tuned: Tuned = {}
         self.loaded = LoadedRanges()
         self.programs = ProgramCache()
         self.norm_frozen = False
@@ -160,9 +161,14 @@ class ModelState:
     def reconfigure(self, config: Config) -> None:
         """Start again with other settings, and with no ranges."""
         self.config, self._by_shapes, self.latest = config, {}, {}
-        self.follower = None
+        self.follower, self.tuned = None, {}
         self._set_sides(assign_sides(config, self.modules))
         self.observed.observer, self.loaded = OBSERVERS[config.range_estimator](), LoadedRanges()
+
+    def retune(self, tuned: Tuned) -> None:
+        """Plan anew under other choices. The ranges stay."""
+        if tuned != self.tuned:
+            self.tuned, self._by_shapes, self.latest = dict(tuned), {}, {}
 
     # Plans
 
@@ -222,7 +228,7 @@ class ModelState:
     def _planned(self, traced: Trace, arguments: Arguments) -> tuple[Trace, Plan]:
         with self._unsharded(arguments) as given:
             try:
-                plan = make_plan(traced, self.modules, self.config)
+                plan = make_plan(traced, self.modules, self.config, self.tuned)
             except QatError:
                 if (found := self._with_float_ends_outside(traced, given)) is None:
                     raise
@@ -249,7 +255,7 @@ class ModelState:
             return None
         self._set_sides(sides)
         try:
-            plan = make_plan(traced := self.trace(arguments), self.modules, self.config)
+            plan = make_plan(traced := self.trace(arguments), self.modules, self.config, self.tuned)
         except QatError:
             self.zones = before
             return None

@@ -19,6 +19,7 @@ from qat.ops.weighted import (
     CenteredSettings,
     ConvSettings,
     Weighted,
+    for_weight,
 )
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -43,7 +44,7 @@ class Centered(Weighted):
         gain, offset = ones * affine.gain, ones * affine.offset
         center = (-offset / gain).where(offset != 0, 0)
         x = y / self._for_input(gain.where(gain != 0, 1), y) + self._for_input(center, y)
-        weight = weight * _for_weight(gain, weight).to(weight.dtype)
+        weight = weight * for_weight(gain, weight).to(weight.dtype)
         return Call(self, (x,), CenteredSettings(call.settings, center), (weight, bias))
 
     def _for_input(self, values: Tensor, x: Tensor) -> Tensor:
@@ -71,7 +72,7 @@ class Centered(Weighted):
             spec=job.spec._replace(op=self.layer, settings=settings),
             settings=settings,
             operands=[x],
-            input_center=_for_weight(center, weight),
+            input_center=for_weight(center, weight),
         )
         return self.layer.lower(builder, own)
 
@@ -116,14 +117,6 @@ def _pad_with(
         inputs = [x, border(floor.view(1, size, 1, -1).movedim(1, axis))]
         x = builder.emit(ops.Maximum(), inputs, x.shape, x.q, helper=True)
     return x
-
-
-def _for_weight(values: Tensor, weight: Tensor) -> Tensor:
-    """One value for each input channel, as each group of the weights meets them."""
-    outputs, width, *kernel = weight.shape
-    groups = values.view(-1, 1, width)
-    rows = groups.expand(-1, outputs // len(groups), -1)
-    return rows.reshape(outputs, width, *[1] * len(kernel))
 
 
 CENTERED.update({layer: Centered(layer) for layer in (LINEAR, CONV1D, CONV2D)})

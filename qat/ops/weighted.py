@@ -15,6 +15,7 @@ from qat.core.op import (
     FusedOpSpec,
     Lowering,
     Op,
+    Product,
     UnsupportedOp,
 )
 from qat.core.registry import per_axis, register_op
@@ -42,7 +43,23 @@ class CenteredSettings(NamedTuple):
     center: Tensor | None  # for each input channel
 
 
+class EqualizedSettings(NamedTuple):
+    layer: Any
+    input_gains: tuple[int, ...]  # for each channel, or none at all
+    output_gains: tuple[int, ...]
+
+
 CENTERED: dict[Op, Op] = {}  # each layer's twin in `centered.py`
+EQUALIZED: dict[Op, Op] = {}  # and in `equalized.py`
+_ROWS_AT_ONCE = 2**22  # in elements
+
+
+def for_weight(values: Tensor, weight: Tensor) -> Tensor:
+    """One value for each input channel, as each group of the weights meets them."""
+    outputs, width, *kernel = weight.shape
+    groups = values.view(-1, 1, width)
+    rows = groups.expand(-1, outputs // len(groups), -1)
+    return rows.reshape(outputs, width, *[1] * len(kernel))
 
 
 class Weighted(Op):
@@ -71,6 +88,14 @@ class Weighted(Op):
         # Training rounds the weights before it knows the gain, which must change only their scales.
         is_tied = aligns(spec) and spec.weight_bits < 8
         return self.channel_axis(rank) if spec.per_channel and not is_tied else None
+
+    def equalized(
+        self, spec: FusedOpSpec, input_gains: tuple[int, ...], output_gains: tuple[int, ...]
+    ) -> FusedOpSpec | None:
+        if self not in EQUALIZED or self.rescalable_axis(spec, 2 + self.spatial_rank) is None:
+            return None
+        settings = EqualizedSettings(spec.settings, input_gains, output_gains)
+        return spec._replace(op=EQUALIZED[self], settings=settings)
 
     def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
         (weight, bias), weight_quantizer = call.parameters, quantizer.weight_quantizer()
@@ -121,6 +146,11 @@ class Linear(Weighted):
         assert weight is not None
         return F.linear(call.operands[0], weight, bias)
 
+    def products(self, call: Call[None], result: Tensor) -> Sequence[Product]:
+        (x,), (weight, bias) = call.operands, call.parameters
+        assert weight is not None
+        return [Product(weight, [x.reshape(1, -1, x.shape[-1])], bias)]
+
     @with_low_bytes
     def lower(self, builder: Builder, job: Lowering[None]) -> Value:
         (x,), spec, target = job.operands, job.spec, builder.target
@@ -161,6 +191,22 @@ class Convolution(Weighted):
 
     def compute(self, call: Call[ConvSettings]) -> Tensor:
         return getattr(torch, self.name)(call.operands[0], *call.parameters, *call.settings)
+
+    def products(self, call: Call[ConvSettings], result: Tensor) -> Sequence[Product]:
+        (x,), (weight, bias), rank = call.operands, call.parameters, self.rank
+        stride, padding, dilation, groups = call.settings
+        assert weight is not None
+        extents = [
+            (taps - 1) * step + 1 for taps, step in zip(weight.shape[2:], dilation, strict=True)
+        ]
+        totals = [e - 1 for e in extents] if padding == "same" else [2 * each for each in padding]
+        amounts = [n for total in totals[::-1] for n in (total // 2, total - total // 2)]
+        windows = F.pad(x.reshape(-1, *x.shape[-rank - 1 :]), amounts)
+        for axis in range(rank):
+            windows = windows.unfold(2 + axis, extents[axis], stride[axis])[..., :: dilation[axis]]
+        pieces = windows.movedim(1, 1 + rank).split(max(1, _ROWS_AT_ONCE // windows[0].numel()))
+        rows = (piece.reshape(-1, groups, weight[0].numel()).transpose(0, 1) for piece in pieces)
+        return [Product(weight, rows, bias)]
 
     @with_low_bytes
     def lower(self, builder: Builder, job: Lowering[ConvSettings]) -> Value:

@@ -15,6 +15,7 @@ from qat.core.op import (
     Lowering,
     Movement,
     Op,
+    Product,
     Program,
     ScaleRule,
     UnsupportedOp,
@@ -81,6 +82,12 @@ class Recurrent(Op):
 
     def inner_tensors(self, spec: FusedOpSpec) -> Mapping[str, QScheme | QuantParams]:
         return inner_tensors(spec)
+
+    def products(self, call: Call[RecurrentSettings], result: Any) -> Sequence[Product]:
+        """Each step's output is the next one's state, so the outputs stand for the states."""
+        weights, inputs = Weights(*call.parameters), (call.operands[0], result[0])  # type: ignore[arg-type]
+        pairs = zip((weights.input, weights.recurrent), inputs, strict=True)
+        return [Product(weight, [x.flatten(0, 1)[None]], None) for weight, x in pairs]
 
     def compute_with_inner(self, call: Call[RecurrentSettings]) -> tuple[Any, InnerValues]:
         return simulate(call)

@@ -1,0 +1,1 @@
+"""`tune`: recovering accuracy from unlabelled batches, with no training loop."""

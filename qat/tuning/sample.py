@@ -1,0 +1,69 @@
+"""A bounded random sample of the batches, and the model's distance to float on some of them."""
+
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from qat.batches import each_batch
+from qat.checks.distance import OutputNoise, float_results
+from qat.checks.isolation import isolated
+from qat.checks.rows import copied
+from qat.execute.interpreter import Interpreter
+from qat.execute.mode import Mode
+from qat.graph.plan import Plan
+from qat.intercept.forward import Arguments
+from qat.intercept.pytrees import plain_tensors, tensors_in
+from qat.model.prepared import Prepared
+
+_MOST_ELEMENTS, _MOST_BATCHES = 2**24, 256  # a hundred photographs, or thousands of sentences
+_JUDGED_SHARE, _MOST_JUDGED = 4, 16
+
+
+class Sample:
+    def __init__(self, prepared: Prepared) -> None:
+        self.prepared = prepared
+        self._kept: list[Arguments] = []
+        self._expected: list[dict[str, Tensor]] = []
+
+    def passing(self, batches: Iterable[Any]) -> Iterator[Arguments]:
+        """Every batch, each with the same chance of being kept."""
+        root, generator, capacity = self.prepared.root, random.Random(0), 0
+        for count, batch in enumerate(each_batch(self.prepared, batches), 1):
+            given = root.without(self.prepared.training_inputs, batch)
+            size = sum(x.numel() for x in tensors_in(given))
+            capacity = capacity or max(1, min(_MOST_BATCHES, _MOST_ELEMENTS // size))
+            if (place := count - 1 if count <= capacity else generator.randrange(count)) < capacity:
+                self._kept[place : place + 1] = [
+                    root.map(lambda _, x: x.to("cpu", copy=True), given)
+                ]
+            yield batch
+
+    def batches(self, count: int | None = None) -> Iterator[Arguments]:
+        return (copied(self.prepared, batch) for batch in self._kept[:count])
+
+    def judged(self) -> Iterator[Arguments]:
+        return self.batches(min(_MOST_JUDGED, -(-len(self._kept) // _JUDGED_SHARE)))
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def plan(self, batch: Arguments) -> Plan:
+        return self.prepared.plan_for(batch).plan
+
+    def run(self, mode: Mode, batch: Arguments) -> dict[str, Tensor]:
+        """The results that the file has."""
+        results = plain_tensors(Interpreter(mode, self.prepared.root).run(batch))
+        return {name: results[name] for name in mode.plan.outputs}
+
+    def snr_db(self) -> float | None:
+        """Of `eval()` against the float model as it was when this was first asked."""
+        prepared, noise = self.prepared, OutputNoise()
+        self._expected = self._expected or [float_results(prepared, b) for b in self.judged()]
+        for batch, real in zip(self.judged(), self._expected, strict=True):
+            with isolated(prepared), prepared.as_in_a_file():
+                names = self.plan(batch).outputs
+                results = plain_tensors(prepared.root(*batch.args, **batch.kwargs))
+                noise.add(real, {name: results[name].clone() for name in names})
+        return noise.snr_db

@@ -1,0 +1,117 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import qat
+from qat.targets import TARGETS
+from qat.tflite.reader import parse
+from tests.helpers import Net, assert_exact, randomize_norms, snr_db, trained
+
+
+def loud_channels():
+    """A residual block whose stream has two channels far louder than the rest, as BERT's has."""
+    model = Net(
+        lambda m, x: m.head((y := m.first(x)) + m.down(m.up(y).relu())),
+        first=nn.Linear(16, 16),
+        up=nn.Linear(16, 32),
+        down=nn.Linear(32, 16),
+        head=nn.Linear(16, 8),
+    )
+    with torch.no_grad():
+        model.first.weight[:2] *= 60
+        model.up.weight[:, :2] /= 60
+        model.head.weight[:, :2] /= 60
+    return model.eval()
+
+
+def correlated(*shape):
+    """Channels, on the second axis, that move together, as those of real features do."""
+    mixing = torch.randn(shape[1], 3, generator=torch.Generator().manual_seed(1))
+    x = torch.einsum("cf,nf...->nc...", mixing, torch.randn(shape[0], 3, *shape[2:]))
+    return x + 0.1 * torch.randn(shape) + 0.5
+
+
+def tuned(model, batches, config=None, **options):
+    report = qat.tune(qat.prepare(model, config=config), batches, progress=False, **options)
+    return model, report
+
+
+@pytest.mark.parametrize("target", ["reference", "portable"])
+def test_loud_channels_are_evened_out_and_the_layers_stay_int8(target):
+    model, batches, x = loud_channels(), torch.randn(512, 16).split(128), torch.randn(64, 16)
+    expected = model(x)
+    _, report = tuned(model, iter(batches), qat.Config(target=target))
+    assert report.before_db < 18 < 25 < report.after_db
+    assert snr_db(model(x), expected) > 24
+
+    nodes = parse(assert_exact(model, x)).graph(TARGETS[target]).nodes
+    layers = [n for n in nodes if n.operator.code in ("CONV_2D", "FULLY_CONNECTED")]
+    assert [(n.inputs[0].dtype, n.inputs[1].dtype) for n in layers] == [("int8", "int8")] * 4
+
+
+def test_the_choices_are_stored_and_training_goes_on_from_them():
+    x = torch.randn(256, 16)
+    model, _ = tuned(loud_channels(), [x])
+    expected = model(x)
+    for example in None, x:
+        other = qat.prepare(loud_channels(), example)
+        other.load_state_dict(model.state_dict())
+        assert other(x).equal(expected)
+    assert copy.deepcopy(model)(x).equal(expected)
+    assert snr_db(model.train()(x), expected) > 33
+    before = model.first.weight.clone()
+    assert_exact(trained(model, x), x)
+    assert not model.first.weight.equal(before)
+
+
+INT4 = {
+    "convolutions": (
+        lambda: nn.Sequential(
+            nn.Conv2d(8, 16, 3, padding=1, bias=False),
+            nn.BatchNorm2d(16),
+            nn.ReLU(),
+            nn.Conv2d(16, 8, 2, stride=2, dilation=2, groups=2),
+        ),
+        (16, 8, 8, 8),
+    ),
+    "dense": (lambda: nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 8)), (256, 64)),
+    "recurrent": (lambda: Net(lambda m, x: m.rnn(x.mT)[0], rnn=nn.GRU(24, 16)), (12, 24, 16)),
+}
+
+
+@pytest.mark.parametrize("name", INT4)
+def test_int4_errors_cancel_on_new_data(name):
+    make, shape = INT4[name]
+    model, x, config = (
+        randomize_norms(make()).eval(),
+        correlated(*shape),
+        qat.Config(weights="int4"),
+    )
+    batches, expected = [correlated(*shape) for _ in range(4)], model(x)
+    expected = expected.detach()
+    plain = qat.prepare(copy.deepcopy(model), config=config)
+    qat.calibrate(plain, batches, check=False)
+    _, report = tuned(model, batches, config, snr_db=0)
+    assert report.rounded == 2
+    assert snr_db(model(x), expected) > snr_db(plain(x), expected) + 3
+    assert_exact(model, x)
+
+
+def test_a_model_that_is_near_float_is_only_calibrated():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).eval(), torch.randn(64, 8)
+    plain = qat.prepare(copy.deepcopy(model))
+    qat.calibrate(plain, [x])
+    _, report = tuned(model, [x])
+    assert (report.rounded, report.widened, report.equalized) == (0, 0, 0)
+    assert model(x).equal(plain(x))
+
+
+def test_a_step_that_does_not_help_is_taken_back():
+    model, x = nn.Linear(8, 8, bias=False).eval(), torch.randn(64, 8)
+    model.weight.data = torch.randint(-6, 7, (8, 8)).float().fill_diagonal_(7)
+    before = model.weight.clone()
+    _, report = tuned(model, [x], qat.Config(weights="int4"), snr_db=0)
+    assert report.after_db == report.before_db
+    assert model.weight.equal(before)
