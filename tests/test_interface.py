@@ -12,6 +12,7 @@ import qat
 from qat.deploy.export_report import ExportReport, Signature, TensorInfo
 from qat.deploy.verifying import Distance, VerifyReport
 from qat.diagnosis.table import LayerSummary, Summary
+from qat.tuning.tuning import TuneReport
 
 PAGE = (Path(__file__).parents[1] / "docs/interface.md").read_text(encoding="utf-8")
 CALLS = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))` \|", PAGE, re.MULTILINE))
@@ -50,7 +51,8 @@ def test_the_options_of_the_recurrent_modules():
 
 def test_the_attributes_of_results():
     rows = PAGE.partition("| Of | Attributes |")[2].split("\n\n")[0].splitlines()[2:]
-    kinds = ExportReport, Signature, TensorInfo, VerifyReport, Distance, Summary, LayerSummary
+    kinds = ExportReport, Signature, TensorInfo, VerifyReport, Distance, TuneReport
+    kinds += Summary, LayerSummary
     for kind, row in zip(kinds, rows, strict=True):
         names = {*vars(kind), *(field.name for field in dataclasses.fields(kind))}
         assert {n for n in names if n[0] != "_"} == set(re.findall(r"`(\w+)`", row.split("|")[2]))

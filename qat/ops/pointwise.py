@@ -83,9 +83,18 @@ class Pointwise(Op):
             if not ops.HardSwish.fits_its_shifts(x.q.scale / 2, output.scale):  # with room to move
                 return look_up(builder, x, output, self.function)
             output = output.widened_to(x.q.scale / 127)
+        elif output and _is_steep_on_a_microcontroller(builder, operator, output):
+            slope = lower_constant(builder, torch.tensor(settings[0], device="cpu"), 16).tensor
+            return _int16_prelu(builder, x, slope, output, settings[0] <= 1)
         elif output and not isinstance(operator, Tabulated):
             output = output.widened_to(shift_safe_scale(x.q.max_abs, x.q.scale))
         return builder.emit(operator, [x], x.shape, output)
+
+
+def _is_steep_on_a_microcontroller(builder: Builder, operator: Operator, q: QuantParams) -> bool:
+    """CMSIS-NN rounds an int16 leaky ReLU otherwise, and only a gentle one can be rewritten."""
+    is_steep = isinstance(operator, ops.LeakyRelu) and not 0 <= operator.alpha <= 0.5
+    return is_steep and q.bits == 16 and builder.target.embedded_runtime is not None
 
 
 def moved_off_zero(call: Call, quantizer: FakeQuantizer, share: float) -> Call:

@@ -182,6 +182,12 @@ def test_an_int16_relu_that_float32_would_change_is_a_maximum(target, slope):
     assert rewritten
 
 
+@pytest.mark.parametrize("slope", [-0.3, 0.7, 1.6])
+def test_a_steep_int16_leaky_relu_is_portable(slope):
+    x, config = torch.linspace(-(3**0.5), 1, 2**16), qat.Config("int16", target="portable")
+    assert "LEAKY_RELU" not in op_counts(check_model(nn.LeakyReLU(slope), x, config=config))
+
+
 def test_a_dense_layer_that_float32_would_change_is_a_convolution():
     config, codes = qat.Config(target="micro", **PER_TENSOR), []
     for _ in range(12):
