@@ -1,4 +1,5 @@
 import argparse
+import dataclasses
 import fnmatch
 import importlib.util
 import json
@@ -22,10 +23,12 @@ Result = dict[str, Any]
 Trial = Callable[[Case], Result]
 
 
-def _attempt(name: str, run: Trial, pipe: Connection) -> None:
+def _attempt(name: str, activations: str, run: Trial, pipe: Connection) -> None:
     torch.manual_seed(0)
     try:
-        result = {"outcome": "passed", **run(ARCHITECTURES[name]())}
+        case = ARCHITECTURES[name]()
+        config = dataclasses.replace(case.config, activations=activations)
+        result = {"outcome": "passed", **run(case._replace(config=config))}
     except qat.QatError as error:
         result = {"outcome": "refused", "reason": str(error)}
     except AssertionError as error:
@@ -35,11 +38,11 @@ def _attempt(name: str, run: Trial, pipe: Connection) -> None:
     pipe.send({**result, "cpu_seconds": round(time.process_time(), 1)})
 
 
-def in_a_child(name: str, run: Trial) -> Result:
+def in_a_child(name: str, activations: str, run: Trial) -> Result:
     """Forked, so that the libraries are imported once and an abort ends only this model."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_attempt, args=(name, run, sender))
+    child = context.Process(target=_attempt, args=(name, activations, run, sender))
     child.start()
     sender.close()
     try:
@@ -60,6 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.coverage")
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'timm/*' or '*swin*'")
     parser.add_argument("--results", type=Path, metavar="FILE.jsonl", help="to add to and resume")
+    parser.add_argument("--activations", choices=["int8", "int16"], default="int8")
     parser.add_argument("--prepare-only", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -80,7 +84,7 @@ def main() -> None:
             results[name] = {"name": name, "outcome": "not installed"}
             continue
         import_library(library)
-        results[name] = {"name": name, **in_a_child(name, run)}
+        results[name] = {"name": name, **in_a_child(name, options.activations, run)}
         print(*_row(results[name]), flush=True)
         if options.results:
             with options.results.open("a") as file:

@@ -17,7 +17,7 @@ BATCH, TOKENS, VOCABULARY, CLASSES = 2, 12, 100, 10
 class Case(NamedTuple):
     model: nn.Module
     inputs: dict[str, Tensor] | tuple[Any, ...]
-    config: qat.Config | None = None
+    config: qat.Config = qat.Config()
     targets: tuple[Any, ...] = ()  # further arguments, for a model that computes its own loss
 
 
