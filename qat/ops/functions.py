@@ -44,10 +44,11 @@ class Table(AnyFunction):
         result = call.settings.on([x], parameters)
         with torch.no_grad():
             near = _nearby(call.settings, x, parameters, qparams[0].to(x.device))
+        finite = result.where(result.isfinite() | x.isnan(), near)
+        rounded = quantizer.fake_quantize(finite, observe=False)  # first: it may start the range
+        with torch.no_grad():
             far = result.sign().nan_to_num() * torch.finfo(result.dtype).max
             end, is_infinite = quantizer.fake_quantize(far, observe=False), result.isinf()
-        finite = result.where(result.isfinite() | x.isnan(), near)
-        rounded = quantizer.fake_quantize(finite, observe=False)
         # As for `log`, minus infinity stands for what calibration saw, so the range keeps its end.
         finite = finite.detach()
         quantizer.fake_quantize(finite.where(~result.isneginf(), end.minimum(finite)))

@@ -8,7 +8,7 @@ from qat.ops.tables import tabulate
 from qat.targets import TARGETS
 from qat.tflite.builder import Builder
 from qat.tflite.executor import execute
-from tests.helpers import Net, check_model
+from tests.helpers import Net, check_model, snr_db
 
 # The function, the greatest input and result, and the most entries that its tables may have.
 STEEP = {
@@ -46,3 +46,9 @@ def test_int16_functions_on_inputs_that_need_no_rounding():
     check_model(
         model, levels.expand(1, 2, -1) / 8192, config=qat.Config("int16", target="portable")
     )
+
+
+@pytest.mark.parametrize("function", [torch.log10, torch.log1p, lambda x: x**0.3])
+def test_a_function_with_a_pole_is_right_at_the_first_training_step(function):
+    x = torch.rand(4, 16) + 0.5
+    assert snr_db(qat.prepare(Net(lambda m, x: function(x))).train()(x), function(x)) > 30
