@@ -309,6 +309,13 @@ class Builder:
         inputs = [tensor, self.indices("shape", shape)]
         return self.emit(Reshape(), inputs, shape, tensor.quantization, helper=True)
 
+    def own_copy(self, tensor: Tensor) -> Tensor:
+        """One that a node writes, even if the tensor is a constant."""
+        name, shape = f"{self.scope}/reshape", tensor.shape
+        result = self.tensor(name, shape, tensor.quantization, tensor.dtype)
+        self.add(Reshape(), [tensor, self.indices("shape", shape)], [result])
+        return result
+
     def pad(self, tensor: Tensor, amounts: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
         if not any(map(any, amounts)):
             return tensor

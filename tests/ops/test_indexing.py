@@ -95,3 +95,8 @@ def test_more_axes_than_a_kernel_takes(name, target):
 def test_arithmetic_on_six_axes_is_refused_at_prepare():
     with pytest.raises(qat.QatError, match=r"matmul has more than 5 axes.*reshape"):
         qat.prepare(Net(lambda _, x: x @ x), torch.ones([2] * 6))
+
+
+def test_a_result_may_be_the_constant_part_of_a_join(target):
+    model = Net(lambda m, x: (x.relu(), torch.cat([torch.ones(2, 2), x], 1)[:, :2]))
+    check_model(model, torch.randn(2, 3), config=qat.Config(target=target))

@@ -382,8 +382,8 @@ class ExportMode(Mode):
 
     def _set_output(self, name: str, tensor: tflite.Tensor) -> None:
         graph = self.builder.graph
-        if tensor in (*graph.inputs.values(), *graph.outputs.values()):
-            tensor = self.builder.copy(tensor, tensor.shape)  # each end needs memory of its own
+        if tensor.data is not None or tensor in (*graph.inputs.values(), *graph.outputs.values()):
+            tensor = self.builder.own_copy(tensor)  # each end needs memory of its own
         graph.outputs[name] = tensor
 
 
