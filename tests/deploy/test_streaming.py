@@ -160,6 +160,7 @@ CAUSAL = {
     "looks ahead, recurrent": (lambda m, x: over_time(m.rnn, m.same(m.same(x))), 1, 2),
     "looks ahead, pooled": (lambda m, x: F.max_pool1d(m.same(x), 3, 2, 1), 2, 1),
     "reflected": (lambda m, x: m.strided(F.pad(m.a(left(x, 2)), (3, 3), "reflect")), 2, 1),
+    "pre-emphasis": (lambda m, x: m.point(torch.cat([x[..., :1], x.diff(dim=2)], 2)), 1, 1),
 }
 
 

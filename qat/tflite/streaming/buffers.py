@@ -51,9 +51,16 @@ class Buffers:
             builder.add(ops.Less(), inputs, [self._is_early[call]])
         if initial.data is not None and (initial.data == initial.data.flatten()[0]).all():
             initial = replace(initial, shape=(1,), data=initial.data.flatten()[:1])
-        result = builder.tensor(f"{state.name}/restarted", state.shape, state.quantization)
+        result = replace(state, name=builder.unique(f"{state.name}/restarted"))
         builder.add(ops.Select(), [self._is_early[call], initial, state], [result])
         return result
+
+    def held(self, tensor: Tensor, call: int) -> Tensor:
+        """What a tensor is in that call, from then on."""
+        layer = self.builder.scope.partition("/")[0]
+        state = self.new_state(f"{layer}_start", tensor.shape, tensor)
+        self.states[state] = self.restarted(state, tensor, call)
+        return self.states[state]
 
     def count_calls(self) -> None:
         """The count stops once it has passed every call that is asked about."""

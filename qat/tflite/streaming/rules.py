@@ -15,7 +15,6 @@ from qat.tflite.ops.common import Padding, Windowed, same_padding
 from qat.tflite.ops.pooling import Pool2d
 from qat.tflite.streaming.buffers import with_head, with_size
 from qat.tflite.streaming.steps import (
-    OTHER_FRAMES,
     WHOLE_SEQUENCE,
     Step,
     growing_axes,
@@ -245,15 +244,17 @@ def _concatenate(operator: ops.Concatenation, step: Step) -> Results:
     position = next(i for i, operand in enumerate(step.operands) if operand is x)
     if position + 1 < len(step.operands):
         step.require_open_end(x)
-    pieces, calls = [], set()
-    for index, part in enumerate(step.operands[:position]):
-        assert isinstance(part, Fixed)
-        if isinstance(part.moment, int):
-            calls.add(part.moment)
-        pieces.append(part.tensor if isinstance(part.moment, int) else step.fixed_operand(index))
-    if len(calls) > 1 or any(call < x.first_whole_call for call in calls):
-        raise Obstacle(OTHER_FRAMES)
-    x = step.buffers.prefixed(x, pieces, min(calls, default=None))
+    parts = [part for part in step.operands[:position] if isinstance(part, Fixed)]
+    call = max([x.first_whole_call, *(p.moment for p in parts if isinstance(p.moment, int))])
+    pieces = []
+    for index, part in enumerate(parts):
+        if not isinstance(part.moment, int):
+            pieces.append(step.fixed_operand(index))
+        elif part.moment < call:
+            pieces.append(step.buffers.held(part.tensor, part.moment))
+        else:
+            pieces.append(part.tensor)
+    x = step.buffers.prefixed(x, pieces, call)
     return [replace(x, length=step.node.output.shape[x.axis])]
 
 
