@@ -100,6 +100,16 @@ def _conj(input: Tensor) -> Tensor:
     return torch.complex(input.real, -input.imag)
 
 
+@register_complex(torch.angle, Tensor.angle)
+def _angle(input: Tensor) -> Tensor:
+    return torch.atan2(input.imag, input.real)
+
+
+@register_decomposition(torch.polar, when=lambda abs, angle: _is_of_float32(abs, angle))
+def _polar(abs: Tensor, angle: Tensor) -> Tensor:
+    return torch.complex(abs * angle.cos(), abs * angle.sin())
+
+
 @register_complex(Tensor.__getitem__)
 def _index(input: Tensor, index: Any) -> Tensor:
     parts = index if isinstance(index, tuple) else (index,)

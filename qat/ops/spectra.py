@@ -11,7 +11,7 @@ from torch import Tensor
 from qat.core.constants import require_finite
 from qat.core.op import Call, Lowering, UnsupportedOp
 from qat.core.powers import Spectral
-from qat.core.registry import primitive, register_decomposition
+from qat.core.registry import primitive, register_complex, register_decomposition
 from qat.numerics.scales import INT8_MAX, WEIGHT_SCALE_FLOOR, QuantParams
 from qat.ops.complex_values import as_complex, pairs_of
 from qat.tflite import graph, ops
@@ -118,13 +118,26 @@ class Istft(Spectral):
         samples = builder.slice(
             builder.reshape(hops, (rows, hops.size // rows)), [range(rows), kept]
         )
-        if (gains - 1).abs().max() > 2**-20:
-            q = job.output and QuantParams((_MOST_EDGE_GAIN * 2.0**-14,), bits=16)
-            data = q.quantize(gains[None]) if q else gains[None].float()
-            inputs = [samples, builder.constant(f"{builder.scope}/envelope", data, q)]
-            samples = builder.emit(ops.Mul(), inputs, samples.shape, samples.quantization)
+        samples = _with_edge_gains(builder, samples, gains)
         samples = builder.pad(samples, [(0, 0), (0, (length or len(span)) - len(span))])
         return Value.stored(samples).reshaped((*batch, samples.shape[1]))
+
+
+def _with_edge_gains(builder: Builder, samples: graph.Tensor, gains: Tensor) -> graph.Tensor:
+    """The samples between the ends are left alone, so that no constant grows with the length."""
+    (rows, length), steady = samples.shape, ((gains - 1).abs() <= 2**-20).nonzero()
+    start, stop = (int(steady[0]), int(steady[-1]) + 1) if len(steady) else (0, 0)
+    parts = []
+    for span in filter(None, (range(start), range(start, stop), range(stop, length))):
+        part, own = builder.slice(samples, [range(rows), span]), gains[None, span.start : span.stop]
+        if (own - 1).abs().max() > 2**-20:
+            q = samples.quantization and QuantParams((_MOST_EDGE_GAIN * 2.0**-14,), bits=16)
+            data = q.quantize(own) if q else own.float()
+            inputs = [part, builder.constant(f"{builder.scope}/envelope", data, q)]
+            scaled = builder.emit(ops.Mul(), inputs, part.shape, part.quantization, helper=True)
+            part = builder.requantize(scaled, part.quantization)
+        parts.append(part)
+    return builder.concatenate(parts, 1)
 
 
 def _envelope(settings: IstftSettings, window: Tensor, frames: int) -> tuple[Tensor, range, Tensor]:
@@ -292,3 +305,21 @@ def _register_transform(function: Any, onesided: bool) -> None:
 
 _register_transform(torch.fft.rfft, onesided=True)
 _register_transform(torch.fft.fft, onesided=False)
+
+
+def _is_half_spectrum(input: Tensor, n: int | None = None, dim: int = -1, norm: Any = None) -> bool:
+    is_valid = norm in (None, "backward", "ortho", "forward") and input.dim() > 0
+    return is_valid and input.numel() > 0 and (2 * input.shape[dim] - 2 if n is None else n) > 0
+
+
+@register_complex(torch.fft.irfft, when=_is_half_spectrum)
+def _irfft(input: Tensor, n: int | None = None, dim: int = -1, norm: Any = None) -> Tensor:
+    axis, last = dim % input.dim(), input.dim() - 1
+    pairs = pairs_of(input) if axis == last else pairs_of(input).transpose(axis, last)
+    size = n or 2 * pairs.shape[-2] - 2
+    if lacking := size // 2 + 1 - pairs.shape[-2]:
+        pairs = F.pad(pairs, (0, 0, 0, lacking))
+    settings = IstftSettings(size, size, False, norm == "ortho", None)
+    flat = _invert(pairs.reshape(-1, size // 2 + 1, 1, 2), settings, pairs.new_ones(size))
+    rows = (flat * size if norm == "forward" else flat).reshape(*pairs.shape[:-2], size)
+    return rows if axis == last else rows.transpose(axis, last)

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -65,15 +67,43 @@ def test_the_inverse(quantize):
         torch.testing.assert_close(litert_outputs(content, [x]), forward(None, x))
 
 
-def test_samples_to_samples_stream(tmp_path):
+@pytest.mark.parametrize("hop", [8, 4, 5])
+def test_samples_to_samples_stream(hop, tmp_path):
     def forward(m, x):
-        z = stft(F.pad(x, (8, 0)), hop=8, center=False)
-        return torch.istft(z * m.gate(z.abs().mT).sigmoid().mT, 16, 8, window=WINDOW)
+        z = stft(F.pad(x, (8, 0)), hop, center=False)
+        return torch.istft(z * m.gate(z.abs().mT).sigmoid().mT, 16, hop, window=WINDOW)
 
     model, x = Net(forward, gate=nn.Linear(9, 9)), torch.randn(1, 80)
     calibrated(model, x, config=qat.Config("int16", target="micro"))
     report = qat.export(model, tmp_path / "model.tflite", x, streaming=True, check=False)
-    assert (report.frames_per_call, qat.verify(model, report.path, [x]).mismatches) == (8, 0)
+    found = qat.verify(model, report.path, [x])
+    assert (report.frames_per_call, found.mismatches) == (hop, 0)
+    assert found.elements >= 48
+
+
+def test_the_inverse_of_frames():
+    def forward(m, x):
+        z = torch.complex(x[0], x[1])
+        return (
+            torch.fft.irfft(z),
+            torch.fft.irfft(z, 9, 0, "ortho"),
+            torch.fft.irfft(z, 4, -1, "forward"),
+        )
+
+    config = qat.Config("int16", rules=[qat.Rule("*", headroom=1.01)])
+    check_model(Net(forward), on_int16_levels(torch.randn(2, 3, 5)), config=config, steps=6)
+
+
+def test_magnitude_and_phase():
+    def forward(m, x):
+        z = torch.complex(x[0], x[1])
+        return torch.view_as_real(torch.polar(z.abs().sqrt(), z.angle()))
+
+    model, x = Net(forward), torch.randn(2, 3, 5)
+    calibrated(model, x, config=qat.Config("int16", allow_float=True))
+    assert_near = functools.partial(torch.testing.assert_close, atol=2e-3, rtol=0)
+    assert_near(model(x), forward(None, x))
+    assert_near(litert_outputs(exported(model, x), [x]), [model(x)])
 
 
 def test_a_spectrum_in_float():
