@@ -31,8 +31,6 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
     is_training, compiling = forward.module.training, torch.compiler.is_compiling()
     if compiling:
         require_support()
-        if state.kept.places:
-            graph_break("the model keeps a state between calls")
         if state.zones is not None:
             graph_break("a part of the model is outside the file")
     if state.forwards.get(forward.path) is not forward:

@@ -121,11 +121,12 @@ class KeptStates:
         given = [(n, x.shape, x.dtype, x.device) if isinstance(x, Tensor) else (n, _plain(x))
                  for n, x in forward.leaves(arguments)]  # fmt: skip
         key = forward.path, *given, *(self._shapes(*item) for item in values.items())
-        if key not in self._zeros:
+        if key not in self._zeros and not torch.compiler.is_compiling():
             if len(self._zeros) >= _MOST_REMEMBERED_SHAPES:
                 self._zeros = {}
             self._zeros[key] = self._as_good_as_zeros(forward, arguments, values) or {}
-        zeros = {p: self._mapped(p, x, torch.zeros_like) for p, x in self._zeros[key].items()}
+        known = self._zeros.get(key, {})
+        zeros = {p: self._mapped(p, x, torch.zeros_like) for p, x in known.items()}
         return self._with(arguments, {**values, **zeros})
 
     def _with(self, arguments: Arguments, values: Values) -> Arguments:
@@ -138,7 +139,9 @@ class KeptStates:
         """A call that the user makes."""
         given = self.added(forward, arguments)
         results = run(given)
-        for place in () if forward.module.training else self.places:
+        # A model that writes to parts of a tensor is not compiled.
+        is_as_written = forward.module.training or torch.compiler.is_compiling()
+        for place in () if is_as_written else self.places:
             for name, x in self._tensors(place, self._get(place)).items():
                 # Written in parts, each at its own scale, it is not yet what the file puts out.
                 exact = results.get(next_name(name), x)
@@ -168,19 +171,20 @@ class KeptStates:
             own = [given[name] for name in names.values()]
             fits = self._shapes(place, before) == tuple(x.shape for x in own)
             value = before if fits else _copied(self.places[place].template)
-            counts = _writes(own)
             stand_ins = StandIns(
                 forward,
                 lambda leaf, x: given[names[leaf]] if leaf in names else x,
                 Arguments((), {place.attribute: value}),
             )
         self._set(place, held := stand_ins.arguments.kwargs[place.attribute])
-        contents = _identities(held, place)
+        compiling = torch.compiler.is_compiling()
+        with unintercepted():
+            contents = None if compiling else _contents(held, place, own)
         try:
             yield
         finally:
             with unintercepted():
-                is_unused = (contents, counts) == (_identities(held, place), _writes(own))
+                is_unused = not compiling and contents == _contents(held, place, own)
                 stays = fits or is_unused or isinstance(before, nn.Parameter)
                 if self._get(place) is held and stays:
                     stand_ins.write_back()
@@ -290,13 +294,10 @@ def _copied(value: Any) -> Any:
     return Mapper(lambda _, x: x.detach().clone(), copies_empty=True).map(value)
 
 
-def _identities(value: Any, place: Place) -> list[tuple[str, int]]:
-    return [(name, id(x)) for name, x in leaves(value, place.attribute)]
-
-
-def _writes(tensors: list[Tensor]) -> list[Any]:
-    """One that counts no writes may have had some."""
-    return [object() if x.is_inference() else write_count(x) for x in tensors]
+def _contents(value: Any, place: Place, tensors: list[Tensor]) -> list[Any]:
+    """What changes if the place is written. A tensor that counts no writes may have had some."""
+    counts = [object() if x.is_inference() else write_count(x) for x in tensors]
+    return [*((name, id(x)) for name, x in leaves(value, place.attribute)), *counts]
 
 
 def _are_close(first: tuple[Any, Values], second: tuple[Any, Values]) -> bool:

@@ -329,3 +329,19 @@ def test_refusals(function, options, message, tmp_path):
     qat.calibrate(model, [x, x, x], check=False)
     with pytest.raises(qat.QatError, match=message):
         qat.export(model, tmp_path / "m.tflite", x, **options)
+
+
+def test_a_model_with_states_compiles_with_no_graph_break():
+    def forward(m, x):
+        y = m.a(x) + m.assigned + m.written
+        m.assigned = y.tanh().detach()
+        m.written.copy_(x)
+        return y
+
+    torch.compiler.reset()
+    model, (first, x) = net(forward, assigned=zeros()), torch.randn(2, 2, 1, 4)
+    model.register_buffer("written", zeros())
+    qat.prepare(model, first)(first)
+    twin, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, backend="eager")
+    assert compiled(x).equal(twin(x))
+    assert run(model, [x]).equal(run(twin, [x]))  # from the states that the call left
