@@ -173,9 +173,11 @@ class Matcher:
 
     def _exact(self, key: SiteKey, path_taken: Tag) -> Match | None:
         sites = self.plan.by_key[key]
+        live = [site for site in sites if site is not None]
+        key = live[0].key  # calls that differ only in their masks take turns too
         turn = self._calls.get((key, path_taken.route), 0)
         self._calls[key, path_taken.route] = turn + 1
-        site = sites[turn] if turn < len(sites) else [s for s in sites if s is not None][-1]
+        site = sites[turn] if turn < len(sites) else live[-1]
         if site is None:
             return None
         return Match(

@@ -81,6 +81,17 @@ def test_writes_are_exact():
     check_model(net(*WRITES), torch.randn(2, 3, 4), steps=4)
 
 
+def test_masks_from_comparisons():
+    def zeroed(y):
+        y[y < 0] = 0
+        return (y,)
+
+    def twice(y):
+        return y.masked_fill(y < 0, 0), y.masked_fill((y > 0).to(y.device), 0)
+
+    check_model(net(zeroed, twice), torch.randn(2, 3, 4), steps=4)
+
+
 def test_writes_train_at_any_batch_size():
     model, x = qat.prepare(net(slices, after_a_reshape), torch.randn(1, 3, 4)), torch.randn(5, 3, 4)
     trained(model, x)

@@ -144,12 +144,15 @@ def keep_masks_unrounded(plan: Plan, context: Context) -> Plan:
 def match_any_mask(plan: Plan, _: Context) -> Plan:
     """A mask is a constant to the plan, but a running call may know it as an argument's."""
     by_key, index = dict(plan.by_key), {traced: i for i, traced in enumerate(plan.traced)}
+    decided = set(filter(is_decision, plan.traced))
     for site in plan.sites:
         masking, (path, op, settings, operands) = site.node.traced[0].masking, site.key
         if not (masking and masking.source and masking.position is not None):
             continue
+        # One that is only cast or moved to a device is still known as what it was made from.
+        makers = {index.get(each, -1) for each in ancestors([masking.source], decided)}
         for position in (i for i, operand in enumerate(operands) if operand == "constant"):
-            for made_by in {-1, PLAIN_SITE, index.get(masking.source, -1)}:
+            for made_by in {-1, PLAIN_SITE, *makers}:
                 others = (*operands[:position], made_by, *operands[position + 1 :])
                 by_key.setdefault((path, op, settings, others), plan.by_key[site.key])
     return replace(plan, by_key=by_key)
