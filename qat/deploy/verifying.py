@@ -371,7 +371,8 @@ def _require_usable(
     states = [node.name for node in lowered.plan.nodes if node.state == "given"]
     if is_stream and any(given[name].any() for name in (*states, *lowered.states) if name in given):
         raise QatError(
-            "a streaming file is verified from zero states. Leave them out of the batch."
+            "a streaming file is verified from zero states. Leave them out of the batch, or pass "
+            "zeros."
         )
 
 

@@ -193,6 +193,8 @@ class ViewWrites(TorchFunctionMode):
         whole = self._read(x) if self._written(x) else x.clone()
         if (mask := _as_mask(x, index, value)) is None:
             values = _broadcast(self._typed(value, x), target.shape)
+            if found := _listed_axis(x, index):
+                return self._write(x, _scattered_along(whole, *found, values))
             return self._write(x, _scattered(whole, lambda y: y[index], values))
         if isinstance(value, Tensor):
             return self._write(x, torch.where(mask, self._typed(value, x), whole))
@@ -259,12 +261,33 @@ def _scattered(x: Tensor, pick: Callable[[Tensor], Tensor], values: Tensor) -> T
     return torch.cat([x.flatten(), values.flatten()])[places].reshape(x.shape)
 
 
+def _listed_axis(x: Tensor, index: Any) -> tuple[int, Any] | None:
+    """The axis and the list, if the index is a list for one axis and takes all of the others."""
+    *before, item = (index or (None,)) if isinstance(index, tuple) else (index,)
+    is_tensor = isinstance(item, Tensor) and item.dim() == 1
+    is_list = isinstance(item, list) and all(isinstance(each, int) for each in item)
+    is_only = (is_list or is_tensor) and all(map(_takes_all, before))
+    return (x.dim() - 1 if ... in before else len(before), item) if is_only else None
+
+
+def _scattered_along(x: Tensor, axis: int, item: Any, values: Tensor) -> Tensor:
+    """Its index does not grow with the other axes, so one of them may be time."""
+    size = x.shape[axis]
+    places = torch.arange(size, device=x.device)
+    new = torch.arange(size, size + values.shape[axis], device=x.device)
+    return torch.cat([x, values], axis).index_select(axis, places.index_put((places[item],), new))
+
+
+def _takes_all(item: Any) -> bool:
+    return item is ... or (isinstance(item, slice) and item == slice(None))
+
+
 def _as_mask(x: Tensor, index: Any, value: Any) -> Tensor | None:
     """A mask that broadcasts to `x`, if the index is one and each place gets the same value."""
     *before, mask = (index or (None,)) if isinstance(index, tuple) else (index,)
     if not (isinstance(mask, Tensor) and mask.dtype == torch.bool):
         return None
-    if not all(item is ... or (isinstance(item, slice) and item == slice(None)) for item in before):
+    if not all(map(_takes_all, before)):
         return None
     after = 0 if ... in before else x.dim() - len(before) - mask.dim()
     if isinstance(value, Tensor) and value.dim() > after:

@@ -131,6 +131,12 @@ def started(m, x):
     return m.rnn(x.mT, m.start.expand(1, len(x), 4).contiguous())[0]
 
 
+def swapped(m, x):
+    y = m.a(left(x, 2))
+    y[:, [0, -1]] = y[:, [3, 1]]
+    return y
+
+
 # Each with the frames that a call takes, and the delay of the result.
 CAUSAL = {
     "residual": (lambda m, x: x + m.dilated(left(m.a(left(x, 2)).relu(), 6)), 1, 0),
@@ -160,6 +166,7 @@ CAUSAL = {
     "looks ahead, recurrent": (lambda m, x: over_time(m.rnn, m.same(m.same(x))), 1, 2),
     "looks ahead, pooled": (lambda m, x: F.max_pool1d(m.same(x), 3, 2, 1), 2, 1),
     "reflected": (lambda m, x: m.strided(F.pad(m.a(left(x, 2)), (3, 3), "reflect")), 2, 1),
+    "listed channels": (swapped, 1, 0),
     "pre-emphasis": (lambda m, x: m.point(torch.cat([x[..., :1], x.diff(dim=2)], 2)), 1, 1),
 }
 
@@ -212,6 +219,14 @@ def test_several_sequences_and_frames_a_call(name, target, tmp_path):
     assert assert_streams(model, x, path, frames_per_call=6).inputs[0].shape == (2, 4, 6)
     result = qat.verify(model, path, [torch.randn(3, 4, 41)])
     assert result.mismatches == 0 < result.elements
+
+
+def test_ops_that_exist_only_in_float_stream(tmp_path):
+    model = layers(lambda m, x: m.a(left(torch.atan2(x, x.roll(1, 1).abs() + 1), 2)))
+    x = torch.randn(2, 4, 8)
+    calibrated(model, x, config=qat.Config(allow_float=True))
+    report = qat.export(model, tmp_path / "m.tflite", streaming=True, check=False)
+    assert qat.verify(model, report.path, [x]).mismatches == 0
 
 
 def test_verify_sees_a_wrong_frame(tmp_path):

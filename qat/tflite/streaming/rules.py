@@ -12,6 +12,7 @@ import torch
 from qat.tflite import ops
 from qat.tflite.graph import Operator, Tensor
 from qat.tflite.ops.common import Padding, Windowed, same_padding
+from qat.tflite.ops.pointwise import FLOAT_ONLY
 from qat.tflite.ops.pooling import Pool2d
 from qat.tflite.streaming.buffers import with_head, with_size
 from qat.tflite.streaming.steps import (
@@ -36,6 +37,7 @@ _ANY_AXIS = {
     *("TRANSPOSE", "SPLIT", "FULLY_CONNECTED", "BATCH_MATMUL", "PRELU", "CAST", "SELECT_V2"),
     *("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "ARG_MAX", "ARG_MIN", "QUANTIZE", "DEQUANTIZE"),
     *("LESS", "EQUAL", "LOGICAL_AND", "LOGICAL_OR", "LOGICAL_NOT", "FLOOR_DIV"),
+    *FLOAT_ONLY.keys() - {"CUMSUM"},
 }
 _ALONG_LAST_AXIS = {"SOFTMAX", "LOG_SOFTMAX", "L2_NORMALIZATION", "TOPK_V2"}
 _ALONG_GIVEN_AXIS = {"REVERSE_V2", "CUMSUM"}
