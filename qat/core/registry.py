@@ -81,9 +81,15 @@ def primitive(parser: Callable[..., Call]) -> Function:
 
 
 def decomposition_of(function: Any, args: Sequence[Any]) -> Decomposition | None:
-    if function in ON_COMPLEX and any(isinstance(x, Tensor) and x.is_complex() for x in args[:2]):
+    if function in ON_COMPLEX and _holds_complex(args[:2]):
         return ON_COMPLEX[function]
     return DECOMPOSITIONS.get(function)
+
+
+def _holds_complex(x: Any) -> bool:
+    if isinstance(x, (list, tuple)):
+        return any(_holds_complex(each) for each in x)
+    return isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex())
 
 
 def decomposes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

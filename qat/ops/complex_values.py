@@ -1,9 +1,10 @@
 """Complex tensors. Each stands for a real one with a last axis of two, on which the ops run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qat.core.op import Call, Lowering
@@ -110,6 +111,30 @@ def _polar(abs: Tensor, angle: Tensor) -> Tensor:
     return torch.complex(abs * angle.cos(), abs * angle.sin())
 
 
+@register_complex(torch.exp, Tensor.exp)
+def _exp(input: Tensor) -> Tensor:
+    return _polar(input.real.exp(), input.imag)
+
+
+@register_complex(torch.cat, torch.concat)
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return as_complex(torch.cat([_as_pairs(x) for x in tensors], dim - (dim < 0)))
+
+
+@register_complex(torch.stack)
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return as_complex(torch.stack([_as_pairs(x) for x in tensors], dim - (dim < 0)))
+
+
+def _pads_zeros(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> bool:
+    return mode == "constant" and not value
+
+
+@register_complex(F.pad, when=_pads_zeros)
+def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
+    return as_complex(F.pad(pairs_of(input), (0, 0, *pad)))
+
+
 @register_complex(Tensor.__getitem__)
 def _index(input: Tensor, index: Any) -> Tensor:
     parts = index if isinstance(index, tuple) else (index,)
@@ -145,12 +170,15 @@ for _function in torch.div, Tensor.div, Tensor.__truediv__, Tensor.div_, Tensor.
 
 
 def _is_product(input: Any, other: Any) -> bool:
-    return all(_is_complex(x) or _is_real(x) for x in (input, other))
+    return all(_is_complex(x) or _is_real(x) or isinstance(x, complex) for x in (input, other))
 
 
 @register_complex(torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__, when=_is_product)
 def _multiply(input: Any, other: Any) -> Tensor:
-    z, w = (input, other) if _is_complex(input) else (other, input)
+    z, w = (input, other) if _is_complex(input) or isinstance(other, complex) else (other, input)
+    if _is_real(z):  # times a number such as 1j
+        dtype = torch.promote_types(z.dtype, torch.float32)
+        return as_complex(z.unsqueeze(-1) * z.new_tensor([w.real, w.imag], dtype=dtype))
     if _is_real(w):
         return as_complex(
             pairs_of(z) * (w.unsqueeze(-1) if isinstance(w, Tensor) and w.dim() else w)
@@ -159,14 +187,18 @@ def _multiply(input: Any, other: Any) -> Tensor:
     return torch.complex(a * c - b * d, a * d + b * c)
 
 
-def _are_complex(input: Any, other: Any, **options: Any) -> bool:
-    return _is_complex(input) and _is_complex(other) and not options
+def _are_tensors(input: Any, other: Any, **options: Any) -> bool:
+    return isinstance(input, Tensor) and isinstance(other, Tensor) and not options
+
+
+def _as_pairs(x: Tensor) -> Tensor:
+    return pairs_of(x) if x.is_complex() else F.pad(x.unsqueeze(-1), (0, 1))
 
 
 def _register_sum(function: Callable[..., Tensor]) -> None:
-    @register_complex(function, when=_are_complex)
+    @register_complex(function, when=_are_tensors)
     def add(input: Tensor, other: Tensor) -> Tensor:
-        return as_complex(function(pairs_of(input), pairs_of(other)))
+        return as_complex(function(_as_pairs(input), _as_pairs(other)))
 
 
 for _sum in torch.add, Tensor.add, Tensor.__add__, torch.sub, Tensor.sub, Tensor.__sub__:

@@ -94,6 +94,16 @@ def test_the_inverse_of_frames():
     check_model(Net(forward), on_int16_levels(torch.randn(2, 3, 5)), config=config, steps=6)
 
 
+def test_complex_values_from_real_ones():
+    def forward(m, x):
+        z, turned = x[0] + 1j * x[1], x[0] * torch.exp(1j * x[1])
+        joined = torch.stack([torch.cat([z * (1 - 2j), turned], -1), F.pad(x[1] - z, (3, 2))], 1)
+        return torch.view_as_real(joined)
+
+    x = on_int16_levels(torch.randn(2, 3, 5))
+    check_model(Net(forward), x, config=qat.Config("int16"), steps=8)
+
+
 def test_magnitude_and_phase():
     def forward(m, x):
         z = torch.complex(x[0], x[1])
