@@ -43,6 +43,8 @@ def real_data():
 
 
 @pytest.fixture
-def without_arena(monkeypatch):
-    """Measuring it takes several processes for each file."""
-    monkeypatch.setattr("qat.deploy.export_report.measure_arena", lambda *_: None)
+def without_arena():
+    from tests.helpers import without_measuring_the_arena  # after TRITON_INTERPRET is set
+
+    with without_measuring_the_arena():
+        yield

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -102,8 +103,13 @@ def ranges(model):
     return stored_entries(model.state_dict(), "ranges")
 
 
+def without_measuring_the_arena():
+    """That takes several processes for each file."""
+    return mock.patch("qat.deploy.export_report.measure_arena", return_value=None)
+
+
 def exported(model, *args, check=False, **options):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, without_measuring_the_arena():
         path = Path(folder, "model.tflite")
         qat.export(model, path, *args, check=check, **options)
         return path.read_bytes()
@@ -167,7 +173,8 @@ def output_scales(model, *inputs, **named):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", qat.QatWarning)
         path = Path(folder, "model.tflite")
-        report = qat.export(copy.deepcopy(model), path, named or inputs, check=False)
+        with without_measuring_the_arena():
+            report = qat.export(copy.deepcopy(model), path, named or inputs, check=False)
     return [output.scale for output in report.outputs]
 
 

@@ -1,7 +1,8 @@
 """How far rounding may move a model's outputs, found without the library.
 
 The float model runs several times, with its weights and each op's result rounded at scales of a
-random coarseness. Activations get 8 bits whatever their type, as int16 tables are little better.
+random coarseness, and once with the weights at their plain scales. Activations get 8 bits whatever
+their type, as int16 tables are little better.
 """
 
 import copy
@@ -100,20 +101,22 @@ class Rounding(TorchFunctionMode):
         return ((y / step).round() * step).clamp(kept * low, kept * high)
 
 
-def round_weights(layer, limit, per_channel_dense, rng):
+def round_weights(layer, limit, per_channel_dense, coarseness):
     for module in layer.modules():
         for weight in module.parameters(recurse=False):
             if isinstance(module, nn.PReLU):
                 step = weight.abs().max() / 127
             elif weight.dim() == 1:
                 continue
+            elif isinstance(module, nn.RNNBase) and limit == 7:  # never fused, so a scale a row
+                step = weight.abs().amax(1, keepdim=True) / limit
             elif isinstance(module, nn.RNNBase) or (weight.dim() == 2 and not per_channel_dense):
                 step = weight.abs().max() / limit
             else:
                 axis = int("Transpose" in type(module).__name__)
                 others = [each for each in range(weight.dim()) if each != axis]
                 step = weight.abs().amax(others, keepdim=True) / limit
-            step = step.clamp(min=1e-30) * rng.uniform(1, 2)
+            step = step.clamp(min=1e-30) * coarseness()
             weight.copy_((weight / step).round() * step)
 
 
@@ -127,10 +130,10 @@ def rounding_errors(model, x, weight_limits, per_channel_dense, clips, runs=8):
     rounding = Rounding(clips)
     expected = rounding.run(model, x)
     errors = [0.0] * len(expected)
-    for _ in range(runs):
+    for coarseness in [lambda: rounding.rng.uniform(1, 2)] * runs + [lambda: 1]:
         rounded = copy.deepcopy(model)
         for layer, limit in zip(rounded.layers, weight_limits, strict=True):
-            round_weights(layer, limit, per_channel_dense, rounding.rng)
+            round_weights(layer, limit, per_channel_dense, coarseness)
         for index, y in enumerate(rounding.run(rounded, x)):
             error = (y - expected[index]).abs().nan_to_num(torch.inf, torch.inf).max()
             errors[index] = max(errors[index], float(error))

@@ -11,7 +11,6 @@ import qat
 from tests.helpers import output_scales, steps_apart
 from tests.other_pythons import ARM_PYTHONS
 from tests.test_wild_models import (
-    NO_INT16,
     UNAVAILABLE_ON_PORTABLE,
     assert_refused,
     error_bounds,
@@ -26,10 +25,7 @@ pytest.importorskip("tflite_micro", reason="there is no wheel for this platform"
 def expected_refusals(model, config):
     found = set()
     for function in model.functions:
-        op = NO_INT16.get(function, [None])[0] if config.activations == "int16" else None
-        if config.activations == "int8":
-            op = UNAVAILABLE_ON_PORTABLE.get(function)
-        if op:
+        if config.activations == "int8" and (op := UNAVAILABLE_ON_PORTABLE.get(function)):
             found.add((f"{op} has no {config.activations} kernel", "own forward"))
     for index, layer in enumerate(model.layers):
         activations, weights = types_of(config, index)

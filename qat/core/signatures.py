@@ -1,6 +1,7 @@
 """A call's arguments without their values, as nested tuples that can key a cache."""
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -93,7 +94,8 @@ def described(args: Any, kwargs: dict[str, Any], is_data: Sequence[bool]) -> tup
             others.append(x)
             return x
         dtype = torch.float32 if x.is_floating_point() else x.dtype
-        tensors.append((tuple(x.shape), dtype, is_data[len(tensors)]))
+        shape = tuple([operator.index(n) for n in x.shape])  # fixes a size that the compiler varies
+        tensors.append((shape, dtype, is_data[len(tensors)]))
         return _TENSOR
 
     template = template_of(args, kwargs, leaf)

@@ -18,6 +18,10 @@ from qat.tflite.streaming.rewrite import CannotStream
 from qat.tflite.streaming.steps import common_stride
 
 _LEAST_LENGTH = 4
+_LOOP_HINT = (
+    "Beside a Python loop over time, only the cells can carry a state. With nn.LSTM, nn.GRU or "
+    "nn.RNN in the loop's place, convolutions and pooling stream too."
+)
 
 
 class _Candidate(NamedTuple):
@@ -82,8 +86,11 @@ def _new_timeline(
     """For a file with states that the model does not have."""
     may_step = frames in (None, 1) and any(node.is_stateful for node in plan.nodes)
     if may_step and plan.may_loop:
-        with contextlib.suppress(QatError):  # a loop need not be over time
+        try:
             return _stepping(prepared, example, time_axis)
+        except QatError as error:  # another loop need not be over time
+            if _has_cell_over_time(prepared, plan, example):
+                raise QatError(f"{error} {_LOOP_HINT}") from None
     try:
         return _chosen(_candidates(prepared, plan, example, time_axis, frames, ends), time_axis)
     except QatError:
@@ -111,6 +118,22 @@ def at_least_one_call(
     if length % frames == 0 and length >= _LEAST_LENGTH * frames:
         return example
     return resized(prepared, example, timeline.arguments, timeline.lengths[0])
+
+
+def _has_cell_over_time(prepared: Prepared, plan: Plan, example: Arguments) -> bool:
+    """Whether a longer input would make `forward` call its recurrent layers more often."""
+    calls = sum(node.is_stateful for node in plan.nodes)
+    for name, x in prepared.root.plain_tensors(example).items():
+        for axis, size in enumerate(x.shape):
+            longer = resized(prepared, example, {name: axis}, 2 * size)
+            with (
+                contextlib.suppress(ForwardError),
+                prepared.as_in_a_file(),
+                prepared.attributing_errors(longer),
+            ):
+                if sum(node.is_stateful for node in prepared.make_plan(longer).nodes) > calls:
+                    return True
+    return False
 
 
 def _stepping(prepared: Prepared, example: Arguments, time_axis: Any) -> Timeline:

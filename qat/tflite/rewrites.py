@@ -68,15 +68,16 @@ def with_unpacked_weights(builder: Builder, node: Node) -> Tensor:
     """The int4 weights stay in the file, and their product with an identity makes them int8."""
     x, weights, bias = node.inputs
     levels, unit = _data(weights).flatten(), RAW_LEVELS
-    if len(levels) % 2:
-        return with_int8_weights(builder, node)
+    pairs = F.pad(levels, (0, len(levels) % 2)).view(2, -1).T.contiguous()
     identity = torch.eye(2, dtype=torch.int8, device="cpu")
     factors = [
         builder.constant(f"{builder.scope}/identity", identity, unit),
-        builder.weights(weights.name, levels.view(2, -1).T.contiguous(), unit, 4),
+        builder.weights(weights.name, pairs, unit, 4),
     ]
-    rows = builder.tensor(f"{weights.name}/unpacked", (2, len(levels) // 2), unit)
+    rows = builder.tensor(f"{weights.name}/unpacked", (2, len(pairs)), unit)
     builder.add(ops.FullyConnected(), factors, [rows])
+    if rows.size > len(levels):
+        rows = builder.slice(builder.reshape(rows, (rows.size,)), [range(len(levels))])
     unpacked = builder.tensor(f"{weights.name}/int8", weights.shape, weights.quantization)
     builder.add(ops.Reshape(), [rows, builder.indices("shape", weights.shape)], [unpacked])
     return _add(builder, node, node.operator, [x, unpacked, bias], node.output.shape)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from qat.tflite.graph import Graph, Node, Tensor
-from qat.tflite.ops.movement import Concatenation, Reshape, Transpose
+from qat.tflite.ops.movement import Concatenation, Reshape, Slice, Transpose
 from qat.tflite.ops.weighted import FullyConnected
 
 
@@ -154,7 +154,7 @@ def _share_constant_nodes(graph: Graph) -> None:
     for node in graph.nodes:
         node.inputs = [shared.get(tensor, tensor) for tensor in node.inputs]
         is_constant = all(tensor.data is not None or tensor in shared for tensor in node.inputs)
-        if is_constant and isinstance(node.operator, (FullyConnected, Reshape)):
+        if is_constant and isinstance(node.operator, (FullyConnected, Reshape, Slice)):
             key = node.operator, *node.inputs, node.output.quantization
             shared[node.output] = first.setdefault(key, node.output)
     graph.drop_unused_nodes()

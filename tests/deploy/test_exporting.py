@@ -138,7 +138,7 @@ def test_per_channel_dense_reaches_the_file(config, scales):
         (qat.prepare, {}, "seen no data"),
         (lambda m: qat.prepare(m, images()), {}, "seen no data"),
         (lambda m: calibrated(m, images()), {"io": "int4"}, "Use 'int', 'uint8' or 'float'"),
-        (lambda m: calibrated(m, images()), {"streaming": True}, "needs an LSTM or GRU"),
+        (lambda m: calibrated(m, images()), {"streaming": True}, "takes no other length"),
     ],
 )
 def test_a_refusal_keeps_the_old_file_and_a_usable_model(make, options, message, tmp_path):

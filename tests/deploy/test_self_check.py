@@ -33,10 +33,10 @@ def test_a_file_that_differs_is_refused_and_the_earlier_one_stays(streaming, tmp
     path.write_bytes(b"earlier")
     honest = writer.serialize
 
-    def with_a_wrong_bias(graph, metadata):
+    def with_a_wrong_bias(graph, *options):
         graph = copy.deepcopy(graph)
         [n for n in graph.nodes if len(n.inputs) == 3][-1].inputs[2].data += 1000
-        return honest(graph, metadata)
+        return honest(graph, *options)
 
     monkeypatch.setattr(writer, "serialize", with_a_wrong_bias)
     with pytest.raises(qat.QatError, match=r"nothing was written.* differs .* first at head"):

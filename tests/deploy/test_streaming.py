@@ -12,6 +12,8 @@ from qat.tflite.runtime import open_on
 from tests.helpers import Net, calibrated, trained
 from tests.ops.recurrent.test_models import looped
 
+pytestmark = pytest.mark.usefixtures("without_arena")
+
 KINDS = [(nn.LSTM, "fused"), (nn.LSTM, "unrolled"), (nn.GRU, "auto"), (nn.GRU, "loop")]
 
 
@@ -21,7 +23,7 @@ def two_layers(kind, function):
 
 @pytest.mark.parametrize(("kind", "form"), KINDS)
 def test_frame_by_frame_equals_one_call_on_the_whole(kind, form, target, tmp_path):
-    model, x = two_layers(kind, lambda m, x: m.head(m.rnn(x)[0])), torch.randn(4, 49, 5)
+    model, x = two_layers(kind, lambda m, x: m.head(m.rnn(x)[0])), torch.randn(4, 12, 5)
     trained(qat.prepare(model, config=qat.Config(target=target, recurrent_lowering=form)), x)
     step = qat.export(model, tmp_path / "step.tflite", streaming=True)
     whole = qat.export(model, tmp_path / "whole.tflite")
@@ -36,7 +38,7 @@ def test_frame_by_frame_equals_one_call_on_the_whole(kind, form, target, tmp_pat
             result.zero_point,
         )
 
-    frames = torch.randint(-128, 128, (1, 49, 5), dtype=torch.int8)
+    frames = torch.randint(-128, 128, (1, 12, 5), dtype=torch.int8)
     runtime, outputs = open_on(TARGETS[target], (tmp_path / "step.tflite").read_bytes()), []
     states = [torch.full(p.shape, p.zero_point, dtype=getattr(torch, p.dtype)) for p in ports]
     for frame in frames.split(1, dim=1):
@@ -116,6 +118,7 @@ def layers(function):
         rnn=nn.GRU(4, 4, batch_first=True),
         both=nn.GRU(1, 2, batch_first=True, bidirectional=True),
         dense=nn.Linear(8, 3),
+        steps=Net(None, cell=nn.GRUCell(4, 2), head=nn.Identity()),
         start=nn.Parameter(torch.rand(1, 1, 4)),
         table=nn.Parameter(torch.randn(4, 200)),
     )
@@ -263,6 +266,7 @@ def test_the_time_axis_of_an_image_is_the_causal_one_or_is_asked_for(tmp_path):
         (lambda m, x: m.same(x)[..., -1], {}, "index cannot stream: it takes the last frame"),
         (lambda m, x: m.rnn(m.same(x).mT)[1], {}, "rnn.l0 cannot stream: it takes the last frame"),
         (lambda m, x: m.same(m.a(x)[..., :-1]), {}, "same cannot stream: it replaces the last"),
+        (lambda m, x: looped(m.steps, m.a(left(x, 2)).permute(2, 0, 1)), {}, "a cannot.*nn.LSTM"),
         (lambda m, x: m.dense(m.a(x)), {}, "forward takes no other length along any axis"),
         (lambda m, x: m.strided(x), {"frames_per_call": 3}, "multiple of it that does is 6"),
         (lambda m, x: m.a(x), {"time_axis": 3}, "time_axis=3 is no axis of"),

@@ -41,7 +41,7 @@ def test_every_pass_keeps_the_graph_whole_and_the_last_leaves_it_consistent(seed
     rules = {"layers.0": qat.Rule("layers.0", activations="int16")}
     state, plan = prepared_state(qat.prepare(model)), Plan()
     trace = settle_masks(state.trace(Arguments((x,), {})))
-    context = Context(trace, state.modules, qat.Config(activations), rules)
+    context = Context(trace, state.modules, qat.Config(activations), rules, {})
     live = PASSES[0](plan, context)
     for run_pass in PASSES:
         plan = run_pass(plan, context)

@@ -119,7 +119,12 @@ def test_recurrent_layers(kind, activations, weights, target):
     x, config = torch.randn(40, 2, 5), qat.Config(activations, weights, target)
     steps = 96 if weights == "int8" else 8 if activations == "int8" else 1400
     found = types(check_model(model, x, config=config, steps=steps))
-    assert (found["input_0"], found["rnn.l1.weight_hh"], found["head"]) == (
+    matrix = next(
+        dtype
+        for name, dtype in found.items()
+        if name.startswith("rnn.l1.weight_hh") and "/" not in name
+    )
+    assert (found["input_0"], matrix, found["head"]) == (
         activations,
         weights,
         activations,

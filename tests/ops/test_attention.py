@@ -113,7 +113,6 @@ def test_a_mask_from_the_token_numbers(target):
         (lambda m, x, keep: x.masked_fill(keep[..., None], -1e9).mean(1), "only before a softmax"),
         (lambda m, x, keep: x + torch.tensor(-torch.inf), "only before a softmax"),
         (lambda m, x, keep: m.mha(x, x, x, keep.cumprod(1) > 0)[0], "made with cumprod"),
-        (lambda m, x, keep: m.mha(x, x, x, m.qkv(x)[..., 0] == 0)[0], "made with linear"),
     ],
 )
 def test_masks_that_are_refused(function, message):

@@ -165,7 +165,10 @@ def test_a_float_mask_may_go_through_a_function_that_has_a_fallback():
 def test_the_compiler_follows_fallbacks():
     model = Net(lambda m, x: F.selu(F.glu(m.a(x).erf()), True).std(1), a=nn.Linear(4, 8))
     qat.freeze(trained(qat.prepare(model), x := data(8, 4)))
-    assert torch.compile(model, backend="eager", fullgraph=True)(x).equal(model(x))
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for rows in x, x[:5]:
+        assert compiled(rows).equal(model(rows))
 
 
 def test_a_table_in_place_through_a_view():

@@ -10,7 +10,7 @@ from qat.core.program import make_job
 from qat.numerics.scales import QScheme, QuantParams
 from qat.ops.recurrent.cell import GATE_NAMES, Cell, RecurrentSettings, Weights
 from qat.ops.recurrent.fused_form import constants, intermediates
-from qat.ops.recurrent.layer import LSTM
+from qat.ops.recurrent.layer import LAYERS
 from qat.quantizers.observer import union
 from qat.targets import TARGETS
 from qat.tflite.builder import Builder
@@ -49,14 +49,14 @@ def assigned(ranges, values, cell_clip):
     cell = Cell(
         True, projects=bool(values), peepholes=True, cifg=cifg, layer_norm=norm, cell_clip=cell_clip
     )
-    spec = FusedOpSpec(LSTM, RecurrentSettings(cell), TARGETS["reference"], form="fused")
+    spec = FusedOpSpec(LAYERS["lstm"], RecurrentSettings(cell), TARGETS["reference"], form="fused")
 
     seen = {name: torch.tensor([span]) for name, span in ranges.items()}
     seen.update(zip((*GATE_NAMES, "unprojected"), map(seen.get, INTERMEDIATES), strict=True))
     seen["cell"] = seen["cell_state"]
     if values:
         seen["hidden"] = union(seen["output_state"], seen["output"])  # both feed one range
-    kinds = {**LSTM.inner_tensors(spec), "input": QScheme.INT8}
+    kinds = {**spec.op.inner_tensors(spec), "input": QScheme.INT8}
     q = {
         n: QuantParams.from_row(k.qparams(*seen[n][0]).tolist())
         for n, k in kinds.items()
