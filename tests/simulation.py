@@ -1,12 +1,13 @@
 """How far rounding may move a model's outputs, found without the library.
 
 The float model runs several times, with its weights and each op's result rounded at scales of a
-random coarseness, and once with the weights at their plain scales. Activations get 8 bits whatever
-their type, as int16 tables are little better.
+random coarseness, and once with only the weights rounded, at their plain scales. Activations get
+8 bits whatever their type, as int16 tables are little better.
 """
 
 import copy
 import random
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -130,11 +131,12 @@ def rounding_errors(model, x, weight_limits, per_channel_dense, clips, runs=8):
     rounding = Rounding(clips)
     expected = rounding.run(model, x)
     errors = [0.0] * len(expected)
-    for coarseness in [lambda: rounding.rng.uniform(1, 2)] * runs + [lambda: 1]:
+    for is_plain in [False] * runs + [True]:
         rounded = copy.deepcopy(model)
+        coarseness = partial(rounding.rng.uniform, 1, 1 if is_plain else 2)
         for layer, limit in zip(rounded.layers, weight_limits, strict=True):
             round_weights(layer, limit, per_channel_dense, coarseness)
-        for index, y in enumerate(rounding.run(rounded, x)):
+        for index, y in enumerate(rounded(x) if is_plain else rounding.run(rounded, x)):
             error = (y - expected[index]).abs().nan_to_num(torch.inf, torch.inf).max()
             errors[index] = max(errors[index], float(error))
     return errors

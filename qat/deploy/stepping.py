@@ -156,8 +156,15 @@ def _compare(prepared: Prepared, whole: Arguments, axes: dict[str, int]) -> dict
 
 
 def _comparable(plan: Plan, frame_plan: Plan) -> dict[int | str, str]:
-    """What to compare, and its name. A Python loop over time has no nodes to pair up."""
+    """What to compare, and its name. Only the layers before a Python loop can be paired up."""
     pairs = [node.name for node in plan.nodes] == [node.name for node in frame_plan.nodes]
     nodes = [node for node in plan.nodes if pairs and node.state != "given" and node.traced]
+    for node, twin in zip(plan.nodes, frame_plan.nodes, strict=False) if not pairs else ():
+        if node.is_stateful or node.name != twin.name:
+            break
+        nodes += [node] if node.shape != twin.shape and node.op and node.op.has_weights else []
     names: dict[int | str, str] = {node.index: node.name for node in nodes}
-    return {**names, **{name: f"the result {name!r}" for name in plan.outputs}}
+    return {
+        **names,
+        **{name: f"the result {name!r}" if name else "the result" for name in plan.outputs},
+    }
