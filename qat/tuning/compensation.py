@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _DAMPING = 0.01  # of the mean variance
+_DAMPING_IF_FEW = 0.0  # more, where there are no more inputs than columns to fit them with
 _BLOCK = 128
 _SHRINKS = 0.4, 1.0, 13
 
@@ -24,16 +25,17 @@ def least_error_bounds(weights: Tensor, variances: Tensor, limit: int) -> Tensor
 
 
 def rounded_with_compensation(
-    weights: Tensor, moments: Tensor, scales: Tensor, limit: int
+    weights: Tensor, moments: Tensor, scales: Tensor, limit: int, count: int
 ) -> Tensor:
     """Weights on the levels of `scales`, which is [groups, rows, 1].
 
-    `moments` are the inputs' second ones. A row's greatest weight stays at the last level if it
-    rounds to that, so that the same scale is found again from the result.
+    `moments` are the second ones of `count` inputs. A row's greatest weight stays at the last
+    level if it rounds to that, so that the same scale is found again from the result.
     """
     variances = moments.diagonal(dim1=1, dim2=2)
     order = variances.sum(0).argsort(descending=True, stable=True)
-    damping = _DAMPING * variances.mean(1, keepdim=True).clamp(min=1e-30)
+    share = _DAMPING + _DAMPING_IF_FEW * min(1, len(order) / count)
+    damping = share * variances.mean(1, keepdim=True).clamp(min=1e-30)
     damped = moments[:, order][:, :, order] + damping.expand_as(variances).diag_embed()
     spread = _inverse_factor(damped / damping[..., None])
 

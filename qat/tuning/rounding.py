@@ -118,7 +118,7 @@ def round_weights(sample: Sample, matrices: list[Matrix], tick: Callable[[], Any
         if scales is None:
             scales = matrix.rows.abs().amax(2) / limit
         scales = scales.to(rows).reshape(*rows.shape[:2], 1).clamp(min=1e-30)
-        rounded = rounded_with_compensation(rows, matrix.moments(), scales, limit)
+        rounded = rounded_with_compensation(rows, matrix.moments(), scales, limit, matrix.count)
         matrix.write(rounded)
         if matrix.offset:
             tensor, sign = matrix.offset

@@ -1,7 +1,7 @@
 """A bounded random sample of the batches, and the model's distance to float on some of them."""
 
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +27,7 @@ class Sample:
         self._kept: list[Arguments] = []
         self._expected: list[dict[str, Tensor]] = []
 
-    def passing(self, batches: Iterable[Any]) -> Iterator[Arguments]:
+    def passing(self, batches: Iterable[Any], tick: Callable[[], Any]) -> Iterator[Arguments]:
         """Every batch, each with the same chance of being kept."""
         root, generator, capacity = self.prepared.root, random.Random(0), 0
         for count, batch in enumerate(each_batch(self.prepared, batches), 1):
@@ -39,6 +39,7 @@ class Sample:
                     root.map(lambda _, x: x.to("cpu", copy=True), given)
                 ]
             yield batch
+            tick()
 
     def batches(self, count: int | None = None) -> Iterator[Arguments]:
         return (copied(self.prepared, batch) for batch in self._kept[:count])

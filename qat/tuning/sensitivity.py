@@ -5,6 +5,7 @@ where `g` is that projection's gradient. The square of that is the noise that th
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -100,7 +101,7 @@ def _add(found: dict[str, Channels], name: str, x: Tensor, axis: int) -> None:
     old.power = old.power.lerp(new.power, 0.25)
 
 
-def take_survey(sample: Sample, tick: Any) -> Survey:
+def take_survey(sample: Sample, tick: Callable[[], Any]) -> Survey:
     prepared, survey, judged = sample.prepared, Survey(), len(list(sample.judged()))
     generator = torch.Generator().manual_seed(0)
     for index, batch in enumerate(sample.batches()):

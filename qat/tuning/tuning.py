@@ -27,6 +27,8 @@ from qat.tuning.widths import choices_for, noisiest
 _SHARES = 0.3, 0.1, 0.03, 0.01, 0.0
 _WORTH_WIDENING_DB = 1.0
 
+Stage = Callable[[str, int], Callable[[], Any]]  # starts one, and returns what counts its steps
+
 
 @dataclass(frozen=True)
 class TuneReport:
@@ -67,35 +69,35 @@ def tune(
         raise QatError(
             "ranks would each choose otherwise. Tune in one process, and load its state."
         )
-    sample = Sample(prepared)
-    with (
-        tqdm(desc="calibrating", disable=not progress, leave=False) as bar,
-        torch.inference_mode(False),
-    ):
+    sample, bar = Sample(prepared), tqdm(desc="calibrating", disable=not progress, leave=False)
 
-        def stage(name: str, total: int) -> Callable[[], Any]:
-            bar.set_description(name, refresh=False)
-            bar.reset(total)
-            return bar.update
+    def stage(name: str, total: int) -> Callable[[], Any]:
+        bar.set_description(name, refresh=False)
+        bar.reset(total)
+        return bar.update
 
-        prepared.retune({})
-        calibrate(
-            model, (batch for batch in sample.passing(batches) if bar.update() or True), check=False
-        )
+    with bar, torch.inference_mode(False):
+        _calibrate_untuned(sample, batches, bar.update)
         with warnings.catch_warnings(action="ignore", category=QatWarning):
             if (before := sample.snr_db()) is None:
                 raise QatError("no output is a float tensor with any signal, so none can be tuned")
             rounded, after = _with_rounded_weights(sample, before, stage)
-            if (
-                after < snr_db and not prepared.observer.learns_scales
-            ):  # those are made at `prepare`
+            # Learned scales are made at `prepare`, so a new tensor could not have one.
+            if after < snr_db and not prepared.observer.learns_scales:
                 after = _with_wider_tensors(sample, after, snr_db, stage)
     kinds = [split_part_name(key) for key, values in prepared.tuned.items() if values]
     equalized = {name for name, kind in kinds if kind != WIDE}
     return TuneReport(before, after, rounded, sum(k == WIDE for _, k in kinds), len(equalized))
 
 
-Stage = Callable[[str, int], Callable[[], Any]]
+def _calibrate_untuned(sample: Sample, batches: Iterable[Any], tick: Callable[[], Any]) -> None:
+    prepared, earlier = sample.prepared, sample.prepared.tuned
+    prepared.retune({})
+    try:
+        calibrate(prepared.model, sample.passing(batches, tick), check=False)
+    except BaseException:
+        prepared.retune(earlier)
+        raise
 
 
 def _with_rounded_weights(sample: Sample, best: float, stage: Stage) -> tuple[int, float]:

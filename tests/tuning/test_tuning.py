@@ -115,3 +115,13 @@ def test_a_step_that_does_not_help_is_taken_back():
     _, report = tuned(model, [x], qat.Config(weights="int4"), snr_db=0)
     assert report.after_db == report.before_db
     assert model.weight.equal(before)
+
+
+def test_a_failed_call_leaves_the_earlier_choices():
+    x = torch.randn(64, 16)
+    model, report = tuned(loud_channels(), [x])
+    expected = model(x)
+    with pytest.raises(qat.QatError, match="batches is empty"):
+        qat.tune(model, [], progress=False)
+    assert report.equalized
+    assert model(x).equal(expected)
