@@ -22,7 +22,8 @@ from torch.nn.parallel import DistributedDataParallel
 import qat
 from tests.helpers import Net, exported, images, ranges, small_cnn, trained
 
-pytestmark = pytest.mark.xdist_group("distributed")  # so that the ranks are started once
+# One group, so that the ranks are started once.
+pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("distributed")]
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 

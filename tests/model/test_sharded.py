@@ -26,7 +26,8 @@ import qat
 from tests.helpers import Net, exported, images, litert_outputs, ranges, small_cnn, trained
 from tests.model.test_distributed import LOOPBACK, batch, fit
 
-pytestmark = pytest.mark.xdist_group("sharded")  # so that the ranks are started once
+# One group, so that the ranks are started once.
+pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("sharded")]
 
 WHOLE = StateDictOptions(full_state_dict=True)
 PROBE = torch.cat([batch(0)[:2], batch(1)[:2]])

@@ -145,6 +145,7 @@ def torchrun(out, **environment):
     return launch("torch.distributed.run", *options, "-m", "--", "qat", *RUN, out, **environment)
 
 
+@pytest.mark.ranks
 def test_torchrun_reports_once_and_resumes_after_a_kill():
     whole = torchrun("whole")
     assert whole.returncode == 0, whole.stderr

@@ -87,7 +87,8 @@ def test_variant(kind, name, form, target, device):
 
     qat.freeze(layer, ranges=False)
     trained(layer, 8 * x)
-    for steps, batch, loudness in (1, 1, 1), (49, 3, 8), (5, 2, 1000):
+    longest = 12 if form == "unrolled" else 49  # more than one CONCATENATION takes
+    for steps, batch, loudness in (1, 1, 1), (longest, 3, 8), (5, 2, 1000):
         content = assert_exact(layer, loudness * sequence(layer, steps, batch, device))
     assert ("WHILE" in op_counts(content)) == (form == "loop")
     assert ("UNIDIRECTIONAL_SEQUENCE_LSTM" in op_counts(content)) == (form == "fused")
