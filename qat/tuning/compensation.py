@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _DAMPING = 0.01  # of the mean variance
-_DAMPING_IF_FEW = 0.0  # more, where there are no more inputs than columns to fit them with
+_DAMPING_IF_FEW = 0.1  # more, where there are no more inputs than columns to fit them with
 _BLOCK = 128
 _SHRINKS = 0.4, 1.0, 13
 
