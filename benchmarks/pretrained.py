@@ -1,19 +1,22 @@
 """Pretrained models after `calibrate` and after `tune`, on data that neither has seen.
 
-python -m benchmarks.pretrained --images imagenet-samples --sentences sst2
+python -m benchmarks.pretrained --images imagenet-samples --sentences sst2 --speech clips
 """
 
 import argparse
 import copy
 import csv
+import re
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import soundfile
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -30,7 +33,15 @@ class Task(NamedTuple):
     tuning: list[Any]  # batches
     held_out: list[Any]
     read: Callable[[Any, Any], Tensor]  # what is scored, from a batch and the model's result
-    labels: Tensor | None  # with none, the score is the mean cosine to float
+    score: Callable[[Tensor, Tensor], float]  # from all of that, and the float model's
+
+
+def _cosine(found: Tensor, real: Tensor) -> float:
+    return float(F.cosine_similarity(found, real).mean())
+
+
+def _accuracy(labels: Tensor) -> Callable[[Tensor, Tensor], float]:
+    return lambda found, _: 100 * float((found.argmax(1) == labels).float().mean())
 
 
 def _images(folder: Path, numbers: range) -> list[Tensor]:
@@ -42,18 +53,18 @@ def _images(folder: Path, numbers: range) -> list[Tensor]:
 def resnet18(options: argparse.Namespace) -> Task:
     import timm
 
-    tuning, held_out = range(0, 1000, 10), range(1, 1000, 2)
+    tuning, held_out = range(0, 800, 4), range(1, 1000, 2)
     batches = (_images(options.images, numbers) for numbers in (tuning, held_out))
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    return Task(model, *batches, lambda _, y: y, torch.tensor(held_out))
+    return Task(model, *batches, lambda _, y: y, _accuracy(torch.tensor(held_out)))
 
 
 def dinov2(options: argparse.Namespace) -> Task:
     from transformers import AutoModel
 
-    batches = (_images(options.images, n) for n in (range(0, 1000, 16), range(1, 1000, 10)))
+    batches = (_images(options.images, n) for n in (range(0, 960, 16), range(1, 1000, 10)))
     model = AutoModel.from_pretrained("facebook/dinov2-small")
-    return Task(model, *batches, lambda _, y: y.pooler_output, None)
+    return Task(model, *batches, lambda _, y: y.pooler_output, _cosine)
 
 
 def _sentences(name: str, file: Path, count: int) -> tuple[list[dict[str, Tensor]], Tensor]:
@@ -77,7 +88,7 @@ def minilm(options: argparse.Namespace) -> Task:
     def pooled(batch: dict[str, Tensor], y: Any) -> Tensor:
         return (y.last_hidden_state * batch["attention_mask"][..., None]).sum(1)
 
-    return Task(AutoModel.from_pretrained(name, add_pooling_layer=False), *batches, pooled, None)
+    return Task(AutoModel.from_pretrained(name, add_pooling_layer=False), *batches, pooled, _cosine)
 
 
 def distilbert(options: argparse.Namespace) -> Task:
@@ -85,9 +96,39 @@ def distilbert(options: argparse.Namespace) -> Task:
 
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     tuning, _ = _sentences(name, options.sentences / "train.tsv", 256)
-    held_out, labels = _sentences(name, options.sentences / "dev.tsv", 872)
+    held_out, labels = _sentences(name, options.sentences / "dev.tsv", 864)
     model = AutoModelForSequenceClassification.from_pretrained(name)
-    return Task(model, tuning, held_out, lambda _, y: y.logits, labels)
+    return Task(model, tuning, held_out, lambda _, y: y.logits, _accuracy(labels))
+
+
+def whisper(options: argparse.Namespace) -> Task:
+    """The encoder. The float decoder transcribes what it puts out."""
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+    from transformers.modeling_outputs import BaseModelOutput
+
+    name = "openai/whisper-tiny"
+    processor = WhisperProcessor.from_pretrained(name)
+    whole = WhisperForConditionalGeneration.from_pretrained(name)
+    clips = [soundfile.read(path) for path in sorted(options.speech.glob("*.wav"))]
+    batches = [
+        processor(x, sampling_rate=rate, return_tensors="pt").input_features for x, rate in clips
+    ]
+
+    def transcripts(states: Tensor) -> list[list[str]]:
+        given = BaseModelOutput(last_hidden_state=states)
+        tokens = whole.generate(encoder_outputs=given, language="en", max_new_tokens=128)
+        texts = processor.batch_decode(tokens, skip_special_tokens=True)
+        return [re.findall(r"\w+", text.lower()) for text in texts]
+
+    def same_words(found: Tensor, real: Tensor) -> float:
+        """In percent of the longer transcript, so that added words count against it too."""
+        pairs = list(zip(transcripts(found), transcripts(real), strict=True))
+        blocks = (SequenceMatcher(None, *pair).get_matching_blocks() for pair in pairs)
+        same = sum(block.size for each in blocks for block in each)
+        return 100 * same / sum(max(map(len, pair)) for pair in pairs)
+
+    encoder = whole.get_encoder()
+    return Task(encoder, batches[:4], batches[4:], lambda _, y: y.last_hidden_state, same_words)
 
 
 CASES = {
@@ -96,6 +137,7 @@ CASES = {
     "dinov2": (dinov2, "int8"),
     "distilbert": (distilbert, "int8"),
     "distilbert-int4": (distilbert, "int4"),
+    "whisper": (whisper, "int8"),
 }
 
 
@@ -106,9 +148,7 @@ def _outputs(task: Task, model: nn.Module) -> Tensor:
 
 
 def _score(task: Task, found: Tensor, real: Tensor) -> str:
-    if task.labels is None:
-        return f"{F.cosine_similarity(found, real).mean():.4f}"
-    return f"{100 * (found.argmax(1) == task.labels).float().mean():.1f}"
+    return f"{task.score(found, real):.4g}"
 
 
 def measure(name: str, options: argparse.Namespace) -> None:
@@ -127,14 +167,19 @@ def measure(name: str, options: argparse.Namespace) -> None:
     print(f"  {file.bytes:,} bytes, {file.mismatches} mismatches with eval()", flush=True)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.pretrained")
+def parse_options(program: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{program}")
     parser.add_argument(
         "--images", type=Path, help="one for each ImageNet class, as 000.jpg and on"
     )
     parser.add_argument("--sentences", type=Path, help="SST-2, as train.tsv and dev.tsv")
+    parser.add_argument("--speech", type=Path, help="16 kHz WAV files of English, up to 30 s each")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    arguments = parse_options("pretrained")
     warnings.simplefilter("ignore", qat.QatWarning)
     for case in arguments.only:
         measure(case, arguments)
