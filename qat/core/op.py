@@ -23,6 +23,7 @@ from qat.tflite.ops.movement import MOST_AXES
 from qat.tflite.target import Kernel, Target
 
 Settings = TypeVar("Settings")
+Row = Tensor | tuple[float, float, float]  # of qparams, in training or in a lowering
 InnerValues = Mapping[str, list[Tensor]]  # what the range of each inner tensor must cover
 
 OPS: dict[str, Op] = {}
@@ -99,6 +100,9 @@ class FusedOpSpec(NamedTuple):
     keeps_scale: bool = False  # whether other tensors must have the qparams of its output
     shares_weights: bool = False  # with a call at other ranges
     form: str = ""  # for an op that has several lowerings
+    # Whether its int8 result may be int16 in a call, and which operands may; see `widening.py`.
+    may_widen: bool = False
+    widened_operands: tuple[int, ...] = ()
 
     @property
     def dtype(self) -> str:
@@ -174,6 +178,7 @@ class Op:
     most_axes = MOST_AXES
     spatial_rank = 0  # how many axes it slides a window along
     takes_integers = False
+    takes_widened = False  # whether it computes in int16 if an int8 operand comes as that
     has_indices = False  # whether the operands after the first are places in it
     has_weights = False
     has_weight_matrix = False  # to which `Config.weights` applies
@@ -188,6 +193,7 @@ class Op:
     only_copies = False  # whether every element of the result is one of an operand
     returns_indices = False
     is_probability = False
+    has_small_values = False  # whether it may answer `needs_int16` for the sake of later ops
 
     # How it behaves
     absorbs_clamp = True
@@ -365,6 +371,12 @@ class Op:
         """The type that an operand is requantized to first. None takes it as it is."""
         return None if self.only_copies else spec.bits
 
+    def needs_int16(
+        self, settings: Any, shape: Shape, operands: Sequence[Row | None], own: Row
+    ) -> bool | Tensor:
+        """Whether int8 would lose this call's result. `shape` is that of the first operand."""
+        return False
+
     def adds_values(self, settings: Any) -> bool:
         """Whether a result that shares its input's qparams can still lie outside its range."""
         return False
@@ -457,7 +469,7 @@ class Movement(Op):
 
     rule = ScaleRule.SAME
     rounds = absorbs_clamp = False
-    takes_integers = only_copies = True
+    takes_integers = takes_widened = only_copies = True
 
 
 class Deferred(Movement):

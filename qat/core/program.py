@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from qat.core.masks import ConstantMasks
-from qat.core.op import FusedOpSpec, Lowering, Program
+from qat.core.op import FusedOpSpec, Lowering, Program, ScaleRule
 from qat.core.powers import ROOTS, roots_of, takes_roots
+from qat.core.widening import gives_int16, subdivided
 from qat.kernels import fast_paths
 from qat.kernels.integer import integers_of, look_up, reals_of
 from qat.numerics.scales import QuantParams
@@ -56,11 +57,32 @@ def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tenso
     ]
     if not job.spec.quantized:
         job, values = job._replace(output=None), [builder.convert(x, None) for x in values]
-    results = op.lower(builder, job._replace(operands=values))
+    job = job._replace(operands=values)
+    is_widened = job.spec.may_widen and _gives_int16(job, operands)
+    if is_widened or any(values[i].tensor.dtype == "int16" for i in job.spec.widened_operands):
+        result = _lower_in_int16(builder, job)
+        return [result if is_widened else builder.convert(result, output)]
+    results = op.lower(builder, job)
     first, *others = results if isinstance(results, list) else [results]
     if order := job.spec.result_order:
         first = (first if first.order() else Value.stored(builder.arrange(first))).transposed(order)
     return [first if job.spec.quantized else builder.convert(first, output), *others]
+
+
+def _gives_int16(job: Lowering, operands: Sequence[Value | Tensor]) -> bool:
+    assert job.output is not None
+    rows = [x.tensor.q.row if isinstance(x, Value) else None for x in operands]
+    return bool(gives_int16(job.spec, job.settings, job.operands[0].shape, rows, job.output.row))
+
+
+def _lower_in_int16(builder: Builder, job: Lowering) -> Value:
+    spec, operands = job.spec._replace(bits=16), job.operands
+    if spec.widened_operands and spec.op.rule is not ScaleRule.SAME:
+        operands = [builder.convert(x, subdivided(x.tensor.q)) for x in operands]
+    output = job.output and subdivided(job.output)
+    result = spec.op.lower(builder, job._replace(spec=spec, operands=operands, output=output))
+    assert isinstance(result, Value)
+    return result
 
 
 def with_float64(x: Tensor) -> Tensor:

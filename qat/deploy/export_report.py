@@ -19,7 +19,6 @@ from qat.tflite.agreement.proofs import faults
 from qat.tflite.agreement.report import EXACT, describe_exactness, exactness, without_embedded
 from qat.tflite.arena import measure_arena
 from qat.tflite.c_array import is_source, prefix
-from qat.tflite.ops.activations import SOFTMAX_SUM_LIMIT, Softmax
 from qat.tflite.target import Target
 from qat.tflite.variables import with_variables
 
@@ -272,15 +271,15 @@ def _notes(prepared: Prepared, lowered: Lowered, example: Arguments) -> list[str
         for name, tensor in lowered.graph.inputs.items()
         if name in mask_arguments(lowered.plan) and tensor.dtype == "float32"
     ]
+    notes += [
+        f"the output {name!r} is int16, since 256 levels would lose a part of it"
+        for name, result in lowered.results.items()
+        if result in lowered.plan.outputs
+        and lowered.is_widened(lowered.plan.nodes[lowered.plan.outputs[result]])
+        and lowered.graph.outputs[name].dtype == "int16"
+    ]
     notes += doubtful_pairs(lowered)
     for note in mismatched_states(lowered):
         notes.append(note)
         warnings.warn(note, QatWarning, stacklevel=5)
-    for emitted in lowered.graph.nodes:
-        if isinstance(emitted.operator, Softmax) and emitted.operator.may_abort(emitted):
-            notes.append(
-                f"{emitted.output.name}: LiteRT aborts the process if {SOFTMAX_SUM_LIMIT} or more "
-                "entries of a softmax are about equal. Consider exporting the logits."
-            )
-            warnings.warn(notes[-1], QatWarning, stacklevel=5)
     return notes

@@ -27,7 +27,6 @@ from qat.execute.modes.export import Lowered
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
 from qat.tflite.isolated import RuntimeFailure, isolated
-from qat.tflite.ops import Softmax
 from qat.tflite.runtime import Runtime
 
 _MOST_CALLS = 4
@@ -70,10 +69,7 @@ def check_file(prepared: Prepared, content: bytes, lowered: Lowered, example: Ar
             if mismatches is None:
                 notes.append("the file is unchecked against eval(): the example ends in its delay")
         except RuntimeFailure as error:
-            nodes = lowered.graph.walk()
-            if not any(isinstance(n.operator, Softmax) and n.operator.may_abort(n) for n in nodes):
-                raise QatError(f"nothing was written, because {error}") from None
-            notes.append(f"the file is unchecked against eval(): {error}")
+            raise QatError(f"nothing was written, because {error}") from None
     return Checked(mismatches, signal.snr_db, tuple(notes), tuple(signal.warnings))
 
 

@@ -209,7 +209,7 @@ def _likely_cause(file: graph.Graph, metadata: dict[str, Any], target: Target) -
         if isinstance(node.operator, Softmax) and node.operator.may_abort(node):
             return (
                 f". It would abort where the softmax {node.output.name} is wide and flat. "
-                "Export the logits instead."
+                "Export it again with this release."
             )
     return ""
 

@@ -26,6 +26,7 @@ from qat.graph.passes.share import mark_shared_weights, pin_shared_scales, share
 from qat.graph.passes.sites import index_sites, key_programs
 from qat.graph.passes.states import mark_states, type_given_states
 from qat.graph.passes.tuned import apply_tuning
+from qat.graph.passes.widening import allow_widening
 from qat.graph.plan import Context, Plan, Tuned
 from qat.graph.trace import Trace
 
@@ -50,6 +51,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     mark_states,
     share_qparams,
     tie_feedback,
+    allow_widening,
     check_given_ranges,
     share_headroom,
     pin_shared_scales,

@@ -14,6 +14,7 @@ from qat.core.op import (
     FusedOpSpec,
     Lowering,
     Op,
+    Row,
     ScaleRule,
     UnsupportedOp,
 )
@@ -27,11 +28,14 @@ from qat.ops.tabled_softmax import tabled_softmax
 from qat.ops.tables import tabulate
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value, with_last
+from qat.tflite.layout import Shape, Value, with_last
 from qat.tflite.ops import activations as runtime
 from qat.tflite.target import Kernel
 
 _INT16_LOGARITHMS = QuantParams((2.0**-10,), bits=16)  # down to -32
+# In a longer row, an equal share is under four steps of 1/256. The int16 kernel suits no longer one
+# either: it gives every entry, even a masked one, at least e**-10 of the greatest.
+_LONGEST_SHORT_ROW = 64
 
 
 class FixedRange(Op):
@@ -102,7 +106,7 @@ class AlongAxis(FixedRange):
 
 class Softmax(AlongAxis):
     operator = runtime.Softmax()
-    takes_masked_scores = True
+    takes_masked_scores = has_small_values = True
 
     def is_fitted_to_size(self, settings: Dim) -> bool:
         return True  # where it is made of tables
@@ -110,10 +114,21 @@ class Softmax(AlongAxis):
     def compute(self, call: Call[Dim]) -> Tensor:
         return call.operands[0].softmax(call.settings.dim)
 
+    def needs_int16(
+        self, settings: Dim, shape: Shape, operands: Sequence[Row | None], own: Row
+    ) -> bool:
+        return bool(shape[settings.dim] > _LONGEST_SHORT_ROW)
+
     def emit(self, builder: Builder, x: graph.Tensor, output: QuantParams | None) -> graph.Tensor:
-        if output and not builder.target.has(self.operator.code, "int16"):
+        if output is None:
+            return super().emit(builder, x, output)
+        count, code = x.shape[-1], self.operator.code
+        has_int8 = output.bits == 8 and builder.target.has(code, "int8")
+        if has_int8 and count < runtime.SOFTMAX_SUM_LIMIT:
+            return super().emit(builder, x, output)
+        if count > _LONGEST_SHORT_ROW or not builder.target.has(code, "int16"):
             return tabled_softmax(builder, x)
-        if x.dtype == "int8" and not builder.target.has(self.operator.code, "int8"):
+        if x.dtype == "int8":
             wide = QuantParams((x.q.scale / 128,), bits=16).widened_to(ACTIVATION_SCALE_FLOOR)
             x, output = builder.requantize(x, wide), self.fixed_at(16)
         return super().emit(builder, x, output)

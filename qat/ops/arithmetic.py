@@ -127,7 +127,7 @@ class Sub(Sum):
 
 class Mul(Binary):
     operator = runtime.Mul()
-    saves_operands = True
+    saves_operands = takes_widened = True
 
     def combine(self, first: Any, second: Any) -> Tensor:
         return first * second

@@ -22,7 +22,7 @@ from qat.tflite.ops import BatchMatMul
 
 
 class Matmul(Op):
-    saves_operands = has_own_batch_axis = True
+    saves_operands = has_own_batch_axis = takes_widened = True
 
     def compute(self, call: Call[None]) -> Tensor:
         return torch.matmul(*call.operands)

@@ -40,6 +40,8 @@ class PositionSettings(NamedTuple):
 
 
 class Reduction(Op):
+    takes_widened = True
+
     def __init__(self, name: str, operator: type[ops.Mean]) -> None:
         super().__init__(name)
         self.operator = operator

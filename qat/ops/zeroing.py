@@ -25,7 +25,7 @@ class Zeroing(Op):
     rule = ScaleRule.SAME
     dynamic_settings = ("mask",)
     rounds = absorbs_clamp = False
-    is_mask = True
+    is_mask = takes_widened = True
 
     def compute(self, call: Call[ZeroingSettings]) -> Tensor:
         true_zeroes, mask, _ = call.settings

@@ -6,7 +6,6 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import qat
@@ -50,14 +49,6 @@ def logarithm():
     return Net(lambda m, x: (x.abs() + 1e-6).log()), (x,)
 
 
-def long_attention():
-    def attend(m, x):
-        return F.scaled_dot_product_attention(m.q(x), m.k(x), m.v(x))
-
-    layers = {name: nn.Linear(8, 8) for name in "qkv"}
-    return Net(attend, **layers), (torch.randn(1, 500, 8),)
-
-
 def boxes_and_scores():
     def head(m, x):
         return torch.cat([m.box(x).sigmoid() * 640, m.score(x).sigmoid()], 1)
@@ -97,7 +88,6 @@ def loud_channel():
     [
         (division, "div", "too few levels"),
         (logarithm, "log", "too few levels"),
-        (long_attention, "softmax", "too few levels"),
         (boxes_and_scores, "sigmoid", "shared scale"),
         (counting_cell, "lstm", "saturated cell"),
         (masked_logits, "add", "mask as data"),

@@ -125,11 +125,11 @@ def test_a_model_of_16_bit_floats_is_refused(tmp_path):
         qat.verify(model.bfloat16(), tmp_path / "m.tflite", [images().bfloat16()])
 
 
-def test_a_softmax_that_would_abort_the_runtime_is_an_error(tmp_path):
+def test_an_older_file_whose_softmax_aborts_the_runtime_is_an_error(tmp_path, monkeypatch):
     model, x = torch.nn.Sequential(torch.nn.Softmax(1)), torch.zeros(1, 600)
-    with pytest.warns(qat.QatWarning):
-        qat.export(calibrated(model, 4 * torch.randn(1, 600)), tmp_path / "m.tflite")
-    assert qat.verify(model, tmp_path / "m.tflite", [4 * torch.randn(2, 600)]).mismatches == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("qat.tflite.ops.activations.SOFTMAX_SUM_LIMIT", 1000)
+        qat.export(calibrated(model, 4 * torch.randn(1, 600)), tmp_path / "m.tflite", check=False)
     with pytest.raises(qat.QatError, match="would abort"):
         qat.verify(model, tmp_path / "m.tflite", [x])
 

@@ -17,3 +17,12 @@ def test_it_is_the_softmax_of_the_rounded_scores(activations, step, count, sprea
     error = 1e-3 + count * 2**-18  # of the tables, and of the terms that round to zero
     assert steps_apart(model(rounded), expected, step) <= 0.5 + error / step
     assert_exact(model, x)
+
+
+@pytest.mark.parametrize("count", [511, 512, 70000])
+def test_equal_scores_do_not_abort_the_runtime(count, target):
+    x = torch.zeros(2, count)
+    x[1, 0] = 20
+    model = calibrated(nn.Softmax(-1), x, config=qat.Config(target=target))
+    assert steps_apart(model(x), x.softmax(-1), 2**-8) <= 1
+    assert_exact(model, x)

@@ -88,6 +88,11 @@ class Lowered:
     model_inputs: list[str] = field(default_factory=list)  # those named as `forward` names them
     signatures: dict[str, "Lowered"] = field(default_factory=dict)  # what the file has instead
 
+    def is_widened(self, node: PlanNode) -> bool:
+        """Whether it is int16 here, though its layer is int8."""
+        may_widen = node.spec is not None and node.spec.may_widen
+        return may_widen and self.values[node.index].tensor.dtype == "int16"
+
 
 def file_order(rank: int, moved_ranks: Sequence[int]) -> Order:
     """The order in which the file has the axes of an input or output."""
@@ -309,12 +314,14 @@ class ExportMode(Mode):
             if node.is_plain:
                 self.builder.scope = node.name
                 self.lowered.values[node.index] = self._value(node, results[name])
-            self._add_output(public, self.lowered.values[node.index].reshaped(shape), name in last)
+            value = self.lowered.values[node.index].reshaped(shape)
+            stays = name in last or (self.ends.io == "uint8" and self.lowered.is_widened(node))
+            self._add_output(public, value, "int" if stays else self.ends.io)
             if name in own:
                 self.lowered.own_states[own[name]] = public, name
         for name, value in self._carried.items():
             self.lowered.states[name] = f"next_{name}"
-            self._add_output(f"next_{name}", value, is_state=True)
+            self._add_output(f"next_{name}", value, "int")
 
     def stream(self, twin: Graph, frames: int | None) -> None:
         """Go on with a graph that streams. `twin` is this one for a longer sequence."""
@@ -370,13 +377,13 @@ class ExportMode(Mode):
         if self._part_inputs:
             _name_tensors(graph, graph.inputs, self.builder)
 
-    def _add_output(self, name: str, value: Value, is_state: bool = False) -> None:
+    def _add_output(self, name: str, value: Value, io: str) -> None:
         builder = self.builder
         builder.scope = name
         tensor = builder.arrange(value, file_order(len(value.shape), self.lowered.moved_ranks))
-        if self.ends.io == "float" and not is_state:
+        if io == "float":
             tensor = builder.requantize(tensor, None)
-        elif self.ends.io == "uint8" and tensor.quantization and not is_state:
+        elif io == "uint8" and tensor.quantization:
             tensor = builder.with_sign(tensor, _unsigned(name, tensor.q).is_unsigned)
         self._set_output(name, tensor)
 

@@ -10,6 +10,7 @@ from qat.core.op import Call, InnerValues
 from qat.core.powers import ROOTS
 from qat.execute.mode import Mode, Model
 from qat.execute.observations import min_max_of
+from qat.execute.widening import widen
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.kernels.extremes import Blanks
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
@@ -46,6 +47,7 @@ class FakeQuantMode(Mode):
 
     def run_site(self, site: CallSite, call: Call) -> Any:
         if site.first and site.node.is_quantized:
+            widen(self.qparams, site.node, call)
             call = self.fake_quantize_inputs(site.node, call)
         return self.compute_output(site, call)
 
