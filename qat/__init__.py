@@ -13,9 +13,9 @@ from qat.deploy.exporting import export
 from qat.deploy.verifying import verify
 from qat.diagnosis.logging import log
 from qat.diagnosis.reporting import report
-from qat.diagnosis.searching import search
 from qat.diagnosis.summarizing import summary
 from qat.errors import QatError, QatWarning
+from qat.searching.searching import search
 from qat.training import calibrate, freeze, prepare
 from qat.tuning.tuning import tune
 

@@ -1,0 +1,1 @@
+"""`search`: mixed precisions within bounds on the bytes and on the error."""
