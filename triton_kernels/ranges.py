@@ -14,25 +14,42 @@ BLOCK_SIZE = 128  # no two threads hold one row, so none reads what another writ
 
 
 @triton.jit(do_not_specialize=["rows"])
-def average_kernel(
+def advance_kernel(
     table: tl.tensor,
+    windows: tl.tensor,
     batch: tl.tensor,
     rows: tl.tensor,
-    momentum: tl.tensor,
     FROZEN: tl.constexpr,
+    FIRST_WINDOW: tl.constexpr,
+    LONGEST_WINDOW: tl.constexpr,
+    MOST_GROWTH: tl.constexpr,
+    SLACK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """As `qat.quantizers.windows.advance`, for the rows whose batch is finite."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    own, inside = table + 3 * row, row < rows
+    own, window, inside = table + 3 * row, windows + 3 * row, row < rows
     low, high = tl.load(batch + 2 * row, inside), tl.load(batch + 2 * row + 1, inside)
-    count = tl.load(own + 2, inside, other=0.0)
+    count, due = tl.load(own + 2, inside, other=0.0), tl.load(window + 2, inside, other=0.0)
     usable = inside & (tl.abs(low) < float("inf")) & (tl.abs(high) < float("inf"))
     if FROZEN:
         usable &= count == 0
-    weight = tl.maximum(tl.div_rn(1.0, count + 1), momentum)
-    tl.store(own, tl.load(own, inside) * (1 - weight) + low * weight, usable)
-    tl.store(own + 1, tl.load(own + 1, inside) * (1 - weight) + high * weight, usable)
-    tl.store(own + 2, count + 1, usable)
+    is_known, is_open = count > 0, due > 0
+    due = tl.where(is_open, due, tl.where(is_known, count + LONGEST_WINDOW, FIRST_WINDOW))
+    reach = tl.maximum(tl.abs(tl.load(own, inside)), tl.abs(tl.load(own + 1, inside))) * MOST_GROWTH
+    reach = tl.where((due > FIRST_WINDOW) & (reach > 0), reach, float("inf"))
+    count += 1
+    closes = count >= due
+    for end in tl.static_range(2):
+        sign = 2.0 * end - 1  # so that each end grows upwards
+        new = tl.minimum(tl.maximum(sign * (high if end else low), -reach), reach)
+        grown = tl.where(is_known, tl.maximum(sign * tl.load(own + end, inside), new), new)
+        seen = tl.where(is_open, tl.maximum(sign * tl.load(window + end, inside), new), new)
+        shrinks = closes & (tl.abs(seen - grown) > tl.abs(grown) * SLACK)
+        tl.store(own + end, sign * tl.where(shrinks, seen, grown), usable)
+        tl.store(window + end, sign * tl.where(closes, new, seen), usable)
+    tl.store(own + 2, count, usable)
+    tl.store(window + 2, tl.where(closes, count + tl.minimum(count, LONGEST_WINDOW), due), usable)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -73,11 +90,12 @@ def qparams_kernel(
     tl.store(qparams + 3 * row + 2, tl.where(is_known, highest, 0.0), inside)
 
 
-def launch_average(table: Tensor, batch: Tensor, momentum: float, is_frozen: bool) -> None:
+def launch_advance(
+    table: Tensor, windows: Tensor, batch: Tensor, is_frozen: bool, constants: tuple[float, ...]
+) -> None:
     rows = table.shape[0]
-    average_kernel[(cdiv(rows, BLOCK_SIZE),)](
-        table, batch, rows, momentum, is_frozen, BLOCK_SIZE, num_warps=2, enable_fp_fusion=False
-    )
+    arguments = table, windows, batch, rows, is_frozen, *constants, BLOCK_SIZE
+    advance_kernel[(cdiv(rows, BLOCK_SIZE),)](*arguments, num_warps=2, enable_fp_fusion=False)
 
 
 def launch_qparams(table: Tensor, scheme: str, floor: float, powers: tuple[int, int]) -> Tensor:

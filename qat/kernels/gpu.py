@@ -98,7 +98,7 @@ def round_rows(
     return found
 
 
-average_ranges = _on_its_device(ranges.launch_average)
+advance_ranges = _on_its_device(ranges.launch_advance)
 
 
 @_on_its_device

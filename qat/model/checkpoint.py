@@ -7,6 +7,7 @@ Version 2, all under the model's own prefix:
     _qat.single_path     bool []: whether all the ranges belong to one path through `forward`
     _qat.config          float32 [n]: the bytes of the config in JSON
     _qat.ranges.<name>   float32 [3]: min, max, batches seen
+    _qat.windows.<name>  float32 [3]: min, max, last batch of the window that training has open
     _qat.learned.<name>  float []: a learned scale
     _qat.tuned.<name>    float32 [n]: whole numbers that `tune` has chosen
 
@@ -30,7 +31,12 @@ from qat.model import version_1
 
 PREFIX = "_qat."
 VERSION = 2
-_SHAPES: dict[str, tuple[int, ...] | None] = {"ranges": (3,), "learned": (), "tuned": None}
+_SHAPES: dict[str, tuple[int, ...] | None] = {
+    "ranges": (3,),
+    "windows": (3,),
+    "learned": (),
+    "tuned": None,
+}
 _HEXADECIMAL = re.compile(r"([0-9A-F]{2})+")
 
 
@@ -42,6 +48,7 @@ class Stored(NamedTuple):
     is_single_path: bool = True
     config: Mapping[str, Any] | None = None  # as `describe_config` gives it; version 1 has none
     tuned: Mapping[str, tuple[int, ...]] | None = None
+    windows: Mapping[str, Tensor] | None = None
 
 
 def describe_config(config: Config) -> dict[str, Any]:
@@ -66,7 +73,8 @@ def encode(stored: Stored, device: torch.device) -> dict[str, Tensor]:
         "config": torch.tensor(list(text), dtype=torch.float32, device=device),
     }
     tuned = {n: torch.tensor(x, dtype=torch.float32) for n, x in (stored.tuned or {}).items()}
-    for kind, values in ("ranges", stored.ranges), ("learned", stored.learned), ("tuned", tuned):
+    parts = stored.ranges, stored.windows or {}, stored.learned, tuned
+    for kind, values in zip(_SHAPES, parts, strict=True):
         for name, value in values.items():
             entries[f"{kind}.{name.encode().hex().upper()}"] = value.to(device, copy=True)
     return entries
@@ -98,7 +106,10 @@ def decode(entries: Mapping[str, Tensor]) -> Stored:
     if any(not 0 < level <= GAIN_LEVELS for levels in tuned.values() for level in levels):
         raise _damaged("tuned")
     return stored._replace(
-        is_single_path=is_single_path, config=_decode_config(entries), tuned=tuned
+        is_single_path=is_single_path,
+        config=_decode_config(entries),
+        tuned=tuned,
+        windows=found["windows"],
     )
 
 

@@ -152,7 +152,7 @@ class _Exchange:
         self.order: dict[str, Tensor] = {}
         self.names: dict[str, list[str]] = {}
         self.layouts: dict[str, dict[str, int]] = {}  # loading a checkpoint may renumber the rows
-        self.before = {path: own.table.clone() for path, own in self._observers().items()}
+        self.before = {path: _state_of(own) for path, own in self._observers().items()}
         # Whether any rank has ranges outside that order. It is read a call later, so as not to
         # wait for the device.
         self.has_news = torch.ones((), device="cpu")
@@ -206,19 +206,21 @@ class _Exchange:
                 observer.add(self.names[path])
                 self._find_rows(path, observer)
                 self.before.pop(path, None)
-            before = self.before.get(path, observer.table[:0]).to(device)
-            offers.append(_offer(observer.table, before)[self.order[path]])
+            state = _state_of(observer)
+            before = self.before.get(path, state[:0]).to(device)
+            offers.append(_offer(state, before)[self.order[path]])
         has_news = sum(len(r.rows) for r in models.values()) > sum(map(len, offers))
-        joined = torch.cat([*offers, torch.full((1, 5), float(has_news), device=device)])
+        joined = torch.cat([*offers, torch.full((1, 2, 5), float(has_news), device=device)])
         for group in self.groups:
             dist.all_reduce(joined, dist.ReduceOp.MAX, group)
 
         parts = joined[:-1].split([len(offer) for offer in offers])
         for (path, observer), part in zip(agreed.items(), parts, strict=True):
-            observer.table[self.order[path]] = _settled(part)
+            order = self.order[path]
+            observer.table[order], observer.windows[order] = _settled(part).unbind(1)
             observer.has_data = True
-            self.before[path] = observer.table.clone()
-        self.has_news = joined[-1, 0].to("cpu", non_blocking=True)
+            self.before[path] = _state_of(observer)
+        self.has_news = joined[-1, 0, 0].to("cpu", non_blocking=True)
         if device.type != "cpu":
             self.arrival = torch.Event(device)
             self.arrival.record(torch.accelerator.current_stream(device))
@@ -239,19 +241,24 @@ class _Exchange:
             copy_all(statistics, list(joined.split([len(x) for x in statistics])))
 
 
-def _offer(table: Tensor, before: Tensor) -> Tensor:
+def _state_of(observer: Observer) -> Tensor:
+    """[ranges, 2, 3]: each range and its window, which are joined alike."""
+    return torch.stack([observer.table, observer.windows], dim=1)
+
+
+def _offer(state: Tensor, before: Tensor) -> Tensor:
     """(-low, high) if it has moved, the same if it is known, and the count. A maximum joins these.
 
     A rank that skipped a block, or met NaN, must not keep the others from narrowing a range.
     """
-    before = torch.cat([before, table.new_zeros(table.shape)])[: len(table)]
-    low, high, count = table.split(1, dim=1)
-    known = torch.cat([-low, high], dim=1).where(count > 0, -torch.inf)
-    moved = known.where((table != before).any(dim=1, keepdim=True), -torch.inf)
-    return torch.cat([moved, known, count], dim=1)
+    before = torch.cat([before, torch.zeros_like(state)])[: len(state)]
+    low, high, count = state.split(1, dim=2)
+    known = torch.cat([-low, high], dim=2).where(count > 0, -torch.inf)
+    moved = known.where((state != before).any(dim=2, keepdim=True), -torch.inf)
+    return torch.cat([moved, known, count], dim=2)
 
 
 def _settled(offers: Tensor) -> Tensor:
-    moved, known, count = offers.split([2, 2, 1], dim=1)
-    negated_low, high = moved.where(moved.isfinite(), known).split(1, dim=1)
-    return torch.cat([-negated_low, high, count], dim=1).where(count > 0, 0)
+    moved, known, count = offers.split([2, 2, 1], dim=2)
+    negated_low, high = moved.where(moved.isfinite(), known).split(1, dim=2)
+    return torch.cat([-negated_low, high, count], dim=2).where(count > 0, 0)

@@ -18,7 +18,7 @@ from qat.quantizers.observer import Observer, union
 from qat.torch_compat import ddp
 
 Ranges = Mapping[str, Tensor]
-_MOST_BATCHES = 64  # between two steps; a moving average has forgotten any before them
+_MOST_BATCHES = 64  # that are kept between two steps
 
 
 class EvalTraining:

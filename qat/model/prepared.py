@@ -75,6 +75,7 @@ class Prepared(ModelState):
             is_single_path,
             checkpoint.describe_config(self.config),
             self.tuned,
+            observer.open_windows(),
         )
 
     def restore(self, stored: checkpoint.Stored, loaded: LoadedRanges) -> None:
@@ -86,6 +87,7 @@ class Prepared(ModelState):
             leftovers -= set(plan.observed_ranges)
         observer.remove(leftovers)
         observer.load(stored.ranges)
+        observer.load_windows(stored.windows or {})
         observer.is_frozen, self.norm_frozen = stored.ranges_frozen, stored.norm_frozen
         if learned := observer.learned:
             learned.frozen_values = (

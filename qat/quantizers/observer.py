@@ -13,10 +13,9 @@ from qat.numerics.scales import QScheme, QuantParams
 from qat.quantizers.learned_scales import LearnedScales, learned_factor
 from qat.quantizers.ties import Tie, suits, union_if_alike
 from qat.quantizers.weights import WeightQuantizer
+from qat.quantizers.windows import CONSTANTS, advance
+from qat.quantizers.windows import union as union
 from qat.registries import register_once
-
-# The same as batch norm's, so that ranges keep up with its statistics.
-MOMENTUM = 0.1
 
 
 class Summary(NamedTuple):
@@ -45,8 +44,9 @@ class Observer:
     """Holds a row of (min, max, batches seen) for each range, and says how a batch moves it.
 
     One object serves a whole model, so that all ranges move in a few kernels. Its table is not a
-    buffer, so `model.half()` cannot round it. A subclass overrides `blend`, or `summarize` and
-    `estimate`, and may choose another `weight_quantizer`.
+    buffer, so `model.half()` cannot round it. Ranges move as `windows.py` says, unless a subclass
+    defines `blend`. It may also define `summarize` and `estimate`, or choose another
+    `weight_quantizer`.
     """
 
     weight_quantizer: ClassVar[type[WeightQuantizer]] = WeightQuantizer
@@ -57,15 +57,14 @@ class Observer:
     def __init__(self) -> None:
         self.rows: dict[str, int] = {}
         self.table = torch.zeros(0, 3, dtype=torch.float32, device="cpu")
+        self.windows = torch.zeros_like(self.table)
         self.has_data = False  # whether any row may be known, without asking the device
         self.is_frozen = False
         self.learned: LearnedScales | None = None
 
     def blend(self, old: Tensor, batch: Tensor, count: Tensor) -> Tensor:
         """New rows of (min, max), for ranges that have seen `count` batches before this one."""
-        # A plain mean at first, so that the first batch does not linger.
-        weight = (count + 1).reciprocal().clamp(min=MOMENTUM)
-        return old * (1 - weight) + batch * weight
+        raise NotImplementedError
 
     def summarize(self, x: Tensor, bounds: tuple[float, float]) -> Tensor:
         """All that `estimate` needs to know of `x` once it is clamped to `bounds`."""
@@ -86,16 +85,21 @@ class Observer:
 
         A frozen range takes only its first batch, and none takes NaN.
         """
-        batch, old, count = self.as_rows(batch_ranges), self.table[:, :2], self.table[:, 2:]
+        batch, old, count = self.as_rows(batch_ranges).float(), self.table[:, :2], self.table[:, 2:]
         if cover is not None:
             batch = torch.stack([batch[:, 0].fmin(cover[:, 0]), batch[:, 1].fmax(cover[:, 1])], 1)
         self.has_data = True
-        if type(self).blend is Observer.blend and _is_on_gpu(self.table):
-            return gpu().average_ranges(self.table, batch.float(), MOMENTUM, self.is_frozen)
+        has_windows = type(self).blend is Observer.blend
+        if has_windows and _is_on_gpu(self.table):
+            return gpu().advance_ranges(self.table, self.windows, batch, self.is_frozen, CONSTANTS)
         usable = batch.isfinite().all(dim=1, keepdim=True)
         if self.is_frozen:
             usable = usable & (count == 0)
-        new = torch.cat([self.blend(old, batch, count), count + 1], dim=1)
+        if has_windows:
+            new, windows = advance(self.table, self.windows, batch)
+            self.windows.copy_(windows.where(usable, self.windows))
+        else:
+            new = torch.cat([self.blend(old, batch, count), count + 1], dim=1)
         self.table.copy_(new.where(usable, self.table))
 
     def freeze(self, is_frozen: bool) -> None:
@@ -145,6 +149,7 @@ class Observer:
         if missing := len(self.rows) - len(self.table):
             with torch.inference_mode(False):
                 self.table = torch.cat([self.table, self.table.new_zeros(missing, 3)])
+                self.windows = torch.cat([self.windows, self.table.new_zeros(missing, 3)])
 
     def remove(self, names: Iterable[str]) -> None:
         if not (removed := self.rows.keys() & set(names)):
@@ -152,25 +157,40 @@ class Observer:
         kept = {name: row for name, row in self.rows.items() if name not in removed}
         with torch.inference_mode(False):
             self.table = self.table[list(kept.values())]
+            self.windows = self.windows[list(kept.values())]
         self.rows = {name: row for row, name in enumerate(kept)}
 
     def move_to(self, device: torch.device) -> None:
         if self.table.device != device:
             with torch.inference_mode(False):
-                self.table = self.table.to(device)
+                self.table, self.windows = self.table.to(device), self.windows.to(device)
 
     def as_dict(self) -> dict[str, Tensor]:
         """Views of the rows."""
         return {name: self.table[self.rows[name]] for name in sorted(self.rows)}
 
     def load(self, rows: Mapping[str, Tensor]) -> None:
-        """Set these ranges, and start all others again."""
+        """Set these ranges, and start all others again. One that changes loses its window."""
         copies = {name: row.detach().clone() for name, row in rows.items()}  # they may be our views
         self.add(copies)
+        before = self.table.clone()
         self.table.zero_()
         for name, row in copies.items():
             self.table[self.rows[name]] = row
+        self.windows.masked_fill_((self.table != before).any(dim=1, keepdim=True), 0)
         self.has_data = any(row[2] > 0 for row in copies.values())
+
+    def open_windows(self) -> dict[str, Tensor]:
+        """Copies of the windows that training has opened. It waits for the device."""
+        if self.windows.is_meta:
+            return {}
+        windows, due = self.windows.clone(), self.windows[:, 2].tolist()
+        return {name: windows[row] for name, row in sorted(self.rows.items()) if due[row] > 0}
+
+    def load_windows(self, windows: Mapping[str, Tensor]) -> None:
+        self.windows.zero_()
+        for name in windows.keys() & self.rows.keys():
+            self.windows[self.rows[name]] = windows[name]
 
     def unknown(self, names: Iterable[str]) -> list[str]:
         """Those of the ranges that have seen no data. It waits for the device."""
@@ -197,11 +217,6 @@ def register_observer(name: str) -> Callable[[ObserverClass], ObserverClass]:
         return observer
 
     return register
-
-
-def union(first: Tensor, second: Tensor) -> Tensor:
-    """The rows of (min, max) that cover both."""
-    return torch.cat([first[:, :1].minimum(second[:, :1]), first[:, 1:].maximum(second[:, 1:])], 1)
 
 
 def _is_on_gpu(table: Tensor) -> bool:

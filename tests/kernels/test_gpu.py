@@ -27,6 +27,7 @@ from qat.ops.recurrent.cell import Matrix
 from qat.ops.weighted import LINEAR
 from qat.quantizers.observer import Observer
 from qat.quantizers.weights import WeightQuantizer
+from qat.quantizers.windows import advance
 from qat.targets import TARGETS
 from tests.helpers import calibrated, images, small_cnn
 
@@ -171,19 +172,27 @@ def test_qparams(gpu, qscheme):
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_ranges_move_as_the_plain_average_moves_them(gpu, is_frozen):
-    class Plain(Observer):
-        def blend(self, *arguments):
-            return super().blend(*arguments)
-
-    table, batch, observers = random_table(), random_table()[:, :2], (Observer(), Plain())
-    batch[20, 0], batch[21, 1] = math.nan, math.inf
-    for observer, device in zip(observers, (gpu, "cpu"), strict=True):
-        observer.add(map(str, range(len(table))))
-        observer.table, observer.is_frozen = table.to(device, copy=True), is_frozen
-        observer.update({str(i): row for i, row in enumerate(batch.split(1)) if i != 30})
-    assert_equal(observers[0].table, observers[1].table)
-    assert not observers[1].table.equal(table)
+def test_ranges_move_as_the_plain_windows_move_them(gpu, is_frozen):
+    table, windows, batch, observer = (
+        random_table(),
+        random_table(),
+        random_table()[:, :2],
+        Observer(),
+    )
+    table[::3, 2] *= 20
+    windows[:, 2] = (table[:, 2] + torch.randint(1, 4, (len(table),))) * (windows[:, 2] > 5)
+    windows[::2, :2] = table[::2, :2] * torch.rand(len(table[::2]), 2)
+    batch[::4] = windows[::4, :2]
+    batch[20, 0], batch[21, 1], batch[30] = math.nan, math.inf, math.nan
+    usable = batch.isfinite().all(1, keepdim=True) & ((table[:, 2:] == 0) | (not is_frozen))
+    new_table, new_windows = advance(table, windows, batch)
+    observer.add(map(str, range(len(table))))
+    observer.table, observer.windows = table.to(gpu, copy=True), windows.to(gpu, copy=True)
+    observer.is_frozen = is_frozen
+    observer.update({str(i): row for i, row in enumerate(batch.split(1)) if i != 30})
+    assert_equal(observer.table, new_table.where(usable, table))
+    assert_equal(observer.windows, new_windows.where(usable, windows))
+    assert not observer.table.cpu().equal(table)
 
 
 @pytest.mark.parametrize("rounding", Rounding)

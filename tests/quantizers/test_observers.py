@@ -33,10 +33,10 @@ def test_each_is_exact_after_calibration_and_after_training(estimator, target):
     assert_exact(trained(model, images()), images())
 
 
-def test_minmax_keeps_the_extremes_where_ema_averages_them():
-    batches = [torch.tensor([[-1.0, 6.0]]), torch.tensor([[-3.0, 2.0]])]
+def test_minmax_keeps_the_extremes_where_ema_forgets_them():
+    batches = [torch.tensor([[-1.0, 6.0]]), *[torch.tensor([[-3.0, 2.0]])] * 15]
     assert input_range("minmax", batches, False).tolist() == [-3, 6]
-    assert input_range("ema", batches, False).tolist() == [-2, 4]
+    assert input_range("ema", batches, False).tolist() == [-3, 2]
 
 
 @pytest.mark.parametrize("calibrates", [True, False])

@@ -39,7 +39,7 @@ def training():
     gpu.fake_quantize(x.half(), empty(64, 3), 1, 0, 6)
     gpu.scale_gradient(x, x, row, None, 0, 6)
     gpu.round_rows(x, x, None, [vector] * 5, 1e-5, row, 1, 127, 4)
-    gpu.average_ranges(row, row, 0.1, False)
+    gpu.advance_ranges(row, row, row, False, (8, 128, 2.0, 0.2))
     for qscheme in "INT8", "INT16_POWER":
         gpu.calculate_qparams(row, qscheme)
     terms = gpu.norm_terms(x, [vector] * 4, 1e-5, True, 0.1)

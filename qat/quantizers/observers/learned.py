@@ -1,4 +1,4 @@
-"""A moving average of the extremes, times a factor that is trained (LSQ)."""
+"""The extremes of the latest batches, times a factor that is trained (LSQ)."""
 
 from qat.quantizers.observer import Observer, register_observer
 from qat.quantizers.weights import LearnedWeightQuantizer
