@@ -162,8 +162,17 @@ def other_paths(rank):
 
 def nan_on_one_rank(rank):
     wrapper = DistributedDataParallel(qat.prepare(nn.Conv2d(3, 2, 1)))
-    for value in 4, (torch.nan if rank else 2):
+    for value in 4, *[torch.nan if rank else 2] * 15:
         wrapper(torch.full((1, 3, 8, 8), float(value))).sum().backward()
+    return wrapper
+
+
+def out_of_step(rank):
+    """Each rank misses some batches, and one has the greatest value of the last window."""
+    wrapper = DistributedDataParallel(qat.prepare(nn.Conv2d(3, 2, 1)))
+    for step, values in enumerate([(-9, 9), *[(-1, 1)] * 10, (1, 2), *[(-1, 1)] * 4]):
+        value = torch.nan if step % 4 == 1 + rank else float(values[rank])
+        wrapper(torch.full((1, 3, 8, 8), value)).sum().backward()
     return wrapper
 
 
@@ -197,6 +206,7 @@ LIKE_PLAIN = [
 SCENARIOS = [
     *(plain, *LIKE_PLAIN, copied, accumulating, calibrated_apart_and_frozen),
     *(evaluated_on_one_rank, other_paths, nan_on_one_rank, uneven, python_reducer_in_eval_mode),
+    out_of_step,
 ]
 
 
@@ -249,7 +259,11 @@ def test_calibrations_are_joined(results):
 
 
 def test_a_rank_that_saw_nothing_lets_a_range_narrow(results):
-    assert results[1]["nan_on_one_rank"][0]["input input"].tolist() == [3, 3, 2]
+    assert results[1]["nan_on_one_rank"][0]["input input"].tolist() == [2, 2, 16]
+
+
+def test_ranks_close_their_windows_together(results):
+    assert results[0]["out_of_step"][0]["input input"].tolist() == [-1, 2, 16]
 
 
 def test_a_join_ends_with_the_ranges_of_every_rank(results):
