@@ -10,6 +10,7 @@ from typing import NamedTuple
 from qat.checks.judging import Evidence
 from qat.core.op import UnsupportedOp
 from qat.core.support import make_spec
+from qat.core.widening import SUBDIVISIONS
 from qat.graph.plan import Plan, PlanNode
 from qat.model.prepared import Prepared
 
@@ -106,16 +107,18 @@ def crowded_inputs(
     if is_healthy:
         unmixed = _after_the_last_weights(plan)
         joins = [node for node in joins if node.index in unmixed]
-    qparams = prepared.observer.calculate_qparams(joins) if joins else []
-    for node, row in zip(joins, qparams, strict=True):
+    qparams = prepared.observer.calculate_qparams(plan.nodes) if joins else []
+    for node in joins:
+        row, may_widen = qparams[node.index], bool(node.spec and node.spec.may_widen)
+        scale = 0.0 if row is None else float(row[0]) / (SUBDIVISIONS if may_widen else 1)
         for source in (plan.nodes[index] for index in node.inputs if index is not None):
             span = _span(prepared, plan, source)
-            if row is not None and row[0] > 0 and 0 < span / float(row[0]) < _FEWEST_LEVELS:
+            if scale > 0 and 0 < span / scale < _FEWEST_LEVELS:
                 text = (
                     f"{names[node.index]} has one scale for all its inputs, which leaves it only "
-                    f"{math.ceil(span / float(row[0])) + 1} levels"
+                    f"{math.ceil(span / scale) + 1} levels"
                 )
-                remedy = _wider(prepared, node, source)
+                remedy = _in_float(node) if may_widen else _wider(prepared, node, source)
                 yield Finding(names[source.index], "shared scale", text, remedy)
 
 

@@ -14,11 +14,11 @@ from qat.core.op import Call, FusedOpSpec, Row
 from qat.numerics.scales import INT8_STEPS, INT16_MAX, INT16_MIN, QuantParams
 from qat.tflite.layout import Shape
 
-_SUBDIVISIONS = 128
+SUBDIVISIONS = 128
 
 
 def subdivided(q: QuantParams) -> QuantParams:
-    return q if q.bits == 16 else QuantParams((q.scale / _SUBDIVISIONS,), bits=16)
+    return q if q.bits == 16 else QuantParams((q.scale / SUBDIVISIONS,), bits=16)
 
 
 def gives_int16(
@@ -40,5 +40,5 @@ def widened_row(
     if verdict is False:
         return own
     ends = (own.new_full((), end) for end in (INT16_MIN, INT16_MAX))
-    finer = torch.stack([own[0] / _SUBDIVISIONS, *ends])
+    finer = torch.stack([own[0] / SUBDIVISIONS, *ends])
     return finer.where((own[2] <= INT8_STEPS) & verdict, own)

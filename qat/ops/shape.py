@@ -12,12 +12,16 @@ from qat.core.op import (
     Call,
     Lowering,
     Op,
+    Row,
     ScaleRule,
     UnsupportedOp,
 )
 from qat.core.registry import register_op
+from qat.numerics.scales import ACTIVATION_SCALE_FLOOR
 from qat.tflite.builder import Builder
-from qat.tflite.layout import Value, cheapest_order
+from qat.tflite.layout import Shape, Value, cheapest_order
+
+_MOST_COARSENING = 8  # which leaves a part of a join 32 levels
 
 
 class Dim(NamedTuple):
@@ -45,10 +49,21 @@ class Alias(Op):
 class Concatenate(Op):
     rule = ScaleRule.SAME
     rounds = absorbs_clamp = False
-    only_copies = True
+    only_copies = takes_widened = True
 
     def compute(self, call: Call[Dim]) -> Tensor:
         return torch.cat(call.operands, call.settings.dim)
+
+    def needs_int16(
+        self, settings: Dim, shape: Shape, operands: Sequence[Row | None], own: Row
+    ) -> Any:
+        def span(row: Row) -> Any:  # exact in float32, so that training and lowering agree
+            return row[0] * (row[2] - row[1] + 1)
+
+        verdict, least = False, span(own) / _MOST_COARSENING
+        for row in (row for row in operands if row is not None):
+            verdict = ((span(row) < least) & (row[0] > 2 * ACTIVATION_SCALE_FLOOR)) | verdict
+        return verdict
 
     def lower(self, builder: Builder, job: Lowering[Dim]) -> Value:
         order = cheapest_order(job.operands)

@@ -51,7 +51,7 @@ def logarithm():
 
 def boxes_and_scores():
     def head(m, x):
-        return torch.cat([m.box(x).sigmoid() * 640, m.score(x).sigmoid()], 1)
+        return torch.cat([m.box(x).sigmoid() * 64000, m.score(x).sigmoid()], 1)
 
     return Net(head, box=nn.Linear(8, 4), score=nn.Linear(8, 3)), (torch.randn(64, 8),)
 

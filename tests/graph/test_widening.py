@@ -1,12 +1,13 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import qat
-from tests.helpers import Net, assert_exact, calibrated, op_counts, snr_db
+from tests.helpers import Net, assert_exact, calibrated, check_model, interpreter, op_counts, snr_db
 
 KEYS = 600
 
@@ -118,3 +119,60 @@ def test_probabilities_are_an_int16_output_only_beside_their_product(tmp_path):
     assert [end.dtype for end in report.outputs] == ["int16", "uint8", "uint8"]
     assert "'output_0' is int16" in report.notes[0]
     assert qat.verify(model, report.path, [inputs]).mismatches == 0
+
+
+def head(join):
+    def forward(m, x):
+        return join(m.box(x).sigmoid() * 640, m.score(x))
+
+    return Net(forward, box=nn.Linear(8, 4), score=nn.Linear(8, 4)).eval()
+
+
+def in_place(boxes, logits):
+    both = torch.cat([boxes / 640, logits.sigmoid()], 1)
+    both[:, :4] = both[:, :4] * 640
+    return both
+
+
+# Each has the scores as the second half of its elements in a row.
+JOINS = {
+    "fixed range": lambda boxes, logits: torch.cat([boxes, logits.sigmoid()], 1),
+    "observed range": lambda boxes, logits: torch.cat([boxes, logits], 1),
+    "stacked": lambda boxes, logits: torch.stack([boxes, logits], 2).mT.flatten(1),
+    "joined again": lambda b, s: torch.cat([torch.cat([b, s[:, :2]], 1), s[:, 2:].relu()], 1),
+    "written in place": in_place,
+}
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_unlike_tensors_that_are_joined_at_the_end(name, target):
+    model, x = head(JOINS[name]), torch.randn(32, 8)
+    expected, config = model(x), qat.Config(target=target)
+    untrained = qat.prepare(copy.deepcopy(model), config=config).train()
+    calibrated(model, x, config=config)
+    with torch.no_grad():
+        results = [model(x)]
+    for result in *results, model(x), untrained(x), untrained(x):
+        assert snr_db(result[:, :4], expected[:, :4]) > 35
+        assert snr_db(result[:, 4:], expected[:, 4:]) > 30
+    assert results[0].equal(model(x))
+    assert_exact(model, x)
+
+
+@pytest.mark.parametrize(
+    ("io", "dtype"), [("int", "int16"), ("uint8", "int16"), ("float", "float32")]
+)
+def test_the_joined_output_stays_one(io, dtype, tmp_path):
+    model, x = head(JOINS["stacked"]), torch.randn(32, 8)
+    qat.calibrate(qat.prepare(model), [x])
+    report = qat.export(model, tmp_path / "m.tflite", io=io)
+    assert [(end.shape, end.dtype) for end in report.outputs] == [((1, 8), dtype)]
+    assert report.mismatches == 0
+
+
+@pytest.mark.parametrize(("gain", "conversions"), [(1.5, 0), (5, 1)])
+def test_like_tensors_stay_int8(gain, conversions):
+    model, x = Net(lambda _, x: torch.cat([x * gain, x + 0.1], 1)), torch.randn(32, 8)
+    content = check_model(model, x)
+    assert interpreter(content).get_output_details()[0]["dtype"] == np.int8
+    assert op_counts(content)["QUANTIZE"] == conversions

@@ -46,9 +46,12 @@ class FakeQuantMode(Mode):
         return self.fake_quantize(node, x, observe=node.spec is None) if node.rounds else x
 
     def run_site(self, site: CallSite, call: Call) -> Any:
-        if site.first and site.node.is_quantized:
-            widen(self.qparams, site.node, call)
-            call = self.fake_quantize_inputs(site.node, call)
+        node = site.node
+        if site.first and node.spec and node.spec.quantized:
+            if node.spec.may_widen and node.observes and node.index in self.new and site.last:
+                self.init_range(node, min_max_of([call.op.compute_safely(call)]))
+            widen(self.qparams, node, call)
+            call = self.fake_quantize_inputs(node, call)
         return self.compute_output(site, call)
 
     def fake_quantize_inputs(self, node: PlanNode, call: Call) -> Call:
