@@ -6,18 +6,21 @@ follows a tensor that drifts. They are the entries of one parameter of the model
 """
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat.errors import QatError, QatWarning
+from qat.quantizers.bounded_steps import watch
 
 PARAMETER = "_qat_steps"
 # A learned number counts this many times in the logarithm of its scale, so that Adam can move the
 # scale by a useful factor within a short fine-tuning.
 LEARNING_GAIN = 10
+# In that logarithm. A range gains nothing far beyond the extremes, and that is where it starts.
+LONGEST_STEP, BOUNDS = 0.03, (-4.0, 0.4)
 
 
 def learned_factor(learned: Tensor) -> Tensor:
@@ -34,10 +37,22 @@ class LearnedScales:
         self.frozen_values: Tensor | None = None
         self._before: tuple[Tensor, Tensor] | None = None
         self._is_checked = False
+        watch(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        watch(self)
 
     @property
     def parameter(self) -> Tensor:
         return self.parameters[PARAMETER]
+
+    def is_among(self, ids: Container[int]) -> bool:
+        return id(self.parameters.get(PARAMETER)) in ids  # a refused `prepare` takes it away again
+
+    def bound_step(self, before: Tensor) -> None:
+        step, (least, most) = LONGEST_STEP / LEARNING_GAIN, (x / LEARNING_GAIN for x in BOUNDS)
+        self.parameter.data.clamp_(least, most).clamp_(before - step, before + step)
 
     def values(self) -> Tensor:
         return self.parameter.detach() if self.frozen_values is None else self.frozen_values

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import qat
+from qat.quantizers.learned_scales import learned_factor
 from tests.helpers import Net, assert_exact, images, small_cnn, stored_entries, trained
 
 LEARNED = qat.Config(weights="int4", range_estimator="learned")
@@ -40,6 +41,24 @@ def test_training_finds_a_finer_scale_when_only_the_small_values_count():
         errors[-1].backward()
         optimizer.step()
     assert errors[-1] < errors[0] / 10
+
+
+@pytest.mark.parametrize(("kind", "rate"), [(torch.optim.Adam, 0.3), (torch.optim.SGD, 3.0)])
+def test_a_high_learning_rate_leaves_a_classifier_that_works(kind, rate):
+    x = torch.randn(256, 8)
+    labels = x[:, :4].argmax(1)
+    layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 4)
+    model = copy.deepcopy(qat.prepare(nn.Sequential(*layers), x, LEARNED))
+    optimizer = kind(model.parameters(), rate)
+    for _ in range(60):
+        before = learned_factor(model._qat_steps)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), labels).backward()
+        optimizer.step()
+        after = learned_factor(model._qat_steps)
+        assert (after / before).log().abs().max() < 0.031
+    assert after.max() < 1.5
+    assert (model.eval()(x).argmax(1) == labels).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
