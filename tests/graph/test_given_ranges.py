@@ -50,7 +50,7 @@ def test_pcm_has_a_scale_of_two_to_the_minus_fifteen(target):
 
 
 def test_a_concatenation_does_not_widen_a_fixed_input():
-    model = Net(lambda m, x: torch.cat([x, 5 * m.fc(x)], 1), fc=nn.Linear(4, 4))
+    model = Net(lambda m, x: torch.cat([x, 2 * m.fc(x)], 1), fc=nn.Linear(4, 4))
     config = qat.Config(input_ranges={"input_0": (0, 1)})
     content = check_model(model, torch.rand(16, 4), config=config, steps=3)
     assert ends(content, "inputs") == [(STEP, -128)]

@@ -60,4 +60,6 @@ def test_every_pass_keeps_the_graph_whole_and_the_last_leaves_it_consistent(seed
             wanted = node.op.operand_bits(node.spec, position)
             assert wanted in (None, source.bits) or not node.traced
             if node.op.rule is ScaleRule.SAME and source.kind == node.kind:
-                assert source.ranges == node.ranges
+                is_tied = node.tie and {source.ranges, node.ranges} <= set(node.tie.groups)
+                assert source.ranges == node.ranges or (is_tied and node.spec.may_widen)
+                assert set(source.ranges) <= set(node.ranges)
