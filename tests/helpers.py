@@ -14,7 +14,9 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from torch import nn
 
 import qat
+from qat.core.widening import SUBDIVISIONS
 from qat.intercept.pytrees import map_tensors, tensors_in
+from qat.model.install import prepared_state
 from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from qat.tflite.runtime import open_on
@@ -215,6 +217,17 @@ def check_model(model, *inputs, config=None, steps=2):
         actual = model(*inputs)
     assert_exact(model, *map_tensors(_louder, inputs))
     content = assert_exact(model, *inputs)
-    scales = [detail["quantization"][0] for detail in interpreter(content).get_output_details()]
-    assert_within(steps, actual, expected, scales)
+    assert_within(steps, actual, expected, _planned_steps(model, content))
     return content
+
+
+def _planned_steps(model, content):
+    """An output that has become int16 is still made from int8 tensors, and is judged as one."""
+    details, plan = interpreter(content).get_output_details(), prepared_state(model).plans()[-1]
+    specs = [plan.nodes[index].spec for index in plan.outputs.values()]
+    widened = {i for i, spec in enumerate(specs) if spec and spec.may_widen}
+    return [
+        each["quantization"][0]
+        * (SUBDIVISIONS if i in widened and each["dtype"] == np.int16 else 1)
+        for i, each in enumerate(details)
+    ]

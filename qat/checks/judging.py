@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qat.checks.distance import Noise, masked
-from qat.core.op import Call, InnerValues
+from qat.core.op import WHOLE, Call, InnerValues
 from qat.execute.mode import Mode, Model
 from qat.execute.modes.fake_quant import FakeQuantMode
 from qat.execute.modes.integer import IntegerMode
@@ -146,6 +146,7 @@ class JudgingMode(Mode):
             if qparams is None:
                 continue
             scale, lowest, highest = qparams.tolist()
-            max_abs = float(torch.cat([x.flatten() for x in values[name]]).abs().max())
+            whole = values.get(WHOLE + name, values[name])
+            max_abs = float(torch.cat([x.flatten() for x in whole]).abs().max())
             if max_abs > (limit := scale * max(-lowest, highest)) + scale:
                 self.evidence[node.index].saturation = Saturation(name, index, max_abs, limit)

@@ -25,6 +25,7 @@ from qat.tflite.target import Kernel, Target
 Settings = TypeVar("Settings")
 Row = Tensor | tuple[float, float, float]  # of qparams, in training or in a lowering
 InnerValues = Mapping[str, list[Tensor]]  # what the range of each inner tensor must cover
+WHOLE = "all of "  # before a name among those, for the values of a tensor that may saturate
 
 OPS: dict[str, Op] = {}
 INDEX_TYPES = torch.int32, torch.int64  # both are int32 in a file
@@ -459,7 +460,14 @@ class Op:
         """Why a stateful op cannot run frame by frame."""
         return None
 
-    def export_note(self, name: str, spec: FusedOpSpec, shape: Shape, config: Config) -> str | None:
+    def export_note(
+        self,
+        name: str,
+        spec: FusedOpSpec,
+        inner: Mapping[str, QuantParams],
+        shape: Shape,
+        config: Config,
+    ) -> str | None:
         """What the export report should say of the layer."""
         return None
 

@@ -230,7 +230,11 @@ def _extra_arena(target: Target, file: graph.Graph) -> int:
 def _op_notes(prepared: Prepared, lowered: Lowered) -> list[str]:
     notes = [
         node.spec.op.export_note(
-            node.name, node.spec, lowered.shapes.get(node.index, node.shape), prepared.config
+            node.name,
+            node.spec,
+            lowered.inner.get(node.index, {}),
+            lowered.shapes.get(node.index, node.shape),
+            prepared.config,
         )
         for node in lowered.plan.nodes
         if node.spec

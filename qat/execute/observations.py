@@ -29,6 +29,8 @@ class Observations:
         """The same for a tensor whose outliers the observer may give up."""
         if node.observes is None or self.match is None:
             return
+        if node.state == "given" and node.qscheme.is_cell:  # its layer says what must be covered
+            return
         if self.reads_values and node.may_clip and x.numel():
             summary = Summary(self._observer.summarize(x, bounds), x.numel())
             if self.summaries is None:

@@ -113,6 +113,11 @@ class PlanNode:
         return self.qscheme is QScheme.INT8 and bool(self.ranges)
 
     @property
+    def has_least_range(self) -> bool:
+        """Whether it has qparams once its layer has, as it must for the oldest checkpoints."""
+        return self.qscheme is QScheme.INT16_WIDE_CELL
+
+    @property
     def weights_name(self) -> str | None:
         """The name under which the scale of its weights is learned, if it is."""
         is_learned = self.spec is not None and self.spec.weight_quantizer.is_learned
@@ -208,7 +213,7 @@ class Plan:
         needed = [
             node for node in self.nodes if node.spec or not (node.traced and node.shares_with)
         ]
-        return [node.observes for node in needed if node.observes and node.ranges]
+        return [n.observes for n in needed if n.observes and n.ranges and not n.has_least_range]
 
     @property
     def learned_names(self) -> list[str]:

@@ -103,7 +103,9 @@ advance_ranges = _on_its_device(ranges.launch_advance)
 
 @_on_its_device
 def calculate_qparams(table: Tensor, qscheme: str) -> Tensor:
-    powers = scales.CELL_FRACTION_BITS[0], scales.CELL_FRACTION_BITS[-1]
+    powers = 0, 0
+    if choices := scales.QScheme[qscheme].fraction_bits:
+        qscheme, powers = "INT16_POWER", (choices[0], choices[-1])
     return ranges.launch_qparams(table.contiguous(), qscheme, scales.ACTIVATION_SCALE_FLOOR, powers)
 
 

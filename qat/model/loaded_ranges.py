@@ -10,7 +10,7 @@ from qat.graph.plan import Plan
 from qat.model import version_1
 from qat.model.checkpoint import Stored
 from qat.model.folded_norms import inherit_ranges
-from qat.model.widened_states import ranges_after_states
+from qat.model.widened_states import older_cell_ranges, ranges_after_states
 from qat.quantizers.observer import Observer
 
 
@@ -40,7 +40,7 @@ class LoadedRanges:
             for old in (old for candidates in names.values() for old in candidates):
                 learned.pop(old, None)
         for plan in plans:
-            ranges |= ranges_after_states(plan, ranges)
+            ranges |= ranges_after_states(plan, ranges) | older_cell_ranges(plan, ranges)
         # A tensor that is now inside a fused layer has no scale left to learn.
         wanted = {name for plan in plans for name in plan.learned_names}
         fused = {name for plan in plans for name in plan.fused_ranges(learned)} - wanted
@@ -55,7 +55,7 @@ class LoadedRanges:
             self._migrate(plan, version_1.old_names(plan, modules), observer)
         if self.is_stored and not observer.table.is_meta:
             rows = observer.as_dict()
-            if inherited := ranges_after_states(plan, rows):
+            if inherited := ranges_after_states(plan, rows) | older_cell_ranges(plan, rows):
                 observer.load({**rows, **inherited})
         if self.is_checked:
             inherit_ranges(plan, modules, observer)

@@ -1,7 +1,4 @@
-"""A stateful layer or a front end that was trained with an int8 output, and now has an int16 one.
-
-Its readers now need a change of type. That has seen no data, and takes the range that they had.
-"""
+"""Ranges for tensors that are wider now than when a checkpoint was made."""
 
 from collections.abc import Mapping
 
@@ -10,10 +7,14 @@ from torch import Tensor
 
 from qat.core.op import REQUANTIZE
 from qat.graph.plan import Plan
+from qat.numerics.scales import FUSED_CELL_LIMIT
 
 
 def ranges_after_states(plan: Plan, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The rows of (min, max, batches seen) that `rows` lacks."""
+    """The rows of (min, max, batches seen) that `rows` lacks, where an int8 output is now int16.
+
+    Its readers now need a change of type. That has seen no data, and takes the range that they had.
+    """
 
     def is_known(name: str) -> bool:
         return name in rows and bool(rows[name][2] > 0)
@@ -27,3 +28,18 @@ def ranges_after_states(plan: Plan, rows: Mapping[str, Tensor]) -> dict[str, Ten
                 low, high, count = torch.stack([rows[name] for name in names]).unbind(1)
                 found[node.observes] = torch.stack([low.min(), high.max(), count.min()])
     return found
+
+
+def older_cell_ranges(plan: Plan, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Rows that hold a cell's two extremes, from when no cell could pass the fused op's limit.
+
+    They do not tell whether it needs more, so they stay within that. Newer ones start at zero.
+    """
+    cells = (node.observes for node in plan.nodes if node.qscheme.is_cell)
+    return {
+        name: torch.cat([row[:2].clamp(-FUSED_CELL_LIMIT, FUSED_CELL_LIMIT), row[2:]])
+        for name in filter(None, cells)
+        if (row := rows.get(name)) is not None
+        and row[0] < 0
+        and row[:2].abs().max() > FUSED_CELL_LIMIT
+    }

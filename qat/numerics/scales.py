@@ -22,6 +22,7 @@ INT8_STEPS = 255
 INT16_MIN = -32768
 INT16_MAX = 32767
 CELL_FRACTION_BITS = range(9, 16)  # the fused LSTM's limits
+FUSED_CELL_LIMIT = 2.0 ** (15 - CELL_FRACTION_BITS[0])
 
 # SOFTMAX aborts the process on an input scale of 2**-26 or less.
 ACTIVATION_SCALE_FLOOR = 2.0**-24
@@ -119,6 +120,8 @@ class QScheme(Enum):
     INT8_SYMMETRIC = "int8 with a zero point of 0"
     INT16 = "int16"
     INT16_POWER = "int16 at a power of two"
+    INT16_CELL = "int16 at a power of two, up to a range of 1024"
+    INT16_WIDE_CELL = "int16 at a power of two, for a range from 32 to 1024"
 
     @staticmethod
     def plain(bits: int) -> "QScheme":
@@ -126,7 +129,18 @@ class QScheme(Enum):
 
     @property
     def bits(self) -> int:
-        return 16 if self in (QScheme.INT16, QScheme.INT16_POWER) else 8
+        return 16 if self.name.startswith("INT16") else 8
+
+    @property
+    def is_cell(self) -> bool:
+        return self.name.endswith("CELL")
+
+    @property
+    def fraction_bits(self) -> range:
+        """Those that it may have, if its scale is a power of two."""
+        if self.is_cell:
+            return range(5, 11 if self is QScheme.INT16_WIDE_CELL else 16)
+        return CELL_FRACTION_BITS if self is QScheme.INT16_POWER else range(0)
 
     def qparams(self, low: Tensor, high: Tensor) -> Tensor:
         if self in (QScheme.INT8, QScheme.INT8_STATE):
@@ -136,9 +150,9 @@ class QScheme(Enum):
             return int8_qparams(-max_abs, max_abs)
         greatest = 2 ** (self.bits - 1) - 1
         scale = (max_abs * (1 / greatest)).clamp(min=ACTIVATION_SCALE_FLOOR)
-        if self is QScheme.INT16_POWER:
-            scale = torch.full_like(max_abs, 2.0 ** -CELL_FRACTION_BITS[0])
-            for bits in CELL_FRACTION_BITS[1:]:
+        if choices := self.fraction_bits:
+            scale = torch.full_like(max_abs, 2.0 ** -choices[0])
+            for bits in choices[1:]:
                 scale = scale.masked_fill(max_abs <= 2.0 ** (15 - bits), 2.0**-bits)
         highest = torch.full_like(scale, greatest)
         return torch.stack([scale, -highest - 1, highest], dim=-1)

@@ -57,12 +57,13 @@ def boxes_and_scores():
 
 
 def counting_cell():
+    """Too slowly to be told from one that drifts."""
     lstm = nn.LSTM(1, 1, batch_first=True)
     for parameter in lstm.parameters():
         parameter.data.zero_()
     lstm.bias_ih_l0.data[:] = torch.tensor([8.0, 8, 0, 8])
-    lstm.weight_ih_l0.data[2] = 3
-    x = torch.cat([torch.ones(1, 55, 1), -torch.ones(1, 70, 1)], 1)
+    lstm.weight_ih_l0.data[2] = 0.23
+    x = torch.cat([torch.ones(1, 400, 1), -torch.ones(1, 420, 1)], 1)
     return Net(lambda m, x: m.lstm(x)[0], lstm=lstm), (x,)
 
 
@@ -98,8 +99,7 @@ def test_a_lost_signal_is_named_and_its_remedy_works(make, layer, cause, tmp_pat
     inner, inputs = make()
     model = Net(lambda m, *x: m.inner(*x), inner=inner).eval()
     twin, expected = copy.deepcopy(model), model(*inputs)
-    config = qat.Config(activations="int16" if make is counting_cell else "int8")
-    (message,) = told(qat.calibrate, qat.prepare(model, config=config), [inputs])
+    (message,) = told(qat.calibrate, qat.prepare(model), [inputs])
     assert re.match(rf"inner\S*{layer}.* loses the signal \({cause}\): ", message)
     assert told(qat.export, model, tmp_path / "m.tflite", inputs)[-1] == message
 

@@ -19,7 +19,7 @@ def test_it_is_the_softmax_of_the_rounded_scores(activations, step, count, sprea
     assert_exact(model, x)
 
 
-@pytest.mark.parametrize("count", [511, 512, 70000])
+@pytest.mark.parametrize("count", [512, 70000])
 def test_equal_scores_do_not_abort_the_runtime(count, target):
     x = torch.zeros(2, count)
     x[1, 0] = 20

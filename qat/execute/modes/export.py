@@ -71,6 +71,7 @@ class Lowered:
     moved_ranks: tuple[int, ...]  # inputs and outputs with this many axes have channels last
     values: dict[int, Value] = field(default_factory=dict)  # by plan node
     nodes: dict[int, list[Node]] = field(default_factory=dict)  # by plan node, before `simplify`
+    inner: dict[int, Mapping[str, QuantParams]] = field(default_factory=dict)  # by plan node
     results: dict[str, str] = field(
         default_factory=dict
     )  # each output's name in `forward`'s result
@@ -230,7 +231,7 @@ class ExportMode(Mode):
         job = make_job(
             node.spec, call.settings, self.parameters(node, call), own, self.weight_state(node)
         )
-        job = job._replace(masks=self.masks)
+        job, self.lowered.inner[node.index] = job._replace(masks=self.masks), job.inner
         names: list[str] = []
         if self.recurrence is Recurrence.CARRIED and node.is_stateful:
             names, operands[1:] = self._state_inputs(node, call, job)

@@ -27,6 +27,9 @@ def share_qparams(plan: Plan, _: Context) -> Plan:
     for node in observed:
         if node.observes:
             groups[leader_of(node.index)].add(node.observes)
+            for index in dict(node.inner).values():
+                if plan.nodes[index].has_least_range:
+                    groups[leader_of(index)].add(node.observes)
     ranges = {leader: tuple(sorted(names)) for leader, names in groups.items()}
     return plan.with_nodes(
         replace(node, ranges=ranges.get(leader_of(node.index), ())) for node in plan.nodes

@@ -58,7 +58,8 @@ class _Lstm(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         count = len(tape.unprojected)
         raw_unprojected = tape.gates[:count].chunk(4, 2)[3] * tape.cells[1 : count + 1].tanh()
-        raw = tape.raw_ys, tape.raw_cells, raw_unprojected, tape.raw_sums
+        forgets = tape.gates.chunk(4, 2)[1].clone()
+        raw = tape.raw_ys, tape.raw_cells, raw_unprojected, tape.raw_sums, forgets
         ctx.mark_non_differentiable(*raw)
         return tape.ys[1:].clone(), tape.cells[-1].clone(), *raw
 

@@ -31,7 +31,7 @@ def _rounded(x: Tensor, qparams: Tensor) -> Tensor:
 
 
 def lstm(given: LstmInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The outputs, the last cell, and the raw outputs, cells, unprojected outputs and sums."""
+    """The outputs, the last cell, and raw outputs, cells, unprojected outputs, sums and forgets."""
     h, c, limits = given.h, given.c, given.limits
     ys, raw = [], []
 
@@ -60,7 +60,7 @@ def lstm(given: LstmInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
             raw_y = F.linear(m, given.projection)
         h, c = _rounded(raw_y, given.qparams[HIDDEN]).where(active, h), new_c.where(active, c)
         ys.append(h)
-        values = raw_y, raw_c, raw_m, torch.cat([*sums, last_sum], 1)
+        values = raw_y, raw_c, raw_m, torch.cat([*sums, last_sum], 1), f
         raw.append([value.detach().where(active, 0) for value in values])
     return torch.stack(ys), c, list(map(torch.stack, zip(*raw, strict=True)))
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,15 +12,14 @@ from qat.core.op import (
     FusedOpSpec,
     UnsupportedOp,
 )
-from qat.numerics.scales import INT8_STEPS, QScheme, QuantParams
+from qat.numerics.scales import FUSED_CELL_LIMIT, INT8_STEPS, QScheme, QuantParams
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite.ops.lstm import CARRIED_STATE, LSTM_FEATURES, SequenceLstm
 from qat.tflite.target import Kernel
 
-# The portable form's sums, at which LOGISTIC and TANH rescale by exactly 4, and its cell. At these
-# scales every runtime, optimized or not, gives the same bits.
+# The portable form's sums, at which LOGISTIC and TANH rescale by exactly 4. At this scale
+# every runtime, optimized or not, gives the same bits.
 PORTABLE_SUM = QuantParams((1 / 3072,), bits=16)
-PORTABLE_CELL = QuantParams((2.0**-10,), bits=16)
 
 Kind = QScheme | QuantParams  # observed, or fixed
 GATE_NAMES = "input gate", "forget gate", "candidate", "output gate"
@@ -114,12 +114,18 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
     return ("stepwise", obstacle) if obstacle else ("fused", "the fused op expresses it exactly")
 
 
-def form_at(spec: FusedOpSpec, steps: int) -> str:
+def outgrows_fused_op(spec: FusedOpSpec, inner: Mapping[str, QuantParams]) -> bool:
+    """Whether the layer must run step by step after all, with the fused op's types and weights."""
+    return spec.form == "fused" and inner["cell"].scale * 2**15 > FUSED_CELL_LIMIT
+
+
+def form_at(spec: FusedOpSpec, inner: Mapping[str, QuantParams], steps: int) -> str:
+    form = "stepwise" if outgrows_fused_op(spec, inner) else spec.form
     # One step needs no loop. If it is a cell's, the loop is the model's own.
     most_unrolled = {"stepwise": MOST_UNROLLED_STEPS, "loop": 1}
-    if spec.form in most_unrolled:
-        return "unrolled" if steps <= most_unrolled[spec.form] else "loop"
-    return spec.form
+    if form in most_unrolled:
+        return "unrolled" if steps <= most_unrolled[form] else "loop"
+    return form
 
 
 def inner_tensors(spec: FusedOpSpec) -> dict[str, Kind]:
@@ -128,13 +134,15 @@ def inner_tensors(spec: FusedOpSpec) -> dict[str, Kind]:
     if cell.nonlinearity == "relu":  # nothing bounds it, and its sums have the same scale
         return {"hidden": QScheme.INT16}
     if spec.form != "fused":
-        return {"hidden": QScheme.INT16_POWER, **({"cell": PORTABLE_CELL} if cell.is_lstm else {})}
+        cells = {"cell": QScheme.INT16_WIDE_CELL} if cell.is_lstm else {}
+        return {"hidden": QScheme.INT16_POWER, **cells}
     # The kernel's `proj_clip` ignores the zero point, and its projection mirrors the one before.
     hidden = QScheme.INT8_SYMMETRIC if cell.proj_clip else QScheme.INT8_STATE
-    kinds: dict[str, Kind] = {"hidden": hidden, "cell": QScheme.INT16_POWER}
+    kinds: dict[str, Kind] = {"hidden": hidden, "cell": QScheme.INT16_CELL}
     if cell.projects:
         kinds["unprojected"] = QScheme.INT8_BALANCED
-    if cell.layer_norm:
+    if cell.layer_norm:  # which has no other form to turn to
+        kinds["cell"] = QScheme.INT16_POWER
         kinds.update({GATE_NAMES[gate]: QScheme.INT16 for gate in cell.gates})
     return kinds
 

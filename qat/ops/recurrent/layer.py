@@ -21,7 +21,7 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import primitive
-from qat.numerics.scales import QScheme, QuantParams
+from qat.numerics.scales import FUSED_CELL_LIMIT, QScheme, QuantParams
 from qat.ops.recurrent.cell import (
     Cell,
     RecurrentSettings,
@@ -29,6 +29,7 @@ from qat.ops.recurrent.cell import (
     choose_form,
     form_at,
     inner_tensors,
+    outgrows_fused_op,
 )
 from qat.ops.recurrent.lowering import lower_recurrent
 from qat.ops.recurrent.program import RecurrentProgram
@@ -127,11 +128,20 @@ class Recurrent(Op):
             "unidirectional layer."
         )
 
-    def export_note(self, name: str, spec: FusedOpSpec, shape: Shape, config: Config) -> str:
+    def export_note(
+        self,
+        name: str,
+        spec: FusedOpSpec,
+        inner: Mapping[str, QuantParams],
+        shape: Shape,
+        config: Config,
+    ) -> str:
         form, reason = choose_form(spec, config.recurrent_lowering)
+        if outgrows_fused_op(spec, inner):
+            form, reason = "stepwise", f"its cell counts past the fused op's {FUSED_CELL_LIMIT:g}"
         if form == "stepwise":
             reason += f", and sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
-        return f"{name} is lowered as {form_at(spec, shape[0])!r}: {reason}"
+        return f"{name} is lowered as {form_at(spec, inner, shape[0])!r}: {reason}"
 
 
 class FinalStateSettings(NamedTuple):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qat.core.constants import require_finite
 from qat.core.op import Lowering
-from qat.ops.recurrent.cell import RecurrentSettings, Weights
+from qat.ops.recurrent.cell import RecurrentSettings, Weights, form_at
 from qat.ops.recurrent.fused_form import lower_fused
 from qat.ops.recurrent.portable_form import lower_portable
 from qat.tflite.builder import Builder
@@ -24,5 +24,5 @@ def lower_recurrent(builder: Builder, job: Lowering[RecurrentSettings]) -> list[
     (x, *states), weights = job.operands, checked_weights(builder, job.parameters)
     if job.spec.quantized:
         states = list(map(builder.convert, states, job.inner.values()))
-    lower = lower_fused if job.spec.form == "fused" else lower_portable
+    lower = lower_fused if form_at(job.spec, job.inner, x.shape[0]) == "fused" else lower_portable
     return lower(builder, job, x, states, weights)

@@ -1,5 +1,6 @@
 """Packed sequences. A file has no lengths: there, packing only puts time first."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from qat.config import Config
 from qat.core.op import Call, FusedOpSpec, Lowering, Movement, UnsupportedOp
 from qat.core.registry import primitive, register_op
+from qat.numerics.scales import QuantParams
 from qat.ops.indexing import transposed
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Shape, Value
@@ -30,7 +32,14 @@ def _swapped(builder: Builder, x: Value) -> Value:
 
 
 class Packing(Movement):
-    def export_note(self, name: str, spec: FusedOpSpec, shape: Shape, config: Config) -> str:
+    def export_note(
+        self,
+        name: str,
+        spec: FusedOpSpec,
+        inner: Mapping[str, QuantParams],
+        shape: Shape,
+        config: Config,
+    ) -> str:
         return "the model packs its input; the file takes plain sequences at full length"
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from qat.core.op import (
     Lowering,
 )
+from qat.core.widening import subdivided
 from qat.numerics.fixed_point import round_away
 from qat.numerics.scales import QScheme, QuantParams
 from qat.ops.recurrent.cell import PORTABLE_SUM, RecurrentSettings, Weights, form_at, matrix_scales
@@ -37,7 +38,7 @@ def lower_portable(
     first = [builder.arrange(state.reshaped((1, 1, *state.shape))) for state in states]
     stepper = Stepper(builder, job, weights, source.quantization)
     steps = x.shape[0]
-    run = _loop if form_at(job.spec, steps) == "loop" else _unroll
+    run = _loop if form_at(job.spec, job.inner, steps) == "loop" else _unroll
     y, *finals = run(builder, stepper, source, first)
     shapes = (steps, *states[0].shape), *(state.shape for state in states)
     return [Value.stored(t).reshaped(shape) for t, shape in zip((y, *finals), shapes, strict=True)]
@@ -81,14 +82,14 @@ class Stepper:
         self.builder, self.cell = builder, job.settings.cell
         self.sum, self.unit = x and PORTABLE_SUM, x and INT16_UNIT
         self.weight_quantizer = job.weight_quantizer
-        self.hidden = hidden = job.inner.get("hidden")
+        state = job.inner.get("hidden")  # int8 in place of the fused op
+        self.hidden = hidden = state and subdivided(state)
         if self.cell.nonlinearity == "relu":
             self.sum = hidden
-        # Exactly 128 times each int8 level, which leaves room for the zero point.
-        self.x = QuantParams((x.scale / 128,), bits=16) if x and x.bits == 8 else x
+        self.x = x and subdivided(x)
         scales: Sequence[Tensor | None] = [None] * 3
-        if x and hidden:
-            qparams = (weights.input.new_tensor(q.row) for q in (x, hidden))
+        if x and state:
+            qparams = (weights.input.new_tensor(q.row) for q in (x, state))
             scales = matrix_scales(job.spec, self.weight_quantizer, weights, *qparams)
 
         first, second = weights.biases(self.cell)
@@ -177,7 +178,9 @@ class Stepper:
 
     def step(self, sums: graph.Tensor, states: States) -> States:
         if self.cell.is_lstm:
-            return self._lstm(sums, *states)
+            (h, c), convert = states, self.builder.requantize
+            new, c = self._lstm(sums, convert(h, self.hidden), c)
+            return [convert(new, h.quantization), c]
         return [(self._rnn if self.cell.nonlinearity else self._gru)(sums, *states)]
 
     def _rnn(self, sums: graph.Tensor, h: graph.Tensor) -> graph.Tensor:

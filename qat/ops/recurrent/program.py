@@ -12,7 +12,7 @@ from qat.kernels.integer import Rescaling, Rounding, integers_of, reals_of
 from qat.kernels.recurrent import exact
 from qat.numerics import tables
 from qat.numerics.scales import QuantParams
-from qat.ops.recurrent.cell import PORTABLE_SUM, RecurrentSettings
+from qat.ops.recurrent.cell import PORTABLE_SUM, RecurrentSettings, form_at
 from qat.ops.recurrent.lowering import checked_weights, lower_recurrent
 from qat.ops.recurrent.portable_form import Stepper
 from qat.tflite.builder import Builder
@@ -52,7 +52,9 @@ class RecurrentProgram:
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         (x, *states), (cell, active) = inputs, self._job.settings
         y = states[0].new_empty(len(x), *states[0].shape)
-        is_whole = self._job.spec.form == "fused" or self._has_gru_kernel
+        is_whole = (
+            form_at(self._job.spec, self._job.inner, len(x)) == "fused" or self._has_gru_kernel
+        )
         spans = _spans(len(x), len(x) if is_whole else _MOST_STEPS, active)
         for span in reversed(spans) if cell.reverse else spans:
             piece = [x[span], *states]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.core.op import (
+    WHOLE,
     Call,
     FakeQuantizer,
     FusedOpSpec,
@@ -18,7 +19,7 @@ from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
 from qat.kernels.recurrent.reference import rnn
 from qat.kernels.weights import round_rows, serves
-from qat.numerics.scales import INT16_MAX
+from qat.numerics.scales import FUSED_CELL_LIMIT, INT16_MAX
 from qat.ops.recurrent.cell import (
     GATE_NAMES,
     PORTABLE_SUM,
@@ -28,6 +29,7 @@ from qat.ops.recurrent.cell import (
     Weights,
     matrices,
 )
+from qat.ops.recurrent.cell_range import cell_reach
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite.ops.lstm import GATE_SCALE
 
@@ -77,9 +79,11 @@ def simulate(
     with torch.autocast(x.device.type, enabled=False):
         if cell.is_lstm:
             given = _lstm_inputs(cell, weights, first_bias, sums, states, active, bounds, limits)
-            y, c, raw = fused.lstm(given)
+            y, c, (*raw, forgets) = fused.lstm(given)
             finals = y[-1], c
             _collect(cell, observed, given.sums, raw)
+            observed[f"{WHOLE}cell"] = cells = observed["cell"]
+            observed["cell"] = cell_reach(cells[0], cells[1], forgets, bounds[1, 2])
         elif cell.nonlinearity:
             is_relu = cell.nonlinearity == "relu"
             limit = bounds[0, 2] if is_relu else limits[0]
@@ -164,6 +168,9 @@ def _limits(
     limits = like.new_full((6,), INT16_MAX * (GATE_SCALE if is_fused else PORTABLE_SUM.scale))
     if is_fused and not spec.target.saturates_recurrent_product:
         limits[4].fill_(math.inf)  # an assignment would wait for a GPU
+    if is_fused and not cell.layer_norm:  # it may have outgrown the fused op
+        is_stepwise = qparams["cell"][0] > FUSED_CELL_LIMIT * 2.0**-15
+        limits.masked_fill_(is_stepwise, INT16_MAX * PORTABLE_SUM.scale)
     if cell.layer_norm:
         scales = torch.stack([qparams[GATE_NAMES[max(gate, cell.cifg)]][0] for gate in range(4)])
         limits[:4] = (INT16_MAX * scales).where(scales > 0, math.inf)
