@@ -13,12 +13,14 @@ import warnings
 from collections.abc import Callable
 from difflib import SequenceMatcher
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
 import torch
 import torch.nn.functional as F
+from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 from torch import Tensor, nn
 
@@ -34,6 +36,7 @@ class Task(NamedTuple):
     held_out: list[Any]
     read: Callable[[Any, Any], Tensor]  # what is scored, from a batch and the model's result
     score: Callable[[Tensor, Tensor], float]  # from all of that, and the float model's
+    target: str = "xnnpack"
 
 
 def _cosine(found: Tensor, real: Tensor) -> float:
@@ -56,7 +59,7 @@ def resnet18(options: argparse.Namespace) -> Task:
     tuning, held_out = range(0, 800, 4), range(1, 1000, 2)
     batches = (_images(options.images, numbers) for numbers in (tuning, held_out))
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    return Task(model, *batches, lambda _, y: y, _accuracy(torch.tensor(held_out)))
+    return Task(model, *batches, lambda _, y: y, _accuracy(torch.tensor(held_out)), "portable")
 
 
 def dinov2(options: argparse.Namespace) -> Task:
@@ -142,7 +145,7 @@ CASES = {
 
 
 @torch.no_grad()
-def _outputs(task: Task, model: nn.Module) -> Tensor:
+def _outputs(task: Task, model: Callable[..., Any]) -> Tensor:
     results = (task.read(b, model(**b) if isinstance(b, dict) else model(b)) for b in task.held_out)
     return torch.cat(list(results))
 
@@ -151,20 +154,44 @@ def _score(task: Task, found: Tensor, real: Tensor) -> str:
     return f"{task.score(found, real):.4g}"
 
 
+def _on_litert(task: Task, model: nn.Module, real: Tensor) -> str:
+    """The score of the file on the default interpreter. One batch is compared with `eval()`."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = qat.export(
+            model, Path(folder, "m.tflite"), task.held_out[0], io="float", check=False
+        )
+        runtime = Interpreter(str(file.path), num_threads=torch.get_num_threads())
+    run, given = runtime.get_signature_runner(), file.inputs
+
+    def from_file(*args: Tensor, **kwargs: Tensor) -> Any:
+        xs = args or [kwargs[each.name] for each in given]
+        found = run(**{i.name: x.numpy().astype(i.dtype) for i, x in zip(given, xs, strict=True)})
+        named = {name: torch.from_numpy(y) for name, y in found.items()}
+        return named.get("output_0", SimpleNamespace(**named))
+
+    found, expected = (
+        _outputs(task, from_file),
+        _outputs(task._replace(held_out=task.held_out[:1]), model),
+    )
+    mismatches = int((found[: len(expected)] != expected).sum())
+    return f"{_score(task, found, real)} ({file.bytes / 1e6:.2f} MB, {mismatches} mismatches)"
+
+
 def measure(name: str, options: argparse.Namespace) -> None:
     make, weights = CASES[name]
     task = make(options)
     real = _outputs(task, task.model.eval())
-    model = qat.prepare(copy.deepcopy(task.model), config=qat.Config(weights=weights))
+    print(f"{name}\n  float: {_score(task, real, real)}", flush=True)
+    config = qat.Config(weights=weights, target=task.target)
+    model = qat.prepare(copy.deepcopy(task.model), config=config)
     qat.calibrate(model, task.tuning, check=False)
-    calibrated, start = _outputs(task, model), time.process_time()
-    report = qat.tune(model, task.tuning, progress=False)
-    print(f"{name}: {report}, in {time.process_time() - start:.0f} s of processor time")
-    scores = (_score(task, y, real) for y in (real, calibrated, _outputs(task, model)))
-    print("  float {}, calibrated {}, tuned {}".format(*scores), flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        file = qat.export(model, Path(folder, "model.tflite"))
-    print(f"  {file.bytes:,} bytes, {file.mismatches} mismatches with eval()", flush=True)
+    print(f"  calibrated: {_on_litert(task, model, real)}", flush=True)
+    start, used = time.perf_counter(), time.process_time()
+    print(" ", qat.tune(model, task.tuning, snr_db=options.snr_db, progress=False))
+    print(
+        f"  in {time.perf_counter() - start:.0f} s, {time.process_time() - used:.0f} s of one core"
+    )
+    print(f"  tuned: {_on_litert(task, model, real)}", flush=True)
 
 
 def parse_options(program: str) -> argparse.Namespace:
@@ -174,6 +201,7 @@ def parse_options(program: str) -> argparse.Namespace:
     )
     parser.add_argument("--sentences", type=Path, help="SST-2, as train.tsv and dev.tsv")
     parser.add_argument("--speech", type=Path, help="16 kHz WAV files of English, up to 30 s each")
+    parser.add_argument("--snr-db", type=float, default=25, help="as for tune")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     return parser.parse_args()
 

@@ -58,6 +58,16 @@ class Product(NamedTuple):
     weight: Tensor  # with a row for each output channel
     inputs: Iterable[Tensor]  # in pieces of [groups, count, a row's length]
     bias: Tensor | None
+    channel_axis: int | None = None  # of the op's result, if that is just the product and the bias
+    factors: Tensor | None = None  # on the weights, before they are rounded
+
+
+class ChannelGains(NamedTuple):
+    """Parameters with a row for each channel of a result. A factor on the rows is one on that."""
+
+    weight: Tensor
+    bias: Tensor | None
+    axis: int
 
 
 class UnsupportedOp(Exception):
@@ -200,6 +210,7 @@ class Op:
     absorbs_clamp = True
     saves_operands = False  # for the backward pass, where an in-place spelling overwrites them
     is_elementwise = False
+    is_sum = False
     is_alias = False  # whether the result stands for the operand, so that it is no call site
     is_mask = False  # whether it applies the `mask` field of its settings
     blocks_scores = False  # whether it is a mask that only a softmax can take
@@ -400,6 +411,12 @@ class Op:
         self, spec: FusedOpSpec, input_gains: tuple[int, ...], output_gains: tuple[int, ...]
     ) -> FusedOpSpec | None:
         """The spec that evens out its int8 channels by these, in `GAIN_LEVELS`, if there is one."""
+        return None
+
+    def channel_gains(
+        self, spec: FusedOpSpec, parameters: Sequence[Tensor | None], rank: int
+    ) -> ChannelGains | None:
+        """From its own parameters and those fused into it, for a result of `rank` axes."""
         return None
 
     def products(self, call: Call, result: Any) -> Sequence[Product]:

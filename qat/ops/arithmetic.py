@@ -104,6 +104,7 @@ class Sum(Binary):
 class Add(Sum):
     operator = runtime.Add()
     mask_terms, effect = (0, 1), Effect.ADDS
+    is_sum = True
 
     def combine(self, first: Any, second: Any) -> Tensor:
         return first + second

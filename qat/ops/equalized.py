@@ -5,13 +5,22 @@ multiplied by a gain for each channel while it is int16, and the weights are div
 the layer puts out int8 at even ranges, and an int16 product gives each channel its size back.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qat.core.op import GAIN_LEVELS, Call, FakeQuantizer, FusedOpSpec, InnerValues, Lowering, Op
+from qat.core.op import (
+    GAIN_LEVELS,
+    Call,
+    FakeQuantizer,
+    FusedOpSpec,
+    InnerValues,
+    Lowering,
+    Op,
+    Product,
+)
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
 from qat.numerics.scales import QScheme, QuantParams
 from qat.ops.arithmetic import MUL
@@ -67,6 +76,12 @@ class Equalized(Op):
         before, after = _gains(call.settings, x)
         values = {} if before is None else {"input": [x * self._spread(before)]}
         return y, values if after is None else {**values, "sums": [y / self._spread(after)]}
+
+    def products(self, call: Call[EqualizedSettings], result: Tensor) -> Sequence[Product]:
+        own = call._replace(op=self.layer, settings=call.settings.layer)
+        (product,) = self.layer.products(own, result)
+        ones = torch.ones_like(product.weight, dtype=torch.float32)
+        return [product._replace(factors=_scaled((ones, None), _gains(call.settings, ones))[0])]
 
     def _spread(self, gains: Tensor) -> Tensor:
         return gains.view(-1, *[1] * self.spatial_rank)

@@ -12,6 +12,8 @@ from torch import Tensor
 from qat.core.constants import require_finite
 from qat.core.op import (
     Call,
+    ChannelGains,
+    FusedOpSpec,
     Lowering,
     Op,
 )
@@ -51,6 +53,12 @@ class LayerNorm(Op):
         if self.centres:
             return F.layer_norm(x, x.shape[-count:], weight, bias, eps)
         return F.rms_norm(x, list(x.shape[-count:]), weight, eps)
+
+    def channel_gains(
+        self, spec: FusedOpSpec, parameters: Sequence[Tensor | None], rank: int
+    ) -> ChannelGains | None:
+        weight, bias = parameters
+        return None if weight is None or weight.dim() > 1 else ChannelGains(weight, bias, rank - 1)
 
     def lower(self, builder: Builder, job: Lowering[LayerNormSettings]) -> Value:
         (x,), (count, eps), (weight, bias) = job.operands, job.settings, job.parameters

@@ -1,7 +1,7 @@
 """Linear and convolutions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from qat.config import Config
 from qat.core.op import (
     Call,
+    ChannelGains,
     FakeQuantizer,
     FusedOpSpec,
     Lowering,
@@ -92,10 +93,18 @@ class Weighted(Op):
     def equalized(
         self, spec: FusedOpSpec, input_gains: tuple[int, ...], output_gains: tuple[int, ...]
     ) -> FusedOpSpec | None:
-        if self not in EQUALIZED or self.rescalable_axis(spec, 2 + self.spatial_rank) is None:
+        if self not in EQUALIZED or not spec.per_channel:
             return None
         settings = EqualizedSettings(spec.settings, input_gains, output_gains)
         return spec._replace(op=EQUALIZED[self], settings=settings)
+
+    def channel_gains(
+        self, spec: FusedOpSpec, parameters: Sequence[Tensor | None], rank: int
+    ) -> ChannelGains | None:
+        if self not in EQUALIZED or spec.is_rescaled or not spec.per_channel:
+            return None
+        weight, bias = parameters[-2:]  # those of the batch norm, if there is one
+        return None if weight is None else ChannelGains(weight, bias, self.channel_axis(rank))
 
     def fake_quantize_inputs(self, call: Call, quantizer: FakeQuantizer) -> Call:
         (weight, bias), weight_quantizer = call.parameters, quantizer.weight_quantizer()
@@ -149,7 +158,7 @@ class Linear(Weighted):
     def products(self, call: Call[None], result: Tensor) -> Sequence[Product]:
         (x,), (weight, bias) = call.operands, call.parameters
         assert weight is not None
-        return [Product(weight, [x.reshape(1, -1, x.shape[-1])], bias)]
+        return [Product(weight, [x.reshape(1, -1, x.shape[-1])], bias, x.dim() - 1)]
 
     @with_low_bytes
     def lower(self, builder: Builder, job: Lowering[None]) -> Value:
@@ -193,9 +202,12 @@ class Convolution(Weighted):
         return getattr(torch, self.name)(call.operands[0], *call.parameters, *call.settings)
 
     def products(self, call: Call[ConvSettings], result: Tensor) -> Sequence[Product]:
-        (x,), (weight, bias), rank = call.operands, call.parameters, self.rank
-        stride, padding, dilation, groups = call.settings
+        weight, bias = call.parameters
         assert weight is not None
+        return [Product(weight, self._windows(call, weight), bias, self.channel_axis(result.dim()))]
+
+    def _windows(self, call: Call[ConvSettings], weight: Tensor) -> Iterator[Tensor]:
+        (x,), (stride, padding, dilation, groups), rank = call.operands, call.settings, self.rank
         extents = [
             (taps - 1) * step + 1 for taps, step in zip(weight.shape[2:], dilation, strict=True)
         ]
@@ -205,8 +217,8 @@ class Convolution(Weighted):
         for axis in range(rank):
             windows = windows.unfold(2 + axis, extents[axis], stride[axis])[..., :: dilation[axis]]
         pieces = windows.movedim(1, 1 + rank).split(max(1, _ROWS_AT_ONCE // windows[0].numel()))
-        rows = (piece.reshape(-1, groups, weight[0].numel()).transpose(0, 1) for piece in pieces)
-        return [Product(weight, rows, bias)]
+        for piece in pieces:
+            yield piece.reshape(-1, groups, weight[0].numel()).transpose(0, 1)
 
     @with_low_bytes
     def lower(self, builder: Builder, job: Lowering[ConvSettings]) -> Value:

@@ -17,7 +17,7 @@ from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import plain_tensors, tensors_in
 from qat.model.prepared import Prepared
 
-_MOST_ELEMENTS, _MOST_BATCHES = 2**24, 256  # a hundred photographs, or thousands of sentences
+_MOST_ELEMENTS, _MOST_BATCHES = 2**25, 256  # 200 photographs, or thousands of sentences
 _JUDGED_SHARE, _MOST_JUDGED = 4, 16
 
 

@@ -1,4 +1,4 @@
-"""How much each int8 tensor's rounding adds to the outputs' noise, all from one backward pass.
+"""How much each tensor's rounding adds to the outputs' noise, all from one backward pass.
 
 To first order, rounding errors `e` move a random projection of the outputs by the sum of `g * e`,
 where `g` is that projection's gradient. The square of that is the noise that they cause.
@@ -7,17 +7,20 @@ where `g` is that projection's gradient. The square of that is the noise that th
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from qat.checks.isolation import isolated
-from qat.core.op import Call
+from qat.checks.judging import has_narrow_weights
+from qat.core.op import Call, ChannelGains
 from qat.execute.mode import Mode, Model
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.kernels.fake_quant import fake_quantize
+from qat.numerics.scales import weight_limit
 from qat.tuning.sample import Sample
+from qat.tuning.saved import is_parameter
 
 
 @dataclass
@@ -32,16 +35,38 @@ class Channels:
     def max_abs(self) -> Tensor:
         return self.greatest.maximum(-self.least)
 
+    def include(self, other: Self) -> None:
+        self.least, self.greatest = (
+            self.least.minimum(other.least),
+            self.greatest.maximum(other.greatest),
+        )
+        self.power = self.power.lerp(other.power, 0.25)
+
+
+@dataclass
+class Layer:
+    """A convolution or a dense layer."""
+
+    node: PlanNode
+    weight: Tensor
+    axis: int  # of the channels
+    input_shape: torch.Size
+    inputs: Channels
+    outputs: Channels
+
 
 @dataclass
 class Survey:
-    """By the name of each node's first range."""
+    """By the name of each node's first range. Noise is a share of the outputs' energy."""
 
     plans: dict[int, Plan] = field(default_factory=dict)
-    noise: Counter[str] = field(default_factory=Counter)  # as a share of the outputs' energy
-    inputs: dict[str, Channels] = field(default_factory=dict)  # of layers that can be equalized
-    outputs: dict[str, Channels] = field(default_factory=dict)
-    weights: dict[str, Tensor] = field(default_factory=dict)
+    noise: Counter[str] = field(default_factory=Counter)  # of int8 results
+    weight_noise: Counter[str] = field(default_factory=Counter)  # of int4 weights
+    weight_counts: dict[str, int] = field(default_factory=dict)
+    layers: dict[str, Layer] = field(default_factory=dict)
+    gains: dict[str, ChannelGains] = field(default_factory=dict)
+    shapes: dict[str, torch.Size] = field(default_factory=dict)  # of results that have gains
+    parameters: dict[str, list[Tensor]] = field(default_factory=dict)
 
 
 class _Surveying(Mode):
@@ -57,48 +82,66 @@ class _Surveying(Mode):
 
     def run_site(self, site: CallSite, call: Call) -> Any:
         node, y = site.node, call.op.compute_safely(call)
-        if site.first and node.traced and node.spec and can_equalize(node):
-            name, axis = node.range_names[0], call.op.rescalable_axis(node.spec, y.dim())
-            assert axis is not None
-            assert call.parameters[0] is not None
-            self.survey.weights[name] = call.parameters[0].detach()
-            _add(self.survey.inputs, name, call.operands[0], axis)
-            _add(self.survey.outputs, name, y, axis)
+        if site.first and node.traced:
+            y = self._noted(node, call, y)
         return self._probed(node, y) if site.last and isinstance(y, Tensor) else y
+
+    def _noted(self, node: PlanNode, call: Call, y: Any) -> Any:
+        survey, name, parameters = self.survey, node.range_names[0], self.parameters(node, call)
+        survey.parameters[name] = [x for x in (*parameters, *call.operands) if is_parameter(x)]
+        if not (node.spec and node.is_quantized and isinstance(y, Tensor)):
+            return y
+        if gains := call.op.channel_gains(node.spec, parameters, y.dim()):
+            survey.gains[name] = gains
+            survey.shapes.setdefault(name, y.shape)
+        for weight, _, _, axis, _ in call.op.products(call, y):
+            if axis is not None:
+                x = call.operands[0]
+                new = Layer(node, weight, axis, x.shape, _channels(x, axis), _channels(y, axis))
+                layer = survey.layers.setdefault(name, new)
+                layer.inputs.include(new.inputs)
+                layer.outputs.include(new.outputs)
+        if self.anchor is not None and has_narrow_weights(node):
+            with torch.no_grad():
+                rounded = _int4(call.parameters[0])
+                error = (
+                    call.op.compute(call._replace(parameters=(rounded, *call.parameters[1:]))) - y
+                )
+            survey.weight_counts[name] = rounded.numel()
+            return self._watched(y, error, survey.weight_noise, name)
+        return y
 
     def _probed(self, node: PlanNode, y: Tensor) -> Tensor:
         qparams = self.qparams[node.index]
         is_rounded = node.traced and node.rounds and node.bits == 8 and y.is_floating_point()
         if self.anchor is None or qparams is None or not is_rounded:
             return y
-        real = y.detach()
-        error = (fake_quantize(real, qparams.to(y.device))[0] - real).nan_to_num(0, 0, 0)
+        error = fake_quantize(y.detach(), qparams.to(y.device))[0] - y.detach()
+        return self._watched(y, error, self.survey.noise, node.range_names[0])
 
+    def _watched(self, y: Tensor, error: Tensor, noises: Counter[str], name: str) -> Tensor:
         def note(gradient: Tensor) -> None:
             moves = (gradient * error).nan_to_num(0, 0, 0).float()
             # The first term holds for independent errors. The second is noisy, but sees a bias.
             noise = float(moves.square().sum() + moves.sum().square()) / 2
-            self.survey.noise[node.range_names[0]] += noise  # type: ignore[assignment]
+            noises[name] += noise  # type: ignore[assignment]
 
+        assert self.anchor is not None
         y = y + self.anchor.to(y)
         y.register_hook(note)
         return y
 
 
-def can_equalize(node: PlanNode) -> bool:
-    """A layer with a batch norm stays as it is, since gains would keep that from being folded."""
-    spec = node.spec
-    if spec is None or not spec.quantized or spec.norm_eps is not None:
-        return False
-    return spec.bits == 8 and spec.op.equalized(spec, (), ()) is not None
+def _int4(weight: Tensor | None) -> Tensor:
+    assert weight is not None
+    rows = weight.flatten(1)
+    steps = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / weight_limit(4)
+    return ((rows / steps).round() * steps).view(weight.shape)
 
 
-def _add(found: dict[str, Channels], name: str, x: Tensor, axis: int) -> None:
+def _channels(x: Tensor, axis: int) -> Channels:
     rows = x.detach().float().movedim(axis, -1).reshape(-1, x.shape[axis]).nan_to_num(0, 0, 0)
-    new = Channels(rows.amin(0), rows.amax(0), rows.square().mean(0))
-    old = found.setdefault(name, new)
-    old.least, old.greatest = old.least.minimum(new.least), old.greatest.maximum(new.greatest)
-    old.power = old.power.lerp(new.power, 0.25)
+    return Channels(rows.amin(0), rows.amax(0), rows.square().mean(0))
 
 
 def take_survey(sample: Sample, tick: Callable[[], Any]) -> Survey:

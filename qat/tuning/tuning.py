@@ -11,23 +11,27 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from qat.checks.distance import describe_distance
+from qat.config import assign_rules
 from qat.errors import QatError, QatWarning
 from qat.graph.naming import split_part_name
-from qat.graph.passes.tuned import WIDE
+from qat.graph.passes.tuned import INPUT_GAINS, INT8_WEIGHTS, OUTPUT_GAINS, WIDE
 from qat.graph.plan import Tuned
 from qat.model.install import prepared_state
 from qat.quantizers.observer import union
 from qat.training import calibrate
-from qat.tuning.rounding import edited_tensors, gather_matrices, round_weights
+from qat.tuning.balancing import balance, find_links
+from qat.tuning.matrices import find_matrices
+from qat.tuning.rounding import edited_tensors, round_weights
 from qat.tuning.sample import Sample
-from qat.tuning.sensitivity import take_survey
-from qat.tuning.widths import choices_for, noisiest
+from qat.tuning.saved import Saved
+from qat.tuning.sensitivity import Survey, take_survey
+from qat.tuning.widths import choices_for, noisiest, with_int8_weights, worth_int8
 
 # Of the int8 tensors' noise, the share that each trial leaves.
 _SHARES = 0.3, 0.1, 0.03, 0.01, 0.0
-_WORTH_WIDENING_DB = 1.0
+_WORTH_WIDENING_DB, _WORTH_BALANCING_DB = 1.0, 0.5
 
-Stage = Callable[[str, int], Callable[[], Any]]  # starts one, and returns what counts its steps
+Stage = Callable[[str, int], Callable[..., Any]]  # starts one, and returns what counts its steps
 
 
 @dataclass(frozen=True)
@@ -35,20 +39,28 @@ class TuneReport:
     """The worst output's signal-to-noise ratio against the float model that `tune` was given.
 
     `before_db` is what calibration alone reaches. The counts are of matrices of int4 weights that
-    were rounded, ops that now run in int16, and int8 layers that have gains around them.
+    were rounded, ops that now run in int16, tensors and layers whose channels were evened out, and
+    layers whose weights are int8 in place of int4.
     """
 
     before_db: float
     after_db: float
-    rounded: int
-    widened: int
-    equalized: int
+    rounded: int = 0
+    widened: int = 0
+    equalized: int = 0
+    int8_layers: int = 0
 
     def __str__(self) -> str:
+        counts = {
+            "matrices rounded": self.rounded,
+            "layers with int8 weights in place of int4": self.int8_layers,
+            "ops in int16": self.widened,
+            "layers equalized": self.equalized,
+        }
+        changes = ", ".join(f"{what}: {count}" for what, count in counts.items() if count)
         return (
             f"calibrated: {describe_distance(self.before_db)}; tuned: "
-            f"{describe_distance(self.after_db)}, with {self.rounded} matrices rounded, "
-            f"{self.widened} ops in int16 and {self.equalized} layers equalized"
+            f"{describe_distance(self.after_db)} ({changes or 'nothing changed'})"
         )
 
 
@@ -57,10 +69,10 @@ def tune(
 ) -> TuneReport:
     """Calibrate on `batches`, and then recover what accuracy can be had with no labels.
 
-    int4 weights are rounded in place, so that each layer's errors cancel. While the outputs are
-    noisier than `snr_db`, the tensors that cause most of that are kept in int16, with gains that
-    even out the channels of the int8 layers around them. A step that does not help is taken back.
-    The choices are in `state_dict()`, and training goes on from them.
+    It edits the parameters, to even out loud channels and to round int4 weights so that their
+    errors cancel. While the outputs are noisier than `snr_db`, the tensors that cause most of that
+    are kept in int16, and up to a twentieth of the int4 weights in int8. A step that does not help
+    is taken back. The choices are in `state_dict()`, and training goes on from them.
     """
     prepared = prepared_state(model)
     if isinstance(snr_db, bool) or not isinstance(snr_db, (int, float)) or math.isnan(snr_db):
@@ -71,7 +83,7 @@ def tune(
         )
     sample, bar = Sample(prepared), tqdm(desc="calibrating", disable=not progress, leave=False)
 
-    def stage(name: str, total: int) -> Callable[[], Any]:
+    def stage(name: str, total: int) -> Callable[..., Any]:
         bar.set_description(name, refresh=False)
         bar.reset(total)
         return bar.update
@@ -81,13 +93,18 @@ def tune(
         with warnings.catch_warnings(action="ignore", category=QatWarning):
             if (before := sample.snr_db()) is None:
                 raise QatError("no output is a float tensor with any signal, so none can be tuned")
-            rounded, after = _with_rounded_weights(sample, before, stage)
-            # Learned scales are made at `prepare`, so a new tensor could not have one.
-            if after < snr_db and not prepared.observer.learns_scales:
-                after = _with_wider_tensors(sample, after, snr_db, stage)
-    kinds = [split_part_name(key) for key, values in prepared.tuned.items() if values]
-    equalized = {name for name, kind in kinds if kind != WIDE}
-    return TuneReport(before, after, rounded, sum(k == WIDE for _, k in kinds), len(equalized))
+            start, report = Saved(prepared, _editable(model)), TuneReport(before, before)
+            try:
+                found = _Tuner(sample, before, snr_db, stage).run()
+                report = found if found.after_db > before else report
+            finally:
+                if report.after_db == before:
+                    start.restore()
+    return report
+
+
+def _editable(model: nn.Module) -> list[torch.Tensor]:
+    return [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
 
 
 def _calibrate_untuned(sample: Sample, batches: Iterable[Any], tick: Callable[[], Any]) -> None:
@@ -100,59 +117,108 @@ def _calibrate_untuned(sample: Sample, batches: Iterable[Any], tick: Callable[[]
         raise
 
 
-def _with_rounded_weights(sample: Sample, best: float, stage: Stage) -> tuple[int, float]:
-    matrices = gather_matrices(sample, stage("measuring inputs", len(sample)))
-    if not matrices:
-        return 0, best
-    copies = [(x, x.detach().clone()) for x in edited_tensors(matrices)]
-    found: float | None = None
-    try:
-        round_weights(sample, matrices, stage("rounding weights", len(matrices)))
-        found = sample.snr_db()
-    finally:
-        if found is None or not found > best:
-            for x, copy in copies:
-                x.detach().copy_(copy)
-    return (len(matrices), found) if found is not None and found > best else (0, best)
+class _Tuner:
+    def __init__(self, sample: Sample, before: float, goal: float, stage: Stage) -> None:
+        self.sample, self.prepared, self.goal, self.stage = sample, sample.prepared, goal, stage
+        self.before = self.best = before
+        self.survey = self._surveyed()
 
-
-def _with_wider_tensors(sample: Sample, best: float, goal: float, stage: Stage) -> float:
-    prepared, observer = sample.prepared, sample.prepared.observer
-    survey = take_survey(sample, stage("finding noisy tensors", len(sample)))
-    plain = {name: row.clone() for name, row in observer.as_dict().items()}
-    kept: tuple[Tuned, dict[str, torch.Tensor]] = {}, plain
-    tick, tried = stage("widening tensors", len(_SHARES)), [kept[0]]
-    try:
-        for share in _SHARES:
-            tuned = choices_for(survey, noisiest(survey, share))
-            if best < goal and tuned not in tried:
-                tried.append(tuned)
-                ranges = _try(sample, tuned, plain)
-                found = None if ranges is None else sample.snr_db()
-                if ranges and found is not None and found >= best + _WORTH_WIDENING_DB:
-                    best, kept = found, (tuned, ranges)
-            tick()
-    finally:
-        prepared.retune(kept[0])
-        observer.remove(observer.rows.keys() - kept[1].keys())
-        observer.load(kept[1])
+    def run(self) -> TuneReport:
+        """Weights come last, since their levels depend on the ranges and gains around them."""
+        prepared, survey = self.prepared, self.survey
+        # Their noise would hide what the other steps gain, so until then they are int8.
+        stand_ins = with_int8_weights(survey.weight_counts)
+        self._retune(stand_ins)
+        balanced = self._balance(stand_ins)
+        # Learned scales are made at `prepare`, so a new tensor could not have one.
+        if self.best < self.goal and not prepared.observer.learns_scales:
+            self._widen(stand_ins)
+        chosen = {key: values for key, values in prepared.tuned.items() if key not in stand_ins}
+        self._retune(chosen)
+        if self.best < self.goal:
+            self._retune({**chosen, **with_int8_weights(worth_int8(survey, self._unruled()))})
+        rounded = self._round()
         prepared.replan()
-    return best
+        kinds = [split_part_name(key) for key in prepared.tuned]
+        widened, kept = (sum(kind == k for _, kind in kinds) for k in (WIDE, INT8_WEIGHTS))
+        equalized = len({name for name, kind in kinds if kind in (INPUT_GAINS, OUTPUT_GAINS)})
+        return TuneReport(self.before, self.best, rounded, widened, balanced + equalized, kept)
+
+    def _surveyed(self) -> Survey:
+        return take_survey(self.sample, self.stage("finding noisy tensors", len(self.sample)))
+
+    def _measured(self) -> float:
+        found = self.sample.snr_db()
+        return -math.inf if found is None or math.isnan(found) else found
+
+    def _retune(self, tuned: Tuned) -> None:
+        if tuned != self.prepared.tuned:
+            self.prepared.retune(tuned)
+            self.best = self._measured()
+
+    def _keep_if_better(self, saved: Saved, by_db: float) -> bool:
+        if is_better := (found := self._measured()) > self.best + by_db:
+            self.best = found
+        else:
+            saved.restore()
+        return is_better
+
+    def _unruled(self) -> list[str]:
+        """The layers whose int4 weights no rule has asked for."""
+        rules = assign_rules(self.prepared.config, self.prepared.modules)
+        ruled = {
+            node.range_names[0]
+            for plan in self.survey.plans.values()
+            for node in plan.nodes
+            if node.traced and (rule := rules.get(node.traced[0].path)) and rule.weights
+        }
+        return [name for name in self.survey.weight_counts if name not in ruled]
+
+    def _balance(self, stand_ins: Tuned) -> int:
+        links = find_links(self.survey)
+        saved = Saved(self.prepared, (x for link in links for x in link.tensors))
+        count = balance(links, self.prepared.observer)
+        if not (count and self._keep_if_better(saved, _WORTH_BALANCING_DB)):
+            return 0
+        if self.best < self.goal:
+            self.prepared.retune({})
+            self.survey = self._surveyed()
+            self.prepared.retune(stand_ins)
+        return count
+
+    def _widen(self, stand_ins: Tuned) -> None:
+        plain, tick = Saved(self.prepared).ranges, self.stage("widening tensors", len(_SHARES))
+        tried: list[Tuned] = [{}]
+        for share in _SHARES:
+            tuned = choices_for(self.survey, noisiest(self.survey, share))
+            if self.best < self.goal and tuned not in tried:
+                tried.append(tuned)
+                saved = Saved(self.prepared)
+                if _calibrated_under(self.sample, {**stand_ins, **tuned}, plain):
+                    self._keep_if_better(saved, _WORTH_WIDENING_DB)
+                else:
+                    saved.restore()
+            tick()
+
+    def _round(self) -> int:
+        if not (matrices := find_matrices(self.sample)):
+            return 0
+        saved = Saved(self.prepared, edited_tensors(matrices))
+        round_weights(self.sample, matrices, saved, self.stage("rounding weights", len(matrices)))
+        return len(matrices) if self._keep_if_better(saved, 0) else 0
 
 
-def _try(
-    sample: Sample, tuned: Tuned, plain: dict[str, torch.Tensor]
-) -> dict[str, torch.Tensor] | None:
-    """The ranges under these choices. They cover what all batches reached, not just the sample."""
+def _calibrated_under(sample: Sample, tuned: Tuned, plain: dict[str, torch.Tensor]) -> bool:
+    """Whether the target can mix the types so. Ranges still cover what all batches reached."""
     prepared, observer = sample.prepared, sample.prepared.observer
     prepared.retune(tuned)
     observer.remove(observer.rows.keys() - plain.keys())
     try:
         calibrate(prepared.model, sample.batches(), check=False)
-    except QatError:  # the target cannot mix the types so
-        return None
+    except QatError:
+        return False
     ranges = {name: row.clone() for name, row in observer.as_dict().items()}
     for name, row in plain.items():
         ranges[name][:2] = union(ranges[name][None, :2], row[None, :2])[0]
     observer.load(ranges)
-    return ranges
+    return True

@@ -7,6 +7,7 @@ from torch import nn
 import qat
 from qat.targets import TARGETS
 from qat.tflite.reader import parse
+from qat.tuning import matrices
 from tests.helpers import Net, assert_exact, randomize_norms, snr_db, trained
 
 
@@ -97,6 +98,59 @@ def test_int4_errors_cancel_on_new_data(name):
     assert report.rounded == 2
     assert snr_db(model(x), expected) > snr_db(plain(x), expected) + 3
     assert_exact(model, x)
+
+
+def residual_blocks(count):
+    def forward(m, x):
+        for block in m.blocks:
+            x = x + block(x)
+        return x
+
+    layers = (
+        (nn.Linear(16, 48), nn.ReLU(), nn.Linear(48, 16), nn.BatchNorm1d(16)) for _ in range(count)
+    )
+    blocks = nn.ModuleList(nn.Sequential(*each) for each in layers)
+    return randomize_norms(Net(forward, blocks=blocks)).eval()
+
+
+@pytest.mark.parametrize(("most_stages", "gain_db"), [(24, 1), (3, 0)])
+def test_later_layers_make_up_for_earlier_ones(monkeypatch, most_stages, gain_db):
+    model, batches, x = residual_blocks(3), [correlated(1024, 16)], correlated(256, 16)
+    config, found = qat.Config(weights="int4", activations="int16"), []
+    for stages in 1, most_stages:
+        monkeypatch.setattr(matrices, "_MOST_STAGES", stages)
+        found.append(snr_db(tuned(copy.deepcopy(model), batches, config, snr_db=0)[0](x), model(x)))
+    assert found[1] > found[0] + gain_db
+
+
+def test_int4_weights_are_rounded_under_the_gains_around_them():
+    model, batches, x = loud_channels(), [correlated(1024, 16)], correlated(64, 16)
+    expected = model(x)
+    _, report = tuned(model, batches, qat.Config(weights="int4"), snr_db=35)
+    assert report.equalized >= 3
+    assert snr_db(model(x), expected) > 19
+    rounded = loud_channels()
+    rounded.load_state_dict({name: model.state_dict()[name] for name in rounded.state_dict()})
+    assert snr_db(model(x), rounded(x)) > 30  # so they lie on the file's levels
+    assert_exact(model, x)
+
+
+def test_a_small_layer_that_int4_ruins_keeps_int8_unless_a_rule_says_otherwise():
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64)).eval()
+
+    x, config = torch.randn(256, 4), qat.Config(weights="int4")
+    ruled = qat.Config(weights="int4", rules=[qat.Rule("0", weights="int4")])
+    assert tuned(make(), [x], ruled, snr_db=35)[1].int8_layers == 0
+    model, report = tuned(make(), [x], config, snr_db=35)
+    assert (report.int8_layers, report.rounded) == (1, 2)
+    types = [layer.weight_dtype for layer in qat.summary(model).layers if layer.weight_dtype]
+    assert types == ["int8", "int4", "int4"]
+    other = qat.prepare(make(), config=config)
+    other.load_state_dict(model.state_dict())
+    assert other(x).equal(model(x))
+    assert_exact(other, x)
 
 
 def test_a_model_that_is_near_float_is_only_calibrated():
