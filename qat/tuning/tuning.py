@@ -29,6 +29,7 @@ from qat.tuning.widths import choices_for, noisiest, with_int8_weights, worth_in
 
 # Of the int8 tensors' noise, the share that each trial leaves.
 _SHARES = 0.3, 0.1, 0.03, 0.01, 0.0
+_MOST_MISJUDGED = 4  # times, by the estimates
 _WORTH_WIDENING_DB, _WORTH_BALANCING_DB = 1.0, 0.5
 
 Stage = Callable[[str, int], Callable[..., Any]]  # starts one, and returns what counts its steps
@@ -189,9 +190,10 @@ class _Tuner:
     def _widen(self, stand_ins: Tuned) -> None:
         plain, tick = Saved(self.prepared).ranges, self.stage("widening tensors", len(_SHARES))
         tried: list[Tuned] = [{}]
+        most = _MOST_MISJUDGED * 10 ** ((self.best - self.goal) / 10)  # more would miss the goal
         for share in _SHARES:
             tuned = choices_for(self.survey, noisiest(self.survey, share))
-            if self.best < self.goal and tuned not in tried:
+            if self.best < self.goal and share <= max(most, _SHARES[-2]) and tuned not in tried:
                 tried.append(tuned)
                 saved = Saved(self.prepared)
                 if _calibrated_under(self.sample, {**stand_ins, **tuned}, plain):
