@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qat.kernels.dampening import dampened
 from qat.kernels.fake_quant import is_eager
 from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 from qat.kernels.memory import flat_array
@@ -56,7 +57,8 @@ def round_rows(
     kernel: Callable[..., Tensor] = gpu().round_rows if on_gpu(weight) else _round_on_cpu
     options = eps or 0.0, input_qparams.to(weight.device), 2 ** (input_bits - 8), limit, taps
     scales = kernel(weight, result, scales, vectors, *options)
-    return _Rounded.apply(weight, (result, taps > 1)), scales
+    rounded = _Rounded.apply(dampened(weight, scales, 0, limit), (result, taps > 1))
+    return rounded, scales
 
 
 def _round_on_cpu(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from qat.kernels.dampening import dampened
 from qat.kernels.fake_quant import fake_quantize
 from qat.numerics.clipping import least_error_bound
 from qat.numerics.fixed_point import round_away
@@ -48,6 +49,8 @@ class WeightQuantizer:
         return weight_scales(max_abs, l1_norm, bias, input_scale, per_channel, self.bits)
 
     def fake_quantize(self, weight: Tensor, scales: Tensor, axis: int) -> Tensor:
+        # Before the rounding, or the pull would count in the gradient of a learned scale.
+        weight = dampened(weight, scales, axis, self.limit)
         limit = torch.full_like(scales, self.limit)
         qparams = torch.stack([scales, -limit, limit], dim=1).float()
         rounded = fake_quantize(weight, qparams, axis, log_scale=self.log_scale)[0]
