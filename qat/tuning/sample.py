@@ -12,7 +12,7 @@ from qat.checks.isolation import isolated
 from qat.checks.rows import copied
 from qat.execute.interpreter import Interpreter
 from qat.execute.mode import Mode
-from qat.graph.plan import Plan
+from qat.graph.plan import Plan, Tuned
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import plain_tensors, tensors_in
 from qat.model.prepared import Prepared
@@ -52,6 +52,13 @@ class Sample:
 
     def plan(self, batch: Arguments) -> Plan:
         return self.prepared.plan_for(batch).plan
+
+    def retune(self, tuned: Tuned) -> None:
+        """Plans made in an isolated call do not last, so each such call would trace anew."""
+        self.prepared.retune(tuned)
+        with self.prepared.as_in_a_file():
+            for batch in self.batches():
+                self.plan(batch)
 
     def run(self, mode: Mode, batch: Arguments) -> dict[str, Tensor]:
         """The results that the file has."""

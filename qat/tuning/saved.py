@@ -5,8 +5,8 @@ from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
-from qat.model.prepared import Prepared
 from qat.torch_compat.tensors import base_of
+from qat.tuning.sample import Sample
 
 
 def owner(x: Tensor) -> Tensor:
@@ -27,9 +27,9 @@ def place_of(x: Tensor) -> tuple[Any, ...]:
 class Saved:
     """The choices, the ranges and some tensors."""
 
-    def __init__(self, prepared: Prepared, tensors: Iterable[Tensor] = ()) -> None:
-        self.prepared, self.tuned = prepared, prepared.tuned
-        self.ranges = {name: row.clone() for name, row in prepared.observer.as_dict().items()}
+    def __init__(self, sample: Sample, tensors: Iterable[Tensor] = ()) -> None:
+        self.sample, self.tuned, observer = sample, sample.prepared.tuned, sample.prepared.observer
+        self.ranges = {name: row.clone() for name, row in observer.as_dict().items()}
         self._copies = {place_of(x): (x, x.detach().clone()) for x in tensors}
 
     def earlier(self, x: Tensor | None) -> Tensor | None:
@@ -38,8 +38,7 @@ class Saved:
     def restore(self) -> None:
         for x, copy in self._copies.values():
             x.detach().copy_(copy)
-        prepared = self.prepared
-        prepared.retune(self.tuned)
-        prepared.observer.remove(prepared.observer.rows.keys() - self.ranges.keys())
-        prepared.observer.load(self.ranges)
-        prepared.replan()
+        observer = self.sample.prepared.observer
+        self.sample.retune(self.tuned)
+        observer.remove(observer.rows.keys() - self.ranges.keys())
+        observer.load(self.ranges)

@@ -94,7 +94,7 @@ def tune(
         with warnings.catch_warnings(action="ignore", category=QatWarning):
             if (before := sample.snr_db()) is None:
                 raise QatError("no output is a float tensor with any signal, so none can be tuned")
-            start, report = Saved(prepared, _editable(model)), TuneReport(before, before)
+            start, report = Saved(sample, _editable(model)), TuneReport(before, before)
             try:
                 found = _Tuner(sample, before, snr_db, stage).run()
                 report = found if found.after_db > before else report
@@ -139,7 +139,6 @@ class _Tuner:
         if self.best < self.goal:
             self._retune({**chosen, **with_int8_weights(worth_int8(survey, self._unruled()))})
         rounded = self._round()
-        prepared.replan()
         kinds = [split_part_name(key) for key in prepared.tuned]
         widened, kept = (sum(kind == k for _, kind in kinds) for k in (WIDE, INT8_WEIGHTS))
         equalized = len({name for name, kind in kinds if kind in (INPUT_GAINS, OUTPUT_GAINS)})
@@ -154,7 +153,7 @@ class _Tuner:
 
     def _retune(self, tuned: Tuned) -> None:
         if tuned != self.prepared.tuned:
-            self.prepared.retune(tuned)
+            self.sample.retune(tuned)
             self.best = self._measured()
 
     def _keep_if_better(self, saved: Saved, by_db: float) -> bool:
@@ -177,25 +176,25 @@ class _Tuner:
 
     def _balance(self, stand_ins: Tuned) -> int:
         links = find_links(self.survey)
-        saved = Saved(self.prepared, (x for link in links for x in link.tensors))
+        saved = Saved(self.sample, (x for link in links for x in link.tensors))
         count = balance(links, self.prepared.observer)
         if not (count and self._keep_if_better(saved, _WORTH_BALANCING_DB)):
             return 0
         if self.best < self.goal:
-            self.prepared.retune({})
+            self.sample.retune({})
             self.survey = self._surveyed()
-            self.prepared.retune(stand_ins)
+            self.sample.retune(stand_ins)
         return count
 
     def _widen(self, stand_ins: Tuned) -> None:
-        plain, tick = Saved(self.prepared).ranges, self.stage("widening tensors", len(_SHARES))
+        plain, tick = Saved(self.sample).ranges, self.stage("widening tensors", len(_SHARES))
         tried: list[Tuned] = [{}]
         most = _MOST_MISJUDGED * 10 ** ((self.best - self.goal) / 10)  # more would miss the goal
         for share in _SHARES:
             tuned = choices_for(self.survey, noisiest(self.survey, share))
             if self.best < self.goal and share <= max(most, _SHARES[-2]) and tuned not in tried:
                 tried.append(tuned)
-                saved = Saved(self.prepared)
+                saved = Saved(self.sample)
                 if _calibrated_under(self.sample, {**stand_ins, **tuned}, plain):
                     self._keep_if_better(saved, _WORTH_WIDENING_DB)
                 else:
@@ -205,7 +204,7 @@ class _Tuner:
     def _round(self) -> int:
         if not (matrices := find_matrices(self.sample)):
             return 0
-        saved = Saved(self.prepared, edited_tensors(matrices))
+        saved = Saved(self.sample, edited_tensors(matrices))
         round_weights(self.sample, matrices, saved, self.stage("rounding weights", len(matrices)))
         return len(matrices) if self._keep_if_better(saved, 0) else 0
 

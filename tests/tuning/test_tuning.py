@@ -1,10 +1,12 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import qat
+from qat.model import state
 from qat.targets import TARGETS
 from qat.tflite.reader import parse
 from qat.tuning import matrices
@@ -151,6 +153,23 @@ def test_a_small_layer_that_int4_ruins_keeps_int8_unless_a_rule_says_otherwise()
     other.load_state_dict(model.state_dict())
     assert other(x).equal(model(x))
     assert_exact(other, x)
+
+
+def test_no_step_traces_the_model_for_each_batch():
+    counts, x = [], correlated(64, 16)
+    for batches in 4, 8:
+        with mock.patch.object(state, "trace", wraps=state.trace) as trace:
+            tuned(residual_blocks(1), [x] * batches, qat.Config(weights="int4"), snr_db=0)
+        counts.append(trace.call_count)
+    assert 0 < counts[1] == counts[0]
+
+
+def test_every_step_runs_on_the_models_device(device):
+    model, x = loud_channels().to(device), correlated(256, 16).to(device)
+    expected = model(x)
+    _, report = tuned(model, [x], qat.Config(weights="int4"), snr_db=35)
+    assert min(report.rounded, report.widened, report.equalized) > 0
+    assert snr_db(model(x), expected) > 19
 
 
 def test_a_model_that_is_near_float_is_only_calibrated():
