@@ -24,7 +24,7 @@ from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, QuantParams
 from qat.ops.block_scaling import of_row_means, unit_rows, up_to
 from qat.ops.rows import row_maxima
 from qat.ops.shape import Dim
-from qat.ops.tabled_softmax import tabled_softmax
+from qat.ops.tabled_softmax import long_softmax, short_softmax
 from qat.ops.tables import tabulate
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -126,8 +126,10 @@ class Softmax(AlongAxis):
         has_int8 = output.bits == 8 and builder.target.has(code, "int8")
         if has_int8 and count < runtime.SOFTMAX_SUM_LIMIT:
             return super().emit(builder, x, output)
-        if count > _LONGEST_SHORT_ROW or not builder.target.has(code, "int16"):
-            return tabled_softmax(builder, x)
+        if count > _LONGEST_SHORT_ROW:
+            return long_softmax(builder, x)
+        if not builder.target.has(code, "int16"):
+            return short_softmax(builder, x)
         if x.dtype == "int8":
             wide = QuantParams((x.q.scale / 128,), bits=16).widened_to(ACTIVATION_SCALE_FLOOR)
             x, output = builder.requantize(x, wide), self.fixed_at(16)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from qat.config import with_rule
 from qat.core.op import REQUANTIZE, ScaleRule, UnsupportedOp
 from qat.core.support import make_spec
 from qat.graph.passes.share import share_qparams
@@ -93,7 +94,8 @@ def _takes_int16(node: PlanNode, context: Context) -> bool:
         return True
     if not node.spec.op.takes_widened:
         return False
-    config = replace(context.config, activations="int16")
+    rule = context.rules.get(node.traced[0].path)
+    config = replace(with_rule(context.config, rule), activations="int16")
     try:
         make_spec(node.spec.op, node.spec.settings, config, True)
     except UnsupportedOp:
