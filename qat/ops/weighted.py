@@ -139,6 +139,7 @@ class Weighted(Op):
 
 class Linear(Weighted):
     operator = FullyConnected
+    takes_widened = True
 
     def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
         return spec._replace(per_channel=config.per_channel_dense)

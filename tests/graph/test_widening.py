@@ -39,6 +39,7 @@ SPELLINGS = {
     "scaled": lambda m, q, k, v: (shares(q, k) * torch.tensor([1, 0.5])[:, None, None]) @ v,
     "pooling": lambda m, q, k, v: (shares(q, k)[..., None] * v[:, :, None]).sum(3),
     "constant": lambda m, q, k, v: shares(q, k + v) @ torch.linspace(0, 1, KEYS)[:, None],
+    "dense": lambda m, q, k, v: F.linear(shares(q, k + v), torch.linspace(0, 1, KEYS)[None]),
     "module": lambda m, q, k, v: m.mha(q[0], k[0], v[0])[0],
 }
 

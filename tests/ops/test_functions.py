@@ -171,8 +171,10 @@ def test_allow_float_brackets_a_run_of_float_ops_once(function, tmp_path):
     assert qat.verify(model, report.path, [x]).max_lsb <= 1
 
 
-def test_a_concatenation_that_crowds_an_input_is_reported():
-    model = calibrated(Net(lambda m, x: torch.cat([300 * x, x.sigmoid()], 1)), torch.rand(8, 4))
+def test_a_concatenation_that_crowds_an_input_even_in_int16_is_reported():
+    model = calibrated(
+        Net(lambda m, x: torch.cat([128 * 300 * x, x.sigmoid()], 1)), torch.rand(8, 4)
+    )
     with pytest.warns(qat.QatWarning, match="sigmoid loses the signal .* leaves it only 2 levels"):
         exported(model, check=True)
 
