@@ -22,7 +22,7 @@ import qat
 from qat.runner.fitting import Trainer
 from qat.runner.progress import seed_all
 from qat.runner.recipe import FloatPhase, Recipe, find_recipe, load_recipe
-from qat.runner.running import CALIBRATION_BATCHES, file_predictor, load_data, make_model
+from qat.runner.running import CALIBRATION_BATCHES, file_predictor, load_data, make_model, tune_for
 from qat.runner.tasks import TASKS, make_loaders, predictions
 
 RECIPES = "fashion_resnet", "kws_dscnn", "kws_lstm", "kws_gru"
@@ -62,7 +62,12 @@ class Experiment:
         qat.calibrate(model, self.batches(CALIBRATION_BATCHES))
         return model
 
-    def tuned(self, model: nn.Module, recipe: Recipe) -> nn.Module:
+    def tuned(self, recipe: Recipe) -> nn.Module:
+        model = qat.prepare(copy.deepcopy(self.model), self.example, recipe.quantization)
+        tune_for(recipe.qat, model, self.batches(CALIBRATION_BATCHES), progress=False)
+        return model
+
+    def trained(self, model: nn.Module, recipe: Recipe) -> nn.Module:
         self.trainer.fit(model, recipe.qat, self.model if recipe.qat.distillation else None)
         return model
 
@@ -90,17 +95,19 @@ class Experiment:
         results = {"float": self.on_the_runtime(qat.prepare(model, self.example, in_float))}
         columns = {"int8": plain, "int4": narrow, "16x8": wide}
         for label, recipe in columns.items():
-            model = self.calibrated(recipe.quantization)
+            model = self.tuned(recipe)
             if label != "16x8":
-                results[f"PTQ {label}"] = self.on_the_runtime(model)
-            results[f"QAT {label}"] = self.on_the_runtime(self.tuned(model, recipe))
+                results[f"PTQ {label}"] = self.on_the_runtime(self.calibrated(recipe.quantization))
+                results[f"tune {label}"] = self.on_the_runtime(model)
+            seed_all(self.seed)
+            results[f"QAT {label}"] = self.on_the_runtime(self.trained(model, recipe))
         if self.name == RECIPES[0]:
             budget = int(SEARCH_BUDGET * results["QAT int4"][1])
             config = qat.search(
                 self.model, self.batches(8), max_bytes=budget, config=narrow.quantization
             )
             results["PTQ search"] = self.on_the_runtime(model := self.calibrated(config))
-            results["QAT search"] = self.on_the_runtime(self.tuned(model, narrow))
+            results["QAT search"] = self.on_the_runtime(self.trained(model, narrow))
         return results
 
     def estimators(self) -> Results:
@@ -111,7 +118,7 @@ class Experiment:
                     dataclasses.replace(recipe.quantization, range_estimator=name)
                 )
                 results[f"PTQ {label} {name}"] = self.on_validation(model)
-                results[f"QAT {label} {name}"] = self.on_validation(self.tuned(model, recipe))
+                results[f"QAT {label} {name}"] = self.on_validation(self.trained(model, recipe))
         return results
 
 

@@ -11,6 +11,7 @@ float:
   weight_decay: 1e-1
   clip_norm: 1
 qat:
+  tune: true
   epochs: 1
   lr: 3e-4
   clip_norm: 1

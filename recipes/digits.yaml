@@ -7,6 +7,7 @@ float:
   epochs: 12
   lr: 3e-3
 qat:
+  tune: true
   epochs: 4
   lr: 3e-4
   freeze_epochs: 1

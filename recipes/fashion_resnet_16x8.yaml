@@ -10,6 +10,7 @@ float:
   lr: 5e-3
   weight_decay: 5e-2
 qat:
+  tune: true
   epochs: 1
   lr: 3e-4
   freeze_epochs: 0

@@ -8,6 +8,7 @@ float:
   lr: 5e-3
   weight_decay: 5e-2
 qat:
+  tune: true
   epochs: 5
   lr: 2e-4
   freeze_epochs: 2

@@ -12,6 +12,7 @@ float:
   weight_decay: 5e-2
   clip_norm: 1
 qat:
+  tune: true
   epochs: 4
   lr: 1e-4
   clip_norm: 1

@@ -9,6 +9,7 @@ float:
   lr: 5e-3
   weight_decay: 5e-2
 qat:
+  tune: true
   epochs: 3
   lr: 1e-4
 quantization:

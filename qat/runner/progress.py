@@ -110,6 +110,8 @@ def identify(recipe: Recipe, model: nn.Module, splits: Mapping[str, Any], ranks:
     """A digest that is the same for two runs of which one can go on from the other."""
     state = _initial_state(model)
     digest = hashlib.sha256(repr((recipe, ranks.count, list(state))).encode())
+    if recipe.qat.tune:
+        digest.update(f"tune to {float(recipe.qat.tune_snr_db)}".encode())
     tensors = tensors_in(state)
     with keeping_random_state(ranks.device):
         for name in "train", "test":

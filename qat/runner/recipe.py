@@ -35,6 +35,9 @@ class QatPhase(FloatPhase):
     delay_epochs: int = 0  # the first ones, which observe ranges and do not round
     distillation: float = 0  # the share of the loss that compares with the float model
     temperature: float = 2
+    # `progress.pt` holds a digest of the recipe, in which these count only if it tunes.
+    tune: bool = field(default=False, repr=False)  # start from `tune`, and not from `calibrate`
+    tune_snr_db: float = field(default=0, repr=False)  # zero keeps every type
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,8 @@ def load_recipe(path: Path, overrides: Iterable[str] = ()) -> Recipe:
         raise QatError("qat.delay_epochs must be less than qat.epochs, or no epoch would round")
     if recipe.qat.distillation > 1 or not recipe.qat.temperature:
         raise QatError("qat.distillation must be from 0 to 1, and qat.temperature above 0")
+    if recipe.qat.tune_snr_db and not recipe.qat.tune:
+        raise QatError("qat.tune_snr_db needs qat.tune: true")
     if recipe.seed >= 2**64:
         raise QatError("seed must be less than 2**64")
     return recipe

@@ -4,9 +4,10 @@ import copy
 import inspect
 import io
 import json
+import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
@@ -17,25 +18,27 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 from qat.batches import as_arguments
+from qat.checks.signal import check_signal
 from qat.deploy.export_report import ExportReport
 from qat.deploy.exporting import export
 from qat.deploy.streaming import find_timeline
 from qat.deploy.variable_feeding import feeder_for
 from qat.deploy.verifying import verify
 from qat.diagnosis.reporting import report
-from qat.errors import QatError
+from qat.errors import QatError, QatWarning
 from qat.files import write_atomically
 from qat.model.install import prepared_state
 from qat.runner.fitting import Trainer
 from qat.runner.items import check_split, collate
 from qat.runner.progress import Progress, identify, keeping_random_state, seed_all
 from qat.runner.ranks import joined
-from qat.runner.recipe import Recipe, import_callable
+from qat.runner.recipe import QatPhase, Recipe, import_callable
 from qat.runner.tasks import TASKS, Loaders, make_loaders, predictions
 from qat.targets import TARGETS
 from qat.tflite.reader import read
 from qat.tflite.runtime import open_on
 from qat.training import calibrate, freeze, prepare
+from qat.tuning.tuning import TuneReport, tune
 
 CALIBRATION_BATCHES = 100
 _REPORTED_BATCHES = 8
@@ -143,8 +146,25 @@ def _train(
     teacher = copy.deepcopy(model) if recipe.qat.distillation else None
     prepare(model, example, recipe.quantization)
     if not is_past_float:
-        calibrate(model, (x for x, _ in islice(trainer.batches(0), CALIBRATION_BATCHES)))
+        batches = (x for x, _ in islice(trainer.batches(0), CALIBRATION_BATCHES))
+        if recipe.qat.tune and trainer.ranks.count == 1:
+            print(f"qat: {tune_for(recipe.qat, model, batches)}", file=sys.stderr)
+        else:
+            if recipe.qat.tune and trainer.ranks.is_first:
+                print("qat: calibrating, since qat.tune takes one process", file=sys.stderr)
+            calibrate(model, batches)
     trainer.fit(model, recipe.qat, teacher)
+
+
+def tune_for(
+    phase: QatPhase, model: nn.Module, batches: Iterable[Tensor], progress: bool = True
+) -> TuneReport:
+    """With the warnings of `calibrate`, which should come before the training."""
+    tuned = tune(model, batches, snr_db=phase.tune_snr_db or -math.inf, progress=progress)
+    prepared = prepared_state(model)
+    for message in check_signal(prepared, prepared.observed.recent.calls, None).warnings:
+        warnings.warn(message, QatWarning, stacklevel=2)
+    return tuned
 
 
 def _finish(

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from qat import Config, QatError, Rule
-from qat.runner.recipe import built_in_recipes, find_recipe, import_callable, load_recipe
+from qat.runner.recipe import Recipe, built_in_recipes, find_recipe, import_callable, load_recipe
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +35,13 @@ def test_overrides_are_typed_and_leave_their_neighbours_alone():
         target="portable", rules=[Rule("classifier", quantize=False)]
     )
     assert recipe.qat.epochs == load_recipe(path).qat.epochs
+
+
+def test_later_keys_stay_out_of_the_digest_that_earlier_runs_stored():
+    assert repr(Recipe().qat) == (
+        "QatPhase(epochs=3, lr=0.0003, weight_decay=0.01, clip_norm=0, freeze_epochs=1, "
+        "delay_epochs=0, distillation=0, temperature=2)"
+    )
 
 
 def test_a_task_in_capitals():
@@ -71,6 +78,7 @@ def test_an_override_does_not_reach_through_a_yaml_alias(tmp_path):
         ("float.lr=-1", "zero or more"),
         ("float.lr=.nan", "zero or more"),
         ("batch_size=0", "at least 1"),
+        ("qat={tune_snr_db: 30}", "needs qat.tune: true"),
         ("model=3", "must be text"),
         ("model=''", "names no model"),
         ("version=2", "has version 2"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from qat.errors import QatError
 from qat.runner.ranks import Ranks
 from qat.runner.recipe import Recipe
 from qat.runner.tasks import make_loaders
+from tests.helpers import stored_entries
 from tests.model.test_distributed import LOOPBACK
 
 # STOP is the training step at which the first rank is killed, or interrupted if it is negative.
@@ -43,6 +45,11 @@ class Model(nn.Sequential):
 def model():
     return Model(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.1), nn.Linear(8, 2))
 
+def with_an_offset():
+    layers = nn.Linear(2, 8), nn.LayerNorm(8), nn.Linear(8, 2)
+    layers[0].bias.data[0], layers[2].weight.data[:, 0] = 90, 0
+    return Model(*layers)
+
 class Augmented(list):
     def __getitem__(self, index):
         x, label = super().__getitem__(index)
@@ -54,6 +61,7 @@ def data(_):
     return {"train": Augmented(items), "validation": items, "test": items}
 """
 RUN = ["run", "points.yaml", "--out"]  # four steps an epoch: twelve in float, then twelve more
+TUNED = ["model=points:with_an_offset", "float.lr=0.001", "qat.tune=true", "qat.tune_snr_db=90"]
 
 
 @pytest.fixture(autouse=True)
@@ -79,10 +87,10 @@ def launch(*command, **environment):
     )
 
 
-def interrupt(step, out="out"):
+def interrupt(step, out="out", *overrides):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STOP", str(-step))
-        assert main([*RUN, out]) == 130
+        assert main([*RUN, out, *overrides]) == 130
 
 
 def left_in(folder):
@@ -99,6 +107,19 @@ def test_an_interrupted_run_goes_on_to_the_same_result(step, place, capsys):
     assert f"resuming after {place}" in capsys.readouterr().err
     assert main([*RUN, "whole"]) == 0
     assert left_in("out") == left_in("whole")
+
+
+def test_a_run_that_tunes_widens_only_if_asked_and_resumes_with_its_choices(capsys):
+    def state_at(step, out, *overrides):
+        interrupt(step, out, *overrides)
+        return torch.load(Path(out, "progress.pt"))["parts"]["model"]
+
+    assert stored_entries(state_at(18, "out", *TUNED), "tuned")
+    resumed = state_at(6, "out", *TUNED)
+    assert "resuming after qat epoch 1" in capsys.readouterr().err
+    torch.testing.assert_close(resumed, state_at(22, "whole", *TUNED), rtol=0, atol=0)
+    assert not stored_entries(state_at(18, "out", *TUNED[:-1]), "tuned")
+    assert re.search("starting again.*; tuned: ", capsys.readouterr().err, re.DOTALL)
 
 
 def test_a_killed_run_goes_on_to_the_same_result(capsys):
