@@ -16,6 +16,7 @@ from qat.checks.isolation import isolated
 from qat.checks.judging import has_narrow_weights
 from qat.core.op import Call, ChannelGains
 from qat.execute.mode import Mode, Model
+from qat.execute.widening import widen
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.kernels.fake_quant import fake_quantize
 from qat.numerics.scales import weight_limit
@@ -83,6 +84,7 @@ class _Surveying(Mode):
     def run_site(self, site: CallSite, call: Call) -> Any:
         node, y = site.node, call.op.compute_safely(call)
         if site.first and node.traced:
+            widen(self.qparams, node, call)
             y = self._noted(node, call, y)
         return self._probed(node, y) if site.last and isinstance(y, Tensor) else y
 
