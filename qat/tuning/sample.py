@@ -40,6 +40,8 @@ class Sample:
                 ]
             yield batch
             tick()
+        # The first ones are judged, and silence says little about the other batches.
+        self._kept.sort(key=lambda batch: not any(x.any() for x in tensors_in(batch)))
 
     def batches(self, count: int | None = None) -> Iterator[Arguments]:
         return (copied(self.prepared, batch) for batch in self._kept[:count])

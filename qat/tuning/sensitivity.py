@@ -4,6 +4,7 @@ To first order, rounding errors `e` move a random projection of the outputs by t
 where `g` is that projection's gradient. The square of that is the noise that they cause.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -76,6 +77,8 @@ class _Surveying(Mode):
     def __init__(self, model: Model, plan: Plan, survey: Survey, anchor: Tensor | None) -> None:
         super().__init__(model, plan)
         self.survey, self.anchor = survey, anchor
+        # Each watched tensor's noise over its own energy, until a gradient tells better.
+        self.unreached: dict[object, tuple[Counter[str], str, Tensor]] = {}
         self.qparams = model.observer.calculate_qparams(plan.nodes)
 
     def run_input(self, node: PlanNode, x: Tensor) -> Tensor:
@@ -127,10 +130,13 @@ class _Surveying(Mode):
             # The first term holds for independent errors. The second is noisy, but sees a bias.
             noise = float(moves.square().sum() + moves.sum().square()) / 2
             noises[name] += noise  # type: ignore[assignment]
+            self.unreached.pop(key, None)
 
         assert self.anchor is not None
-        y = y + self.anchor.to(y)
-        y.register_hook(note)
+        key, own = object(), error.float().norm() / y.detach().float().norm()
+        self.unreached[key] = noises, name, own.square().nan_to_num(0, 0, 0)
+        if (y := y + self.anchor.to(y)).requires_grad:
+            y.register_hook(note)
         return y
 
 
@@ -154,7 +160,8 @@ def take_survey(sample: Sample, tick: Callable[[], Any]) -> Survey:
             plan = sample.plan(batch)
             survey.plans[id(plan)] = plan
             anchor = torch.zeros((), requires_grad=True) if index < judged else None
-            results = sample.run(_Surveying(prepared, plan, survey, anchor), batch).values()
+            mode = _Surveying(prepared, plan, survey, anchor)
+            results = sample.run(mode, batch).values()
             if ends := [y.float().nan_to_num(0, 0, 0) for y in results if y.requires_grad]:
                 assert anchor is not None
                 probes = [
@@ -162,6 +169,10 @@ def take_survey(sample: Sample, tick: Callable[[], Any]) -> Survey:
                     / (y.detach().norm().clamp(min=1e-30) * judged**0.5)
                     for y in ends
                 ]
-                torch.autograd.grad(ends, anchor, probes, allow_unused=True)
+                # A model that is only for inference may overwrite what autograd has saved.
+                with contextlib.suppress(RuntimeError):
+                    torch.autograd.grad(ends, anchor, probes, allow_unused=True)
+        for noises, name, own in mode.unreached.values():  # as under `no_grad`
+            noises[name] += float(own) / judged  # type: ignore[assignment]
         tick()
     return survey

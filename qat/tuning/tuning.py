@@ -1,8 +1,10 @@
 """`tune`, which tries each remedy and keeps it only if the outputs come nearer to float."""
 
+import contextlib
+import copy
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +19,11 @@ from qat.graph.naming import split_part_name
 from qat.graph.passes.tuned import INPUT_GAINS, INT8_WEIGHTS, OUTPUT_GAINS, WIDE
 from qat.graph.plan import Tuned
 from qat.model.install import prepared_state
+from qat.model.prepared import Prepared
 from qat.quantizers.observer import union
 from qat.training import calibrate
-from qat.tuning.balancing import balance, find_links
+from qat.tuning.balancing import Link, balance, find_links
+from qat.tuning.float_function import FloatFunction
 from qat.tuning.matrices import find_matrices
 from qat.tuning.rounding import edited_tensors, round_weights
 from qat.tuning.sample import Sample
@@ -89,7 +93,8 @@ def tune(
         bar.reset(total)
         return bar.update
 
-    with bar, torch.inference_mode(False):
+    with bar, torch.inference_mode(False), _taken_back_on_failure(prepared):
+        prepared.follower = None  # the ranges of a copy's source will not suit the edited weights
         _calibrate_untuned(sample, batches, bar.update)
         with warnings.catch_warnings(action="ignore", category=QatWarning):
             if (before := sample.snr_db()) is None:
@@ -108,14 +113,26 @@ def _editable(model: nn.Module) -> list[torch.Tensor]:
     return [x for x in (*model.parameters(), *model.buffers()) if x.is_floating_point()]
 
 
-def _calibrate_untuned(sample: Sample, batches: Iterable[Any], tick: Callable[[], Any]) -> None:
-    prepared, earlier = sample.prepared, sample.prepared.tuned
-    prepared.retune({})
+@contextlib.contextmanager
+def _taken_back_on_failure(prepared: Prepared) -> Iterator[None]:
+    stored, follower = copy.deepcopy(prepared.stored()), prepared.follower
     try:
-        calibrate(prepared.model, sample.passing(batches, tick), check=False)
+        yield
     except BaseException:
-        prepared.retune(earlier)
+        prepared.restore(stored, prepared.loaded)
+        prepared.follower = follower
         raise
+
+
+def _calibrate_untuned(sample: Sample, batches: Iterable[Any], tick: Callable[[], Any]) -> None:
+    prepared, was_tuned = sample.prepared, bool(sample.prepared.tuned)
+    prepared.retune({})
+    calibrate(prepared.model, sample.passing(batches, tick), check=False)
+    if was_tuned:  # the ranges that only the earlier choices needed are of other data and gains
+        plans, observer = prepared.plans(), prepared.observer
+        unused = observer.rows.keys() - {name for plan in plans for name in plan.observed_ranges}
+        of_other_paths = unused.intersection(*(plan.foreign_ranges(unused) for plan in plans))
+        observer.remove(unused - of_other_paths)
 
 
 class _Tuner:
@@ -177,7 +194,7 @@ class _Tuner:
     def _balance(self, stand_ins: Tuned) -> int:
         links = find_links(self.survey)
         saved = Saved(self.sample, (x for link in links for x in link.tensors))
-        count = balance(links, self.prepared.observer)
+        count = self._balance_harmless(links, FloatFunction(self.sample)) if links else 0
         if not (count and self._keep_if_better(saved, _WORTH_BALANCING_DB)):
             return 0
         if self.best < self.goal:
@@ -185,6 +202,15 @@ class _Tuner:
             self.survey = self._surveyed()
             self.sample.retune(stand_ins)
         return count
+
+    def _balance_harmless(self, links: list[Link], function: FloatFunction) -> int:
+        """All at once, or else by halves, to leave out those that change the float model."""
+        saved = Saved(self.sample, (x for link in links for x in link.tensors))
+        if not (count := balance(links, self.prepared.observer)) or function.is_same():
+            return count
+        saved.restore()
+        halves = (links[: len(links) // 2], links[len(links) // 2 :]) if len(links) > 1 else ()
+        return sum(self._balance_harmless(half, function) for half in halves)
 
     def _widen(self, stand_ins: Tuned) -> None:
         plain, tick = Saved(self.sample).ranges, self.stage("widening tensors", len(_SHARES))

@@ -68,3 +68,50 @@ def test_a_loud_channel_moves_into_the_weights_with_no_new_op(make):
 def test_parameters_stay_where_the_float_model_would_change(make):
     _, original, after, _ = tuned(*make())
     assert all(map(torch.equal, original.parameters(), after.parameters()))
+
+
+def with_a_second_head(m, x):
+    y = m.norm(x)
+    return (m.a(y), m.b(y)) if m.training else m.a(y)
+
+
+def with_a_kept_loss(m, x):
+    y = m.norm(x)
+    m.loss = m.b(y).square().mean() if m.training else None
+    return m.a(y)
+
+
+def with_a_loss_that_needs_labels(m, x, labels=None):
+    y = m.norm(x)
+    return m.a(y) + (m.b(y) - labels).mean() if m.training else m.a(y)
+
+
+def with_a_computed_weight(m, x):
+    return m.a(m.norm(x)) + 0.01 * nn.functional.linear(x, m.a.weight.tanh())
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [with_a_second_head, with_a_kept_loss, with_a_loss_that_needs_labels, with_a_computed_weight],
+)
+def test_parameters_stay_where_something_outside_the_plan_would_change(forward):
+    _, original, after, _ = tuned(*after_layer_norm(forward))
+    assert all(map(torch.equal, original.parameters(), after.parameters()))
+
+
+def test_the_other_tensors_are_still_evened_out_and_training_leaves_no_trace():
+    def forward(m, x):
+        if m.training:
+            m.first.b.bias.data += 1
+        return m.first(x), m.drop(m.second(x))
+
+    first, shape = after_layer_norm(lambda m, x: m.a(m.norm(x)))
+    second, _ = after_layer_norm(with_a_second_head)
+    second.norm.weight.data[1] /= 4  # so that the first output is the worst
+    second.function = lambda m, x: m.a(y := m.norm(x)) + (m.b(y) if m.training else 0)
+    report, original, after, _ = tuned(
+        Net(forward, first=first, second=second, drop=nn.Dropout()), shape
+    )
+    assert report.equalized == 1
+    assert after.second.norm.weight.equal(original.second.norm.weight)
+    assert after.first.b.bias.equal(original.first.b.bias)

@@ -4,12 +4,13 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import qat
 from qat.model import state
 from qat.targets import TARGETS
 from qat.tflite.reader import parse
-from qat.tuning import matrices
+from qat.tuning import matrices, rounding
 from tests.helpers import Net, assert_exact, randomize_norms, snr_db, trained
 
 
@@ -198,3 +199,56 @@ def test_a_failed_call_leaves_the_earlier_choices():
         qat.tune(model, [], progress=False)
     assert report.equalized
     assert model(x).equal(expected)
+
+
+@pytest.mark.parametrize("was_tuned", [False, True])
+def test_an_interrupted_call_takes_everything_back(monkeypatch, was_tuned):
+    x, config = torch.randn(64, 16), qat.Config(weights="int4")
+    model = qat.prepare(loud_channels(), x, config)
+    if was_tuned:
+        qat.tune(model, [x], progress=False)
+    before = copy.deepcopy(trained(model, x, steps=1).state_dict())
+    monkeypatch.setattr(rounding, "_scales", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        qat.tune(model, [3 * x], progress=False)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_second_call_forgets_the_first_ones_batches():
+    x = torch.randn(128, 16)
+    model, _ = tuned(loud_channels(), [255 * x])
+    assert qat.tune(model, [x], progress=False).after_db > 25
+
+
+def test_a_tuned_copy_keeps_its_ranges_when_its_source_gets_others():
+    x, source = correlated(128, 16), qat.prepare(loud_channels(), config=qat.Config(weights="int4"))
+    model = copy.deepcopy(source)
+    assert qat.tune(model, [x], progress=False).rounded
+    expected = model(x)
+    qat.calibrate(source, [9 * x], check=False)
+    assert model(x).equal(expected)
+
+
+def test_a_first_batch_of_silence_is_not_the_one_that_is_judged():
+    x = torch.randn(64, 8)
+    _, report = tuned(nn.Linear(8, 8, bias=False), [0 * x, x])
+    assert 30 < report.after_db < 60
+
+
+def overwriting(m, x):
+    product = (y := m.body(x)) * y.sigmoid()
+    return product + y.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: torch.no_grad()(m.body)(x),
+        lambda m, x: checkpoint(m.body, x + 1, use_reentrant=True),
+        overwriting,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_noisy_tensors_are_found_where_no_gradient_comes(forward):
+    _, report = tuned(Net(forward, body=loud_channels()), [torch.randn(128, 16)])
+    assert report.after_db > report.before_db + 8
