@@ -77,7 +77,7 @@ class PatchedForward:
 
     labels: list[Tensor] | None = None  # those that `call_original` adds, to compute a loss
     # `torch.distributed.checkpoint` looks up each key, such as `_qat.version`, as attributes.
-    version = frozen = single_path = config = ranges = learned = _AnyEntry()
+    version = frozen = single_path = config = ranges = learned = tuned = windows = _AnyEntry()
 
     def __init__(self, owner: Owner, module: nn.Module, path: str, inner: Any = None) -> None:
         self.owner = owner

@@ -1,19 +1,20 @@
 """The quantizer state as it is stored in a `state_dict`.
 
-Version 2, all under the model's own prefix:
+Version 2, or 3 if it has `tuned` entries. All are under the model's own prefix:
 
     _qat.version         int64 []
     _qat.frozen          bool [2]: ranges, batch norm
     _qat.single_path     bool []: whether all the ranges belong to one path through `forward`
     _qat.config          float32 [n]: the bytes of the config in JSON
     _qat.ranges.<name>   float32 [3]: min, max, batches seen
-    _qat.windows.<name>  float32 [3]: min, max, last batch of the window that training has open
     _qat.learned.<name>  float []: a learned scale
     _qat.tuned.<name>    float32 [n]: whole numbers that `tune` has chosen
+    _qat.windows.<name>  float32 [3]: min, max, last batch of training's open window, or zeros
 
 A name is written as the hexadecimal digits of its UTF-8. It holds module paths, and libraries
 rewrite those wherever they find them in a key. The config is in float32 so that it survives
-averaging checkpoints and casting them to 16 bits.
+averaging checkpoints and casting them to 16 bits. Windows come last, since a copy with no data has
+none, and averaging loops pair the entries of two models by position.
 """
 
 import json
@@ -30,12 +31,12 @@ from qat.errors import QatError
 from qat.model import version_1
 
 PREFIX = "_qat."
-VERSION = 2
+VERSION, _TUNED_VERSION = 2, 3
 _SHAPES: dict[str, tuple[int, ...] | None] = {
     "ranges": (3,),
-    "windows": (3,),
     "learned": (),
     "tuned": None,
+    "windows": (3,),
 }
 _HEXADECIMAL = re.compile(r"([0-9A-F]{2})+")
 
@@ -67,13 +68,13 @@ def encode(stored: Stored, device: torch.device) -> dict[str, Tensor]:
     """Each entry has memory of its own, or safetensors would drop it as a duplicate."""
     text = json.dumps(stored.config).encode()
     entries = {
-        "version": torch.tensor(VERSION, device=device),
+        "version": torch.tensor(_TUNED_VERSION if stored.tuned else VERSION, device=device),
         "frozen": torch.tensor([stored.ranges_frozen, stored.norm_frozen], device=device),
         "single_path": torch.tensor(stored.is_single_path, device=device),
         "config": torch.tensor(list(text), dtype=torch.float32, device=device),
     }
     tuned = {n: torch.tensor(x, dtype=torch.float32) for n, x in (stored.tuned or {}).items()}
-    parts = stored.ranges, stored.windows or {}, stored.learned, tuned
+    parts = stored.ranges, stored.learned, tuned, stored.windows or {}
     for kind, values in zip(_SHAPES, parts, strict=True):
         for name, value in values.items():
             entries[f"{kind}.{name.encode().hex().upper()}"] = value.to(device, copy=True)
@@ -83,10 +84,10 @@ def encode(stored: Stored, device: torch.device) -> dict[str, Tensor]:
 def decode(entries: Mapping[str, Tensor]) -> Stored:
     """Any version. Numbers are rounded, because averaging checkpoints makes floats of them."""
     version = round(float(_entry(entries, "version", ())))
-    if version not in (1, VERSION):
+    if version not in (1, VERSION, _TUNED_VERSION):
         raise QatError(
             f"the checkpoint's quantizer state has version {version}, and this release reads "
-            f"versions up to {VERSION}. Upgrade exact-qat."
+            f"versions up to {_TUNED_VERSION}. Upgrade exact-qat."
         )
     headers = {"version", "frozen", *(("single_path", "config") if version > 1 else ())}
     found: dict[str, dict[str, Tensor]] = {kind: {} for kind in _SHAPES}
@@ -105,6 +106,12 @@ def decode(entries: Mapping[str, Tensor]) -> Stored:
     tuned = {n: tuple(x.flatten().round().int().tolist()) for n, x in found["tuned"].items()}
     if any(not 0 < level <= GAIN_LEVELS for levels in tuned.values() for level in levels):
         raise _damaged("tuned")
+    if version == _TUNED_VERSION and not tuned:
+        raise QatError(
+            "the checkpoint is of a tuned model, but tune's choices are not among its entries. "
+            "torch.distributed.checkpoint loads only those that the model already names, so load "
+            "the tuned model's whole state_dict first."
+        )
     return stored._replace(
         is_single_path=is_single_path,
         config=_decode_config(entries),

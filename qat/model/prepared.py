@@ -67,6 +67,8 @@ class Prepared(ModelState):
         is_single_path = self.loaded.is_single_path
         if plans:
             is_single_path = not all(plan.foreign_ranges(observer.rows) for plan in plans)
+        # Also closed ones, since averaging loops look up the model's entries in an earlier copy's.
+        closed = dict.fromkeys(sorted(observer.rows), observer.table.new_zeros(3))
         return checkpoint.Stored(
             observer.as_dict(),
             observer.learned.as_dict() if observer.learned else {},
@@ -75,7 +77,7 @@ class Prepared(ModelState):
             is_single_path,
             checkpoint.describe_config(self.config),
             self.tuned,
-            observer.open_windows(),
+            closed | observer.open_windows() if observer.has_data else {},
         )
 
     def restore(self, stored: checkpoint.Stored, loaded: LoadedRanges) -> None:

@@ -129,7 +129,7 @@ def _initial_state(model: nn.Module) -> dict[str, Any]:
     return {
         key: torch.ones_like(value) if key.endswith("_qat.version") else value
         for key, value in model.state_dict().items()
-        if not key.endswith(("_qat.single_path", "_qat.config"))
+        if not key.endswith(("_qat.single_path", "_qat.config")) and "_qat.windows." not in key
     }
 
 

@@ -71,3 +71,14 @@ def test_a_resumed_run_shrinks_its_ranges_as_the_whole_run_does():
         list(map(each, batches[11:]))
         torch.testing.assert_close(each.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert ranges(model)["input input"][1] < before["input input"][1] / 2
+
+
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_training_moves_no_entry_that_an_averaging_loop_pairs(is_calibrated):
+    x = torch.randn(8, 4)
+    model = qat.prepare(nn.Linear(4, 2), x, qat.Config(range_estimator="learned"))
+    if is_calibrated:
+        qat.calibrate(model, [x])
+    before = list(model.state_dict())
+    model(x)
+    assert list(model.state_dict())[: None if is_calibrated else len(before)] == before

@@ -4,6 +4,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.utils.checkpoint import checkpoint
 
 import qat
@@ -252,3 +253,11 @@ def overwriting(m, x):
 def test_noisy_tensors_are_found_where_no_gradient_comes(forward):
     _, report = tuned(Net(forward, body=loud_channels()), [torch.randn(128, 16)])
     assert report.after_db > report.before_db + 8
+
+
+def test_a_checkpoint_that_has_lost_the_choices_is_refused():
+    x = torch.randn(128, 16)
+    state = get_model_state_dict(tuned(loud_channels(), [x])[0])
+    other = qat.prepare(loud_channels(), x)
+    with pytest.raises(qat.QatError, match="tune's choices"):
+        other.load_state_dict({key: state[key] for key in other.state_dict()})
