@@ -44,6 +44,12 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def share_state(self, model: nn.Module) -> None:
+        """Every rank loads the first one's `state_dict`, whose keys the others may lack."""
+        if self.count > 1:
+            own = {k: x.cpu() for k, x in model.state_dict().items()} if self.is_first else None
+            model.load_state_dict(self.gather(own)[0])
+
     def share_buffers(self, model: nn.Module) -> None:
         for buffer in model.buffers() if self.count > 1 else ():
             dist.broadcast(buffer, 0)

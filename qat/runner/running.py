@@ -38,7 +38,7 @@ from qat.targets import TARGETS
 from qat.tflite.reader import read
 from qat.tflite.runtime import open_on
 from qat.training import calibrate, freeze, prepare
-from qat.tuning.tuning import TuneReport, tune
+from qat.tuning.tuning import TuneReport, tune_alone
 
 CALIBRATION_BATCHES = 100
 _REPORTED_BATCHES = 8
@@ -147,11 +147,11 @@ def _train(
     prepare(model, example, recipe.quantization)
     if not is_past_float:
         batches = (x for x, _ in islice(trainer.batches(0), CALIBRATION_BATCHES))
-        if recipe.qat.tune and trainer.ranks.count == 1:
-            print(f"qat: {tune_for(recipe.qat, model, batches)}", file=sys.stderr)
+        if recipe.qat.tune:
+            if trainer.ranks.is_first:
+                print(f"qat: {tune_for(recipe.qat, model, batches)}", file=sys.stderr)
+            trainer.ranks.share_state(model)
         else:
-            if recipe.qat.tune and trainer.ranks.is_first:
-                print("qat: calibrating, since qat.tune takes one process", file=sys.stderr)
             calibrate(model, batches)
     trainer.fit(model, recipe.qat, teacher)
 
@@ -160,7 +160,7 @@ def tune_for(
     phase: QatPhase, model: nn.Module, batches: Iterable[Tensor], progress: bool = True
 ) -> TuneReport:
     """With the warnings of `calibrate`, which should come before the training."""
-    tuned = tune(model, batches, snr_db=phase.tune_snr_db or -math.inf, progress=progress)
+    tuned = tune_alone(model, batches, phase.tune_snr_db or -math.inf, progress)
     prepared = prepared_state(model)
     for message in check_signal(prepared, prepared.observed.recent.calls, None).warnings:
         warnings.warn(message, QatWarning, stacklevel=2)

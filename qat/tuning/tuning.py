@@ -79,13 +79,20 @@ def tune(
     are kept in int16, and up to a twentieth of the int4 weights in int8. A step that does not help
     is taken back. The choices are in `state_dict()`, and training goes on from them.
     """
-    prepared = prepared_state(model)
     if isinstance(snr_db, bool) or not isinstance(snr_db, (int, float)) or math.isnan(snr_db):
         raise QatError(f"snr_db must be a number of decibels, not {snr_db!r}")
     if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
         raise QatError(
             "ranks would each choose otherwise. Tune in one process, and load its state."
         )
+    return tune_alone(model, batches, snr_db, progress)
+
+
+def tune_alone(
+    model: nn.Module, batches: Iterable[Any], snr_db: float, progress: bool
+) -> TuneReport:
+    """For a caller that hands the result to any other ranks."""
+    prepared = prepared_state(model)
     sample, bar = Sample(prepared), tqdm(desc="calibrating", disable=not progress, leave=False)
 
     def stage(name: str, total: int) -> Callable[..., Any]:

@@ -158,12 +158,13 @@ def test_progress_that_cannot_be_read_is_refused_and_kept(damage, message, capsy
     assert path.read_bytes() == content
 
 
-def torchrun(out, **environment):
+def torchrun(out, *overrides, **environment):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return launch("torch.distributed.run", *options, "-m", "--", "qat", *RUN, out, **environment)
+    command = "-m", "--", "qat", *RUN, out, *overrides
+    return launch("torch.distributed.run", *options, *command, **environment)
 
 
 @pytest.mark.ranks
@@ -180,6 +181,14 @@ def test_torchrun_reports_once_and_resumes_after_a_kill():
     assert torchrun("out", STOP="18").returncode != 0
     assert torchrun("out").stderr.count("resuming after qat epoch 1") == 1
     assert left_in("out") == left_in("whole")
+
+
+@pytest.mark.ranks
+def test_the_first_rank_tunes_for_all():
+    run = torchrun("out", *TUNED)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("; tuned: ") == 1
+    assert stored_entries(torch.load("out/checkpoint.pt"), "tuned")
 
 
 @pytest.mark.parametrize("task", ["classification", "language_model"])
