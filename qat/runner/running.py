@@ -4,7 +4,6 @@ import copy
 import inspect
 import io
 import json
-import math
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -160,7 +159,7 @@ def tune_for(
     phase: QatPhase, model: nn.Module, batches: Iterable[Tensor], progress: bool = True
 ) -> TuneReport:
     """With the warnings of `calibrate`, which should come before the training."""
-    tuned = tune_alone(model, batches, phase.tune_snr_db or -math.inf, progress)
+    tuned = tune_alone(model, batches, phase.tune_snr_db, progress)
     prepared = prepared_state(model)
     for message in check_signal(prepared, prepared.observed.recent.calls, None).warnings:
         warnings.warn(message, QatWarning, stacklevel=2)

@@ -22,6 +22,7 @@ from qat.tuning.sensitivity import Channels, Layer, Survey
 _POWERS = 0, 0.25, 0.5, 0.625, 0.75, 0.875, 1
 # Quieter channels are left alike. Stretched to the full range, any of them might clip on new data.
 _FLOOR = 1.5  # times the median channel's range
+_ENOUGH_VALUES = 256  # With fewer, a channel may seem quiet by chance, so the floor is higher.
 
 
 class Link(NamedTuple):
@@ -39,8 +40,8 @@ class Link(NamedTuple):
 
 def loudness(channels: Channels) -> Tensor:
     """Each channel's range, as a multiple of the quiet ones'."""
-    max_abs = channels.max_abs
-    floor = max(_FLOOR * float(max_abs.median()), float(max_abs.max()) / 1024, 1e-30)
+    max_abs, doubt = channels.max_abs, max(1, _ENOUGH_VALUES / channels.count) ** 0.5
+    floor = max(_FLOOR * doubt * float(max_abs.median()), float(max_abs.max()) / 1024, 1e-30)
     return (max_abs / floor).clamp(min=1)
 
 

@@ -32,6 +32,7 @@ class Channels:
     least: Tensor
     greatest: Tensor
     power: Tensor
+    count: int  # of the values that each has had
 
     @property
     def max_abs(self) -> Tensor:
@@ -43,6 +44,7 @@ class Channels:
             self.greatest.maximum(other.greatest),
         )
         self.power = self.power.lerp(other.power, 0.25)
+        self.count += other.count
 
 
 @dataclass
@@ -149,7 +151,7 @@ def _int4(weight: Tensor | None) -> Tensor:
 
 def _channels(x: Tensor, axis: int) -> Channels:
     rows = x.detach().float().movedim(axis, -1).reshape(-1, x.shape[axis]).nan_to_num(0, 0, 0)
-    return Channels(rows.amin(0), rows.amax(0), rows.square().mean(0))
+    return Channels(rows.amin(0), rows.amax(0), rows.square().mean(0), len(rows))
 
 
 def take_survey(sample: Sample, tick: Callable[[], Any]) -> Survey:

@@ -144,7 +144,8 @@ def _calibrate_untuned(sample: Sample, batches: Iterable[Any], tick: Callable[[]
 
 class _Tuner:
     def __init__(self, sample: Sample, before: float, goal: float, stage: Stage) -> None:
-        self.sample, self.prepared, self.goal, self.stage = sample, sample.prepared, goal, stage
+        self.sample, self.prepared, self.stage = sample, sample.prepared, stage
+        self.goal = goal or -math.inf  # zero keeps every type, even if the outputs are all noise
         self.before = self.best = before
         self.survey = self._surveyed()
 

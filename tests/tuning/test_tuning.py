@@ -174,6 +174,16 @@ def test_every_step_runs_on_the_models_device(device):
     assert snr_db(model(x), expected) > 19
 
 
+@pytest.mark.parametrize("rows", [12, 32])
+def test_a_few_rows_do_not_make_it_worse_on_new_data(rows):
+    model = Net(lambda m, x: (m.layer(x) * 5).softmax(1), layer=nn.Linear(16, 200)).eval()
+    batches, x = [torch.randn(rows, 16)], torch.randn(500, 16)
+    expected, plain = model(x), qat.prepare(copy.deepcopy(model))
+    qat.calibrate(plain, batches, check=False)
+    assert tuned(model, batches, snr_db=40)[1].widened
+    assert snr_db(model(x), expected) > snr_db(plain(x), expected)
+
+
 def test_a_model_that_is_near_float_is_only_calibrated():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).eval(), torch.randn(64, 8)
     plain = qat.prepare(copy.deepcopy(model))
