@@ -182,7 +182,8 @@ def measure(name: str, options: argparse.Namespace) -> None:
     task = make(options)
     real = _outputs(task, task.model.eval())
     print(f"{name}\n  float: {_score(task, real, real)}", flush=True)
-    config = qat.Config(weights=weights, target=task.target)
+    tables = qat.Rule(nn.Embedding, weights="int8")  # no runtime looks up int4 rows
+    config = qat.Config(weights=weights, target=task.target, rules=[tables])
     model = qat.prepare(copy.deepcopy(task.model), config=config)
     qat.calibrate(model, task.tuning, check=False)
     print(f"  calibrated: {_on_litert(task, model, real)}", flush=True)
