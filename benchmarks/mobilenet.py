@@ -147,8 +147,8 @@ def results(
     yield "float", accuracy(outputs(longer, test), test)
     torch.manual_seed(seed)
     batches = [images for images, _ in islice(training_batches(train), CALIBRATION_BATCHES)]
-    for bits in 8, 4:
-        config = qat.Config(weights=f"int{bits}")
+    for bits in options.bits:
+        config = qat.Config(weights=f"int{bits}", range_estimator=options.estimator)
         model = qat.prepare(copy.deepcopy(original), batches[0], config)
         qat.calibrate(model, batches, check=False)
         yield f"int{bits}, calibrated", verified_accuracy(model, test, options.verified)
@@ -162,6 +162,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.mobilenet", description=__doc__)
     parser.add_argument("data", type=Path, help="CIFAR-10's folder")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--bits", type=int, nargs="+", default=[8, 4], help="of the weights")
+    parser.add_argument("--estimator", default="ema", help="of ranges")
     parser.add_argument("--cache", type=Path, help="a folder that keeps images and float models")
     parser.add_argument("--verified", type=int, default=10_000, help="images that run on LiteRT")
     parser.add_argument("--validation", action="store_true", help="in place of the test split")
