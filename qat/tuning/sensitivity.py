@@ -21,7 +21,7 @@ from qat.execute.widening import widen
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.kernels.fake_quant import fake_quantize
 from qat.numerics.scales import weight_limit
-from qat.tuning.sample import Sample
+from qat.tuning.sample import Sample, even_loudness
 from qat.tuning.saved import is_parameter
 
 
@@ -166,6 +166,7 @@ def take_survey(sample: Sample, tick: Callable[[], Any]) -> Survey:
             results = sample.run(mode, batch).values()
             if ends := [y.float().nan_to_num(0, 0, 0) for y in results if y.requires_grad]:
                 assert anchor is not None
+                ends = [y * even_loudness(y) for y in ends]
                 probes = [
                     torch.randn(y.shape, generator=generator, device="cpu").to(y)
                     / (y.detach().norm().clamp(min=1e-30) * judged**0.5)

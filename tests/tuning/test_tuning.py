@@ -184,6 +184,17 @@ def test_a_few_rows_do_not_make_it_worse_on_new_data(rows):
     assert snr_db(model(x), expected) > snr_db(plain(x), expected)
 
 
+@pytest.mark.parametrize("size", [64, 8])
+def test_quiet_examples_count_as_much_as_loud_ones(size):
+    model = Net(lambda m, x: m.layer(x * x.abs()), layer=nn.Linear(16, 16, bias=False)).eval()
+    x = torch.randn(64, 16) * torch.logspace(0, -0.7, 64)[:, None]
+    expected, plain = model(x), qat.prepare(copy.deepcopy(model))
+    qat.calibrate(plain, [x], check=False)
+    assert snr_db(plain(x), expected) > 25 > snr_db(plain(x)[-8:], expected[-8:]) + 10
+    report = tuned(model, x.split(size))[1]
+    assert report.before_db < 22
+
+
 def test_a_model_that_is_near_float_is_only_calibrated():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).eval(), torch.randn(64, 8)
     plain = qat.prepare(copy.deepcopy(model))
