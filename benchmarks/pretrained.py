@@ -182,8 +182,12 @@ def measure(name: str, options: argparse.Namespace) -> None:
     task = make(options)
     real = _outputs(task, task.model.eval())
     print(f"{name}\n  float: {_score(task, real, real)}", flush=True)
-    tables = qat.Rule(nn.Embedding, weights="int8")  # no runtime looks up int4 rows
-    config = qat.Config(weights=weights, target=task.target, rules=[tables])
+    rules = [  # no runtime looks up int4 rows
+        qat.Rule(path, weights="int8")
+        for path, module in task.model.named_modules()
+        if isinstance(module, nn.Embedding)
+    ]
+    config = qat.Config(weights=weights, target=task.target, rules=rules)
     model = qat.prepare(copy.deepcopy(task.model), config=config)
     qat.calibrate(model, task.tuning, check=False)
     print(f"  calibrated: {_on_litert(task, model, real)}", flush=True)
