@@ -2,23 +2,27 @@
 
 import re
 
-from qat.tflite.isolated import RuntimeFailure, isolated
+from qat.tflite.isolated import RuntimeFailure, RuntimeTimeout, isolated
 from qat.tflite.target import Target
 
 _BLOCK = 256
 
 
-def measure_arena(target: Target, content: bytes) -> int:
+def measure_arena(
+    target: Target, content: bytes, foreign: bool = False, timeout: float | None = None
+) -> int:
     """A size in which the file loads, within 256 bytes or 2% of the least."""
-    with isolated(target, content) as child:
+    with isolated(target, content, foreign=foreign, timeout=timeout) as child:
         child.ask("print_allocations")
         if not (found := re.search(r"Arena allocation total (\d+)", child.printed())):
             raise RuntimeFailure("this release of tflite-micro does not report its arena")
 
     def fits(blocks: int) -> bool:
         try:  # in too small an arena, some kernels crash
-            with isolated(target, content, foreign=True, arena=blocks * _BLOCK):
+            with isolated(target, content, foreign=True, timeout=timeout, arena=blocks * _BLOCK):
                 return True
+        except RuntimeTimeout:
+            raise
         except RuntimeFailure:
             return False
 

@@ -15,6 +15,7 @@ import pickle
 import platform
 import signal
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
@@ -42,7 +43,9 @@ def describe(package: str) -> str | None:
 class LiteRt:
     """`resolver` names an `OpResolverType`."""
 
-    def __init__(self, content: bytes, keep_all: bool, resolver: str) -> None:
+    def __init__(
+        self, content: bytes, keep_all: bool, resolver: str, threads: int | None = None
+    ) -> None:
         package = installed_as("ai_edge_litert") or "ai_edge_litert"
         module = importlib.import_module(f"{package}.interpreter")
         self._open = functools.partial(
@@ -50,6 +53,7 @@ class LiteRt:
             model_content=content,
             experimental_op_resolver_type=module.OpResolverType[resolver],
             experimental_preserve_all_tensors=keep_all,
+            num_threads=threads,
         )
         self.reset()
         self._inputs = [detail["index"] for detail in self._interpreter.get_input_details()]
@@ -84,6 +88,27 @@ class LiteRt:
             with contextlib.suppress(ValueError):  # scratch space, or a loop's unread result
                 values[detail["name"]] = self._interpreter.get_tensor(detail["index"])
         return values
+
+    def nodes(self) -> list[tuple[list[int], list[int]]]:
+        """The tensors that each node of the first subgraph reads and writes.
+
+        The file's own nodes come first, and then one for each part that a delegate has taken.
+        """
+        inner = self._interpreter._interpreter  # `_get_ops_details` also describes every tensor
+        return [
+            (list(map(int, inner.NodeInputs(node))), list(map(int, inner.NodeOutputs(node))))
+            for node in range(inner.NumNodes())
+        ]
+
+    def time(self, seconds: float, least_calls: int) -> list[float]:
+        """The seconds that each further call takes, on the inputs of the last `run`."""
+        invoke, clock, times = self._interpreter.invoke, time.perf_counter, list[float]()
+        end = clock() + seconds
+        while len(times) < least_calls or clock() < end:
+            start = clock()
+            invoke()
+            times.append(clock() - start)
+        return times
 
 
 class Micro:
