@@ -1,6 +1,5 @@
 """Assembles a WHILE that runs a given number of turns."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -19,8 +18,8 @@ class Loop:
         # By the body's inputs: their values at the first turn, and at the next.
         self._first: dict[Tensor, Tensor] = {}
         self._next: dict[Tensor, Tensor] = {}
-        self._counters: dict[tuple[Shape, Shape], Tensor] = {}
-        self.counter((turns,), (-1,))
+        self._counters: dict[tuple[Shape | int, Shape | int], Tensor] = {}
+        self.counter(turns, -1)
 
     def carry(self, first: Tensor) -> Tensor:
         """A tensor of the body, which stays the same unless it is given to `update`."""
@@ -32,8 +31,8 @@ class Loop:
         # A runtime may overwrite one input of the body before it has read another.
         self._next[carried] = self.body.copy(value, value.shape) if value in self._first else value
 
-    def counter(self, first: Sequence[int], change: Sequence[int]) -> Tensor:
-        if (key := (tuple(first), tuple(change))) not in self._counters:
+    def counter(self, first: Shape | int, change: Shape | int) -> Tensor:
+        if (key := (first, change)) not in self._counters:
             now = self._counters[key] = self.carry(self.builder.indices("counter", first))
             inputs = [now, self.body.indices("change", change)]
             self.update(now, self.body.emit(ops.Add(), inputs, now.shape, None, helper=True))
@@ -54,7 +53,8 @@ class Loop:
         whole = self.carry(builder.add(ops.Pad(), inputs, [blank]).output)
         first, change = [0] * len(shape), [0] * len(shape)
         first[axis], change[axis] = (shape[axis] - size, -size) if is_reversed else (0, size)
-        inputs, written = [whole, piece, self.counter(first, change)], self._like(whole, "written")
+        inputs = [whole, piece, self.counter(tuple(first), tuple(change))]
+        written = self._like(whole, "written")
         self.update(whole, self.body.add(ops.UpdateSlice(), inputs, [written]).output)
         return whole
 
@@ -64,8 +64,9 @@ class Loop:
         for number, (inner, value) in enumerate(self._next.items()):
             body.inputs[str(number)], body.outputs[str(number)] = inner, value
             condition.graph.inputs[str(number)] = self._like(inner, "carried")
-        more = condition.tensor(f"{builder.scope}/more", (1,), None, "bool")
-        inputs = [condition.indices("zero", [0]), condition.graph.inputs["0"]]
+        # With an axis, Vela would convert the truth value on the NPU, and crash for want of AND.
+        more = condition.tensor(f"{builder.scope}/more", (), None, "bool")
+        inputs = [condition.indices("zero", 0), condition.graph.inputs["0"]]
         condition.graph.outputs["more"] = condition.add(ops.Less(), inputs, [more]).output
         results = {inner: self._like(inner, "final") for inner in self._first}
         node = builder.add(ops.While(), [*self._first.values()], [*results.values()])
