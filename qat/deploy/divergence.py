@@ -8,6 +8,7 @@ from qat.deploy.feeding import Feeder
 from qat.tflite import graph
 from qat.tflite.isolated import isolated
 from qat.tflite.runtime import Runtime
+from qat.tflite.stripping import lost_names
 from qat.tflite.target import Target
 
 
@@ -21,6 +22,12 @@ def first_difference(
     python: str | None = None,
 ) -> str | None:
     """Runs the file again with all its tensors kept, to name the layer."""
+    from qat.tflite.reader import parse  # here, because training needs no LiteRT
+    from qat.tflite.writer import with_names
+
+    if names := lost_names(ours, file):
+        content = with_names(content, names)
+        file = parse(content).graph(file.nodes[0].target)
 
     def traces(runtime: Runtime) -> Iterator[dict[str, Tensor]]:
         for piece in pieces:

@@ -41,11 +41,14 @@ from qat.model.borders import models_own, with_hidden
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
-from qat.targets import TARGETS, needs
+from qat.targets import RUNTIMES, TARGETS, needs
 from qat.tflite import graph
+from qat.tflite.agreement.report import EXACT, exactness
 from qat.tflite.c_array import is_source, to_source
 from qat.tflite.resizable import make_resizable
 from qat.tflite.size_guards import guard_sizes
+from qat.tflite.stripping import Stripping
+from qat.tflite.target import Target
 from qat.tflite.variables import with_variables
 from qat.torch_compat.modules import has_forward_hooks
 
@@ -71,6 +74,7 @@ def export(
     time_axis: int | Mapping[str, int] | None = None,
     frames_per_call: int | None = None,
     internal_states: bool = False,
+    strip: bool = False,
 ) -> ExportReport:
     """Write the file that computes what `model.eval()` does, and return a report.
 
@@ -89,7 +93,8 @@ def export(
     `signatures` lists submodules or methods that `forward` calls, or maps a name to each. The file
     then has a signature for each, and they chain exactly. `labels` and `normalization=(mean, std)`
     are written as TFLite metadata. `min_runtime_version`, such as "2.14", gives the same integers
-    with the ops of that release.
+    with the ops of that release. `strip` leaves out what the target's kernels do not read: the
+    names of inner tensors, and the scales of biases.
 
     The float model, `eval()` and the target's runtime are compared on a few rows of the latest
     training or calibration calls, unless `check` is False. A file that differs from `eval()` is
@@ -125,7 +130,8 @@ def export(
         example = fit_example(prepared, example_inputs)
 
     def build(arguments: Arguments) -> tuple[Lowered, bytes]:
-        return build_file(prepared, arguments, timeline, ends, dynamic_batch, parts, description)
+        options = timeline, ends, dynamic_batch, parts, description, strip
+        return build_file(prepared, arguments, *options)
 
     try:
         example = for_the_file(prepared, example)
@@ -206,6 +212,7 @@ def build_file(
     dynamic_batch: bool = False,
     parts: Mapping[str, str] | None = None,
     description: Description = _NO_DESCRIPTION,
+    strip: bool = False,
 ) -> tuple[Lowered, bytes]:
     """With a `timeline`, the file streams. With `parts`, it has a signature for each."""
     from qat.tflite.writer import serialize  # here, because training needs no LiteRT
@@ -248,16 +255,24 @@ def build_file(
     lowered.signatures = {key: graph_of(part) for key, part in (parts or {}).items()}
     written = [each.graph for each in lowered.signatures.values()] or [lowered.graph]
     metadata["min_runtime_version"] = needs(written)[0].release.version
+    stripping = _stripping(prepared.target, lowered.graph) if strip else None
     if parts:
         metadata["signatures"] = describe_signatures(parts, lowered)
         metadata["batch"] = batch_size(prepared, arguments)
         graphs = {key: replace(each.graph, name=key) for key, each in lowered.signatures.items()}
-        return lowered, serialize(graphs, metadata)
+        return lowered, serialize(graphs, metadata, stripping=stripping)
     for_tools = None
     if description.is_given:
         shown = with_variables(lowered.graph, variables) if variables else lowered.graph
         for_tools = make_metadata(shown, description)
-    return lowered, serialize(lowered.graph, metadata, for_tools, variables)
+    return lowered, serialize(lowered.graph, metadata, for_tools, variables, stripping)
+
+
+def _stripping(target: Target, file: graph.Graph) -> Stripping:
+    """XNNPACK declines a layer whose int32 bias has no scales. It takes none with an int64 one."""
+    delegating = (each for each in RUNTIMES if each.interpreter.options.get("resolver") == "AUTO")
+    may_delegate = not target.is_embedded or EXACT in exactness(file, delegating).values()
+    return Stripping(("int64",) if may_delegate else ("int32", "int64"))
 
 
 def _with_guards(prepared: Prepared, lowered: Lowered) -> Lowered:

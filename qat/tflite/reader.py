@@ -27,6 +27,7 @@ from qat.tflite.schema import (
     TYPE_NAMES,
     option_name,
 )
+from qat.tflite.stripping import STRIPPED, implied_bias, stand_in_name
 from qat.tflite.target import Target
 from qat.tflite.variables import CODES, states_of
 
@@ -159,24 +160,35 @@ class _Parser:
 
     def __init__(self, content: bytes) -> None:
         self._content = content
-        self._allowance = 4 * len(content)  # a writer may share strings and vectors
+        self._allowance = 16 * len(content)  # a writer may share strings, vectors and tables
+        self._quantizations: dict[tuple[int, str], QuantParams | None] = {}  # by place and type
         self._constants: dict[Tensor, bytes] = {}
 
     def model(self) -> StoredModel:
         model = schema.Model.GetRootAs(self._content)
         buffers = [self._buffer(buffer) for buffer in self._tables(model, "Buffers")]
         codes = [self._code(code) for code in self._tables(model, "OperatorCodes")]
-        subgraphs = [self._subgraph(s, buffers, codes) for s in self._tables(model, "Subgraphs")]
+        stored = enumerate(self._tables(model, "Subgraphs"))
+        subgraphs = [self._subgraph(each, number, buffers, codes) for number, each in stored]
         notes = {self._text(m.Name()): m.Buffer() for m in self._tables(model, "Metadata")}
         metadata = json.loads(buffers[notes[METADATA_NAME]]) if METADATA_NAME in notes else {}
         if not (subgraphs and isinstance(metadata, dict)):
             raise ValueError("no model")
+        if metadata.get(STRIPPED):
+            self._restore_bias_scales(subgraphs)
         entries = {name: buffers[number] for name, number in notes.items()}
         signatures = {
             self._text(each.SignatureKey()): self._signature(each, subgraphs)
             for each in self._tables(model, "SignatureDefs")
         }
         return StoredModel(self._content, subgraphs, self._constants, metadata, entries, signatures)
+
+    def _restore_bias_scales(self, subgraphs: list[StoredSubgraph]) -> None:
+        for operator in (each for subgraph in subgraphs for each in subgraph.operators):
+            is_bare = operator.inputs and operator.inputs[-1].quantization is None
+            if is_bare and (implied := implied_bias(operator.code, operator.inputs)):
+                bias, bias.quantization = implied
+                self._spend(4 * len(bias.q.scales))
 
     def _signature(self, signature: Any, subgraphs: list[StoredSubgraph]) -> StoredSignature:
         tensors = subgraphs[signature.SubgraphIndex()].tensors
@@ -186,8 +198,12 @@ class _Parser:
         )
         return StoredSignature(signature.SubgraphIndex(), inputs, outputs)
 
-    def _subgraph(self, subgraph: Any, buffers: list[bytes], codes: list[str]) -> StoredSubgraph:
+    def _subgraph(
+        self, subgraph: Any, number: int, buffers: list[bytes], codes: list[str]
+    ) -> StoredSubgraph:
         tensors = [self._tensor(tensor, buffers) for tensor in self._tables(subgraph, "Tensors")]
+        for index, tensor in enumerate(tensors):
+            tensor.name = tensor.name or stand_in_name(index)
 
         def select(table: Any, field: str) -> list[Tensor]:
             return [tensors[i] for i in self._numbers(table, field) if i >= 0]  # -1 is absent
@@ -206,7 +222,8 @@ class _Parser:
             for operator in self._tables(subgraph, "Operators")
         ]
         ends = select(subgraph, "Inputs"), select(subgraph, "Outputs")
-        return StoredSubgraph(self._text(subgraph.Name()), tensors, operators, *ends)
+        name = self._text(subgraph.Name()) or stand_in_name(number)
+        return StoredSubgraph(name, tensors, operators, *ends)
 
     def _tensor(self, stored: Any, buffers: list[bytes]) -> Tensor:
         dtype = TYPE_NAMES.get(stored.Type(), f"type_{stored.Type()}")
@@ -216,15 +233,20 @@ class _Parser:
         tensor.is_variable = stored.IsVariable()
         free = enumerate(self._numbers(stored, "ShapeSignature"))
         tensor.free_axes = tuple(axis for axis, size in free if size < 0)
-        if (q := stored.Quantization()) and (scales := self._numbers(q, "Scale")):
-            zero_point, *_ = self._numbers(q, "ZeroPoint") or [0]
-            axis, bits = q.QuantizedDimension(), 16 if dtype == "int16" else 8
-            tensor.quantization = QuantParams(
-                tuple(scales), zero_point, axis, bits, dtype == "uint8"
-            )
+        if q := stored.Quantization():
+            if (key := (q._tab.Pos, dtype)) not in self._quantizations:
+                self._quantizations[key] = self._quantization(q, dtype)
+            tensor.quantization = self._quantizations[key]
         if stored.Buffer() and buffers[stored.Buffer()]:
             self._constants[tensor] = buffers[stored.Buffer()]
         return tensor
+
+    def _quantization(self, stored: Any, dtype: str) -> QuantParams | None:
+        if not (scales := self._numbers(stored, "Scale")):
+            return None
+        zero_point, *_ = self._numbers(stored, "ZeroPoint") or [0]
+        axis, bits = stored.QuantizedDimension(), 16 if dtype == "int16" else 8
+        return QuantParams(tuple(scales), zero_point, axis, bits, dtype == "uint8")
 
     def _buffer(self, buffer: Any) -> bytes:
         if buffer.Offset() > 1:  # large models keep their constants after the flatbuffer

@@ -22,6 +22,17 @@ def test_buffers_start_on_16_byte_boundaries(content):
     assert all(offset % 16 == 0 for offset in offsets)
 
 
+def test_equal_shapes_and_qparams_are_stored_once(content):
+    main = schema.Model.GetRootAs(content).Subgraphs(0)
+    stored = [main.Tensors(i) for i in range(main.TensorsLength())]
+    tensors = parse(content).subgraphs[0].tensors
+    shapes = {each.ShapeAsNumpy().ctypes.data for each in stored}
+    qparams = {q._tab.Pos for each in stored if (q := each.Quantization())}
+    assert len(shapes) == len({t.shape for t in tensors}) < len(tensors)
+    quantized = [t.quantization for t in tensors if t.quantization]
+    assert len(qparams) == len(set(quantized)) < len(quantized)
+
+
 def test_every_truncation_is_refused(content):
     for length in [*range(0, len(content), 37), len(content) - 1]:
         with pytest.raises(qat.QatError, match="truncated"):
