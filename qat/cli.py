@@ -1,14 +1,17 @@
 """The `qat` command."""
 
 import argparse
+import functools
+import importlib.metadata
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tabulate import tabulate
 
+from qat.deploy.benching import Options, bench
 from qat.deploy.inspecting import describe_file
 from qat.errors import QatError
 from qat.runner.recipe import built_in_recipes, find_recipe, load_recipe
@@ -43,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="qat", description="Quantization-aware training with bit-exact TFLite export."
     )
+    parser.add_argument("--version", action="version", version=f"exact-qat {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     run = commands.add_parser("run", help="train, fine-tune, export and verify a recipe")
@@ -59,7 +63,47 @@ def _parser() -> argparse.ArgumentParser:
     )
     inspect.add_argument("file", metavar="FILE.tflite")
     inspect.set_defaults(command=lambda options: print(describe_file(read(options.file))))
+
+    timed = commands.add_parser(
+        "bench", help="measure a TFLite file's time, parts, slowest layers, arena and NPU cycles"
+    )
+    timed.add_argument("file", metavar="FILE.tflite")
+    for name, kind, most, text in (
+        ("threads", int, 1024, "of LiteRT's interpreter"),
+        ("seconds", float, 3600, "of calls to take the median of"),
+        ("timeout", float, 86400, "in seconds, after which a runtime that hangs is stopped"),
+    ):
+        timed.add_argument(
+            f"--{name}",
+            type=_positive(kind, most),
+            default=getattr(Options(), name),
+            metavar="N",
+            help=f"{text}; default: %(default)g",
+        )
+    timed.set_defaults(command=_bench)
     return parser
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("exact-qat")
+    except importlib.metadata.PackageNotFoundError:
+        return "(a checkout that is not installed)"
+
+
+def _positive(kind: Callable[[str], float], most: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"must be over 0 and at most {most:,}, not {text}")
+        return value
+
+    number.__name__ = kind.__name__  # argparse says "invalid int value"
+    return number
+
+
+def _bench(options: argparse.Namespace) -> None:
+    settings = Options(options.threads, options.seconds, options.timeout)
+    bench(options.file, settings, functools.partial(print, flush=True))
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import io
 import json
 import os
@@ -124,6 +125,8 @@ def test_a_diverging_run_stops(capsys):
         ("run project/own.yaml data=own_code:unsized", "'train' and 'test' datasets"),
         ("run project/own.yaml data=own_code:unlabelled", "(input, label)"),
         ("inspect absent.tflite", "No such file"),
+        ("bench absent.tflite", "No such file"),
+        ("bench project", "Is a directory"),
         ("inspect project/own.yaml", "not a TFLite file"),
     ],
 )
@@ -137,7 +140,10 @@ def test_bad_input_is_one_line_and_leaves_nothing(command, message, capsys):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("command", ["", "run digits --date x", "recipes extra"])
+@pytest.mark.parametrize(
+    "command",
+    ["", "run digits --date x", "recipes extra", "bench a --threads 0", "bench a --timeout nan"],
+)
 def test_bad_arguments_show_the_usage(command, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(command.split())
@@ -167,6 +173,12 @@ def test_a_closed_pipe_ends_quietly(capsys):
     with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
         assert main(["recipes"]) == 1
     assert not capsys.readouterr().err
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"exact-qat {importlib.metadata.version('exact-qat')}\n"
 
 
 def test_recipes_lists_the_built_in_ones(capsys):

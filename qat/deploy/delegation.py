@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from qat.targets import TARGETS
-from qat.tflite.isolated import isolated
+from qat.tflite.isolated import RuntimeFailure, RuntimeTimeout, isolated
 from qat.tflite.pieces import with_first_subgraph
 from qat.tflite.reader import StoredModel, StoredOperator
 
@@ -25,15 +25,33 @@ class Part(NamedTuple):
 
 
 def find_parts(model: StoredModel, timeout: float | None = None) -> list[Part]:
-    """Those of every subgraph, each in the order in which they run. The file is only loaded."""
+    """Those of `repeated_subgraphs`, each in the order in which they run. The file is only loaded.
+
+    A subgraph that loads only with the shapes which its caller gives it has none.
+    """
+    entries = {0, *(signature.subgraph for signature in model.signatures.values())}
     parts, foreign = [], model.metadata.get("target") != DEFAULT_INTERPRETER.name
-    for number, subgraph in enumerate(model.subgraphs):
-        if count := len(subgraph.operators):
+    for number in repeated_subgraphs(model):
+        if count := len(model.subgraphs[number].operators):
             content = with_first_subgraph(model, number)
-            with isolated(DEFAULT_INTERPRETER, content, foreign=foreign, timeout=timeout) as child:
-                nodes = child.ask("nodes")
+            try:
+                with isolated(
+                    DEFAULT_INTERPRETER, content, foreign=foreign, timeout=timeout
+                ) as child:
+                    nodes = child.ask("nodes", count)
+            except RuntimeFailure as error:
+                if number in entries or isinstance(error, RuntimeTimeout):
+                    raise
+                continue
             parts += _in_order(number, nodes[:count], _owners(nodes[:count], nodes[count:]))
     return parts
+
+
+def repeated_subgraphs(model: StoredModel) -> list[int]:
+    """All but those that only give variables their first values."""
+    operators = (op for subgraph in model.subgraphs for op in subgraph.operators)
+    once = {getattr(op.options, "initSubgraphIndex", None) for op in operators}
+    return [number for number in range(len(model.subgraphs)) if not (number and number in once)]
 
 
 def _owners(nodes: Sequence[_Wiring], delegates: Sequence[_Wiring]) -> dict[int, int]:

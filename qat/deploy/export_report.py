@@ -79,6 +79,9 @@ class ExportReport:
     `runtimes` has "exact" for each runtime that provably gives the integers of `eval()` on every
     input, and otherwise the first layer that prevents it.
 
+    `delegation` says how many ops XNNPACK runs in this machine's LiteRT, and then has a line for
+    each cause of those that it leaves to slower kernels. It is empty for a microcontroller's file.
+
     `signatures` has the inputs and outputs of each, if `export` was given some. The report's own
     are then the first one's.
 
@@ -105,6 +108,7 @@ class ExportReport:
     variables: tuple[TensorInfo, ...] = ()
     frames_per_call: int = 1
     delays: dict[str, int] = field(default_factory=dict)
+    delegation: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         example = _easiest_runtime(self.target, self.runtimes).interpreter.example
@@ -134,6 +138,8 @@ class ExportReport:
                 *(f"  delay  drop the first {n} frames of {x}" for x, n in self.delays.items()),
                 *(f"  keeps  {tensor}" for tensor in self.variables),
                 "  ops    " + ", ".join(f"{count} {name}" for name, count in self.ops.items()),
+                *(f"  speed  {line}" for line in self.delegation[:1]),
+                *(f"  leaves {line}" for line in self.delegation[1:]),
                 *([arena] if self.arena_bytes else []),
                 *([f"  check  {', '.join(found)}"] if found else []),
                 *(f"  on     {line}" for line in describe_exactness(self.runtimes)),
@@ -179,6 +185,7 @@ def make_report(
         frames_per_call=lowered.frames,
         delays={name: delay for name, delay in lowered.delays.items() if delay},
         arena_bytes=arena,
+        delegation=() if is_source(path) else _delegation(content, prepared, lowered, written),
         runtimes=verdicts,
         min_runtime_version=releases[0].release.version,
         oldest_releases=tuple(map(str, releases)),
@@ -221,6 +228,20 @@ def _arena(target: Target | None, content: bytes) -> tuple[int | None, list[str]
     if not target.is_installed:
         return None, [f"the arena is not measured: that needs {target.interpreter.how_to_install}"]
     return measure_arena(target, content), []
+
+
+def _delegation(
+    content: bytes, prepared: Prepared, lowered: Lowered, written: list[graph.Graph]
+) -> tuple[str, ...]:
+    from qat.deploy.left_ops import describe_left_ops  # here, because training needs no LiteRT
+    from qat.tflite.reader import parse
+
+    if prepared.target.is_embedded:
+        return ()
+    stored = parse(content)
+    if stored.metadata.get("variables"):
+        written = [with_variables(lowered.graph, lowered.states)]
+    return describe_left_ops(stored, prepared, lowered.plan, written)
 
 
 def _extra_arena(target: Target, file: graph.Graph) -> int:

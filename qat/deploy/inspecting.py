@@ -15,7 +15,7 @@ from qat.tflite.variables import ReadVariable
 
 def describe_file(model: StoredModel) -> str:
     codes = Counter(op.code for subgraph in model.subgraphs for op in subgraph.operators)
-    counts = ", ".join(f"{count} {_name(code)}" for code, count in codes.items())
+    counts = ", ".join(f"{count} {shortened(code)}" for code, count in codes.items())
     constant_bytes = sum(map(len, set(model.constants.values())))
     return "\n\n".join(
         [
@@ -40,20 +40,18 @@ def _describe_exactness(model: StoredModel) -> list[str]:
     verdicts = exactness(Graph([node for graph in graphs for node in graph.nodes]), RUNTIMES)
     lines = describe_exactness(without_embedded(verdicts, RUNTIMES) if numbers[1:] else verdicts)
     lines += [f"needs {need}" for need in needs(graphs)]
-    return [
-        "\n".join([f"Made for target {target.name!r}.", *(f"  {_printable(x)}" for x in lines)])
-    ]
+    return ["\n".join([f"Made for target {target.name!r}.", *(f"  {printable(x)}" for x in lines)])]
 
 
 def _signatures(model: StoredModel) -> list[str]:
     lines = []
     for key, signature in model.signatures.items():
-        lines.append(f"signature {_name(key)}")
+        lines.append(f"signature {shortened(key)}")
         for kind, ends in ("takes", signature.inputs), ("gives", signature.outputs):
             for name, tensor in ends.items():
                 free = f", axis {tensor.free_axes[0]} is free" if tensor.free_axes else ""
                 free = f", axes {tensor.free_axes} are free" if tensor.free_axes[1:] else free
-                lines.append(f"  {kind} {_name(name)}: {_type(tensor)}{free}")
+                lines.append(f"  {kind} {shortened(name)}: {describe_type(tensor)}{free}")
     return lines
 
 
@@ -63,7 +61,7 @@ def _variables(model: StoredModel) -> list[str]:
         op for each in model.subgraphs for op in each.operators if op.code == ReadVariable.code
     )
     kept += [tensor for op in reads for tensor in op.outputs]
-    return [f"variable {_name(tensor.name)}: {_type(tensor)}" for tensor in kept]
+    return [f"variable {shortened(tensor.name)}: {describe_type(tensor)}" for tensor in kept]
 
 
 def _metadata(model: StoredModel) -> list[str]:
@@ -71,11 +69,11 @@ def _metadata(model: StoredModel) -> list[str]:
     for name, data in model.entries.items():
         text = data.rstrip(b"\0 ").decode(errors="replace")
         is_text = text and text.isprintable() and len(text) <= 60
-        lines.append(f"metadata {_name(name)}: {text if is_text else f'{len(data):,} bytes'}")
+        lines.append(f"metadata {shortened(name)}: {text if is_text else f'{len(data):,} bytes'}")
     if found := model.for_tools():
         for kind, tensors in ("input", found.inputs), ("output", found.outputs):
             facts = ((each.name, _facts(each, found.files)) for each in tensors)
-            lines += [f"  {kind} {_name(name)}: {text}" for name, text in facts if text]
+            lines += [f"  {kind} {shortened(name)}: {text}" for name, text in facts if text]
     return lines
 
 
@@ -87,35 +85,49 @@ def _facts(tensor: TensorMetadata, files: Mapping[str, bytes]) -> str:
         facts += [f"{name} {' '.join(f'{x:g}' for x in values)}"] if values else []
     if tensor.label_file:
         labels = files.get(tensor.label_file, b"").decode(errors="replace").splitlines()
-        shown = f"{len(labels):,} labels ({_name(', '.join(labels[:30]))})" if labels else "labels"
-        facts.append(f"{shown} in {_name(tensor.label_file)}")
+        shown = (
+            f"{len(labels):,} labels ({shortened(', '.join(labels[:30]))})" if labels else "labels"
+        )
+        facts.append(f"{shown} in {shortened(tensor.label_file)}")
     return ", ".join(facts)
 
 
 def _describe_subgraph(model: StoredModel, subgraph: StoredSubgraph) -> str:
-    rows = [["input", *_columns(tensor), "", "", _name(tensor.name)] for tensor in subgraph.inputs]
+    rows = [
+        ["input", *_columns(tensor), "", "", shortened(tensor.name)] for tensor in subgraph.inputs
+    ]
     for operator in subgraph.operators:
         constants = [tensor for tensor in operator.inputs if tensor in model.constants]
         size = sum(len(model.constants[tensor]) for tensor in constants)
         largest = max(constants, key=lambda tensor: len(model.constants[tensor]), default=None)
-        weights = f"{_type(largest)} {_scale(largest)}" if largest else ""
+        weights = f"{describe_type(largest)} {_scale(largest)}" if largest else ""
         first, *others = operator.outputs or [Tensor("", (), "none")]
         rows.append(
-            [_name(operator.code), *_columns(first), weights, f"{size:,}", _name(first.name)]
+            [
+                shortened(operator.code),
+                *_columns(first),
+                weights,
+                f"{size:,}",
+                shortened(first.name),
+            ]
         )
-        rows += [["", *_columns(tensor), "", "", _name(tensor.name)] for tensor in others]
+        rows += [["", *_columns(tensor), "", "", shortened(tensor.name)] for tensor in others]
     rows += [
-        ["output", *_columns(tensor), "", "", _name(tensor.name)] for tensor in subgraph.outputs
+        ["output", *_columns(tensor), "", "", shortened(tensor.name)] for tensor in subgraph.outputs
     ]
     headers = "op", "result", "scale", "zero", "largest constant", "bytes", "name"
-    return f"subgraph {_name(subgraph.name)}\n{tabulate(rows, headers, disable_numparse=True)}"
+    return f"subgraph {shortened(subgraph.name)}\n{tabulate(rows, headers, disable_numparse=True)}"
 
 
 def _columns(tensor: Tensor) -> list[str]:
-    return [_type(tensor), _scale(tensor), str(tensor.q.zero_point) if tensor.quantization else ""]
+    return [
+        describe_type(tensor),
+        _scale(tensor),
+        str(tensor.q.zero_point) if tensor.quantization else "",
+    ]
 
 
-def _type(tensor: Tensor) -> str:
+def describe_type(tensor: Tensor) -> str:
     return f"{tensor.dtype}[{','.join(map(str, tensor.shape))}]"
 
 
@@ -126,11 +138,10 @@ def _scale(tensor: Tensor) -> str:
     return f"{scales[0]:.6g}" if scales else ""
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text)
 
 
-def _name(text: str) -> str:
+def shortened(text: str) -> str:
     """Converters join many names into one, and a file's text must not control the terminal."""
-    printable = _printable(text)
-    return printable if len(printable) <= 60 else f"{printable[:57]}..."
+    return printable(text if len(text) <= 60 else f"{text[:57]}...")

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from importlib import resources
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -15,9 +15,15 @@ from qat.diagnosis.history import read_history
 from qat.diagnosis.statistics import BINS, MARGIN, Statistics
 from qat.diagnosis.summarizing import examine
 from qat.errors import QatError
+from qat.execute.modes.export import Lowered
 from qat.files import write_atomically
 from qat.model.install import prepared_state
+from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
+from qat.tflite.c_array import is_source
+
+if TYPE_CHECKING:
+    from qat.tflite.reader import StoredModel
 
 _SUSPECTS = 5
 
@@ -36,8 +42,11 @@ def report(
 
     `logs` is the folder that `qat.log` wrote to, for plots over steps. `exported` is the `.tflite`
     file whose ops to list, if not those of a plain `export`. `results` head the page.
+    The page also says which ops XNNPACK leaves to slower kernels, as the export report does.
     """
     import jinja2  # here, because it is slow to import
+
+    from qat.tflite.reader import read  # here, because training needs no LiteRT
 
     prepared = prepared_state(model)
     given = {"path": path, "logs": logs, "exported": exported}
@@ -50,10 +59,14 @@ def report(
         raise QatError(f"results must be a dict of numbers or text, not {type(results).__name__}")
     headlines = {str(key): _headline(key, value) for key, value in (results or {}).items()}
     history = {} if logs is None else read_history(logs)
-    ops = None if exported is None else _ops_in(exported)
+    stored = None if exported is None else read(exported)
     summary, measurement, lowered = examine(prepared, batches)
 
-    ops = ops or Counter(node.operator.code for node in lowered.graph.walk())
+    if stored:
+        ops = Counter(op.code for part in stored.subgraphs for op in part.operators)
+    else:
+        ops = Counter(node.operator.code for node in lowered.graph.walk())
+    is_c_array = exported is not None and is_source(exported)
     measured = {x.name: measurement.layers[x.name] for x in summary.layers if x.clipped is not None}
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -78,6 +91,7 @@ def report(
         history={x.name: history[x.name] for x in summary.layers if x.name in history},
         exported=exported and os.path.basename(exported),
         ops=ops,
+        delegation=() if is_c_array else _delegation(stored, prepared, lowered),
     )
     write_atomically(path, page.encode(errors="replace"))
 
@@ -91,10 +105,21 @@ def _headline(key: Any, value: Any) -> str:
     return f"{value:,}" if isinstance(value, numbers.Integral) else f"{float(value):.4g}"
 
 
-def _ops_in(path: str | os.PathLike[str]) -> Counter[str]:
-    from qat.tflite.reader import read  # here, because training needs no LiteRT
+def _delegation(
+    stored: "StoredModel | None", prepared: Prepared, lowered: Lowered
+) -> tuple[str, ...]:
+    from qat.deploy.left_ops import describe_left_ops, unknown_share
+    from qat.tflite.reader import parse
+    from qat.tflite.writer import serialize
 
-    return Counter(op.code for part in read(path).subgraphs for op in part.operators)
+    if stored is None:
+        if prepared.target.is_embedded:
+            return ()
+        try:
+            stored = parse(serialize(lowered.graph, {"target": prepared.config.target}))
+        except QatError as error:  # the page is for models that cannot be exported, too
+            return (unknown_share(error),)
+    return describe_left_ops(stored, prepared, lowered.plan)
 
 
 def _noisiest(layers: Mapping[str, Statistics]) -> list[tuple[str, float, float]]:

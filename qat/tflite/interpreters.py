@@ -89,15 +89,16 @@ class LiteRt:
                 values[detail["name"]] = self._interpreter.get_tensor(detail["index"])
         return values
 
-    def nodes(self) -> list[tuple[list[int], list[int]]]:
+    def nodes(self, count: int) -> list[tuple[list[int], list[int]]]:
         """The tensors that each node of the first subgraph reads and writes.
 
-        The file's own nodes come first, and then one for each part that a delegate has taken.
+        The file's own `count` come first, and then one for each part that a delegate has taken.
         """
         inner = self._interpreter._interpreter  # `_get_ops_details` also describes every tensor
         return [
             (list(map(int, inner.NodeInputs(node))), list(map(int, inner.NodeOutputs(node))))
             for node in range(inner.NumNodes())
+            if node < count or inner.NodeName(node) == "DELEGATE"
         ]
 
     def time(self, seconds: float, least_calls: int) -> list[float]:

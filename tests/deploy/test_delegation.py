@@ -66,7 +66,7 @@ def test_ops_with_no_result_are_in_one_part_each():
     layers = nn.Sequential(nn.ConstantPad1d((2, 0), 0), nn.Conv1d(4, 4, 3))
     model = calibrated(layers, torch.randn(2, 4, 12), config=xnnpack())
     stored = parse(exported(model, streaming=True, internal_states=True))
-    parts = [part for part in find_parts(stored) if part.subgraph == 0]
+    parts = find_parts(stored)  # with none for the subgraph that runs once
     operators = stored.subgraphs[0].operators
     assert sorted(i for part in parts for i in part.positions) == list(range(len(operators)))
     taken = {op.code: part.is_delegated for part in parts for op in part.operators(stored)}
