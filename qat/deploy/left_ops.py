@@ -54,8 +54,10 @@ def describe_left_ops(
             left.append(_Left(operator, name, _layer_of(name, layers)))
     rules = assign_rules(prepared.config, prepared.modules)
     causes: dict[str, list[_Left]] = defaultdict(list)
-    for each in _with_neighbours_layers(left):
-        causes[_advice(each, prepared, rules)].append(each)
+    advised = [(each, _advice(each, prepared, rules)) for each in _with_neighbours_layers(left)]
+    by_layer = {each.layer.index: advice for each, advice in advised if each.layer and advice}
+    for each, advice in advised:  # a layer's moves and counters go with its arithmetic
+        causes[advice or by_layer.get(each.layer.index if each.layer else -1, "")].append(each)
     ordered = sorted(causes, key=lambda advice: (not advice, -len(causes[advice])))
     return headline(parts), *(_line(causes[advice], advice) for advice in ordered)
 
@@ -108,7 +110,7 @@ def _advice(left: _Left, prepared: Prepared, rules: Mapping[str, Rule]) -> str:
     if spec.bits == 8 and any(tensor.dtype == "int4" for tensor in left.operator.inputs):
         return 'it declines these int4 weights. Use weights="int8"'
     if prepared.target is not DEFAULT_INTERPRETER and spec.op.name in REWRITTEN:
-        return f'target="{DEFAULT_INTERPRETER.name}" writes more of these in ops that it takes'
+        return f'target="{DEFAULT_INTERPRETER.name}" writes these layers in faster ops'
     is_plain = any(t.dtype == "int32" and not t.quantization for t in left.operator.outputs)
     if is_plain and spec.op.name in WITH_WHOLE_NUMBERS and not config.allow_float:
         return "it takes no int32. With allow_float=True they are float32, and still exact"
