@@ -125,7 +125,9 @@ def main() -> None:
     calibration = spectra(gains * noisy_speech(options.data, range(10, 50), options.clips)[0])
     noisy, clean = noisy_speech(options.data, range(5), options.clips)
     rules = [qat.Rule(layers, activations="int8") for layers in INT8_LAYERS if options.int8]
-    config = qat.Config(target="micro", activations="int16", rules=rules)
+    # Speech has rare peaks. On takes 5 to 9, which nothing else uses, clipping them gains 1 dB.
+    estimator = "percentile" if options.int8 else "ema"
+    config = qat.Config("int16", target="micro", rules=rules, range_estimator=estimator)
     model = qat.prepare(copy.deepcopy(original), calibration[:1], config)
     qat.calibrate(model, calibration.split(8))
     calibrated = {

@@ -10,7 +10,7 @@ import re
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from types import SimpleNamespace
@@ -47,7 +47,7 @@ def _accuracy(labels: Tensor) -> Callable[[Tensor, Tensor], float]:
     return lambda found, _: 100 * float((found.argmax(1) == labels).float().mean())
 
 
-def _images(folder: Path, numbers: range) -> list[Tensor]:
+def _images(folder: Path, numbers: Sequence[int]) -> list[Tensor]:
     files = (Image.open(folder / f"{number:03}.jpg").convert("RGB") for number in numbers)
     pixels = torch.from_numpy(np.stack([np.asarray(file) for file in files]))
     return list(((pixels / 255 - _MEAN) / _STD).permute(0, 3, 1, 2).contiguous().split(20))
@@ -56,7 +56,8 @@ def _images(folder: Path, numbers: range) -> list[Tensor]:
 def resnet18(options: argparse.Namespace) -> Task:
     import timm
 
-    tuning, held_out = range(0, 800, 4), range(1, 1000, 2)
+    tuning = range(0, 800, 4)
+    held_out = [number for number in range(1000) if number not in tuning]
     batches = (_images(options.images, numbers) for numbers in (tuning, held_out))
     model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     return Task(model, *batches, lambda _, y: y, _accuracy(torch.tensor(held_out)), "portable")
