@@ -44,7 +44,8 @@ for each in cortex-a53:0xd03 cortex-a76:0xd0b; do
 export PYTHONHOME="$folder/root/usr" PYTHONPATH="$folder/site" OPENBLAS_NUM_THREADS=1
 unset OPENBLAS_CORETYPE OPENBLAS_L2_SIZE
 ulimit -c 0
-exec "$folder/qemu/qemu-aarch64-static" -cpu $name -L "$root" "$folder/root/usr/bin/python3.11" "\$@"
+exec "\${QEMU_AARCH64:-$folder/qemu/qemu-aarch64-static}" -cpu $name -L "$root" \\
+    "$folder/root/usr/bin/python3.11" "\$@"
 END
     chmod +x "$name"
 done

@@ -465,6 +465,10 @@ class Op:
         """An operand that does not depend on the input. `job` has no operands yet."""
         return lower_constant(builder, constant, job.spec.constant_bits)
 
+    def lower_partly_widened(self, builder: Builder, job: Lowering) -> Value | None:
+        """An int8 result of operands of which some came as int16, if it need not be all int16."""
+        return None
+
     def program(self, job: Lowering, operands: Sequence[QuantParams | None]) -> Program | None:
         """Its own way to run the lowered ops in `eval()`, if one graph would not serve."""
         return None

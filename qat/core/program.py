@@ -60,7 +60,8 @@ def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tenso
     job = job._replace(operands=values)
     is_widened = job.spec.may_widen and _gives_int16(job, operands)
     if is_widened or any(values[i].tensor.dtype == "int16" for i in job.spec.widened_operands):
-        result = _lower_in_int16(builder, job)
+        narrow = None if is_widened else op.lower_partly_widened(builder, job)
+        result = narrow or _lower_in_int16(builder, job)
         return [result if is_widened else builder.convert(result, output)]
     results = op.lower(builder, job)
     first, *others = results if isinstance(results, list) else [results]

@@ -22,6 +22,8 @@ from qat.core.registry import register_op
 from qat.kernels.fake_quant import straight_through
 from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, QuantParams
 from qat.ops.block_scaling import of_row_means, unit_rows, up_to
+from qat.ops.int32 import has_slow_int16
+from qat.ops.int32_attention import LONGEST_ROW, int32_softmax
 from qat.ops.rows import row_maxima
 from qat.ops.shape import Dim
 from qat.ops.tabled_softmax import long_softmax, short_softmax
@@ -126,6 +128,9 @@ class Softmax(AlongAxis):
         has_int8 = output.bits == 8 and builder.target.has(code, "int8")
         if has_int8 and count < runtime.SOFTMAX_SUM_LIMIT:
             return super().emit(builder, x, output)
+        if x.dtype == "int8" and count <= LONGEST_ROW and has_slow_int16(builder):
+            is_long = count > _LONGEST_SHORT_ROW
+            return int32_softmax(builder, x, runtime.INT16_UNIT if is_long else output)
         if count > _LONGEST_SHORT_ROW:
             return long_softmax(builder, x)
         if not builder.target.has(code, "int16"):

@@ -9,16 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qat.core.op import (
+    UNBOUNDED,
     Call,
     Lowering,
     Op,
 )
 from qat.core.registry import register_decomposition, register_op
 from qat.numerics.scales import QuantParams, shift_safe_scale
+from qat.ops.broadcasting import lower_broadcast
+from qat.ops.int32_attention import bytes_of
 from qat.ops.masking import masked
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Shape, Value, plain_order
-from qat.tflite.ops import BatchMatMul
+from qat.tflite.ops import Add, BatchMatMul
 
 
 class Matmul(Op):
@@ -59,6 +62,17 @@ class Matmul(Op):
             BatchMatMul(swaps), inputs, stored, output, job.spec.activation_range
         )
         return Value.stored(result).reshaped(shape)
+
+    def lower_partly_widened(self, builder: Builder, job: Lowering[None]) -> Value | None:
+        shares, values = job.operands
+        if values.tensor.dtype != "int8" or not builder.target.is_slow(BatchMatMul.code, "int16"):
+            return None
+        unclamped = job._replace(spec=job.spec._replace(activation_range=UNBOUNDED))
+        parts = [
+            self.lower(builder, unclamped._replace(operands=[shares.held_in(part), values]))
+            for part in bytes_of(builder, shares.tensor)
+        ]
+        return lower_broadcast(builder, Add(), parts, job.output, job.spec.activation_range)
 
 
 MATMUL = Matmul("matmul")

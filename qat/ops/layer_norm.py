@@ -20,6 +20,8 @@ from qat.core.op import (
 from qat.core.registry import register_op
 from qat.numerics.scales import INT16_MAX, QuantParams
 from qat.ops.arithmetic import MUL
+from qat.ops.int32 import has_slow_int16
+from qat.ops.int32_norm import Settings, int32_norm
 from qat.ops.pointwise import rsqrt
 from qat.ops.rows import row_maxima, row_means
 from qat.tflite import graph, ops
@@ -64,6 +66,15 @@ class LayerNorm(Op):
         (x,), (count, eps), (weight, bias) = job.operands, job.settings, job.parameters
         size, e = math.prod(x.shape[-count:]), Emitter(builder, job.output is not None)
         source = builder.arrange(x.reshaped((*x.shape[:-count], size)))
+        require_finite(builder, weight)
+        require_finite(builder, bias)
+        weight = torch.ones(1) if weight is None else weight.detach()
+        if job.output and has_slow_int16(builder):
+            offsets = torch.zeros(1) if bias is None else bias.detach()
+            settings = Settings(self.centres, eps, weight, offsets)
+            if fast := int32_norm(builder, source, settings, job.output):
+                return Value.stored(fast).reshaped(x.shape)
+
         centred, max_abs = e.centred(source, self.centres)
         if job.output:
             result = normalize_integers(e, centred, max_abs, eps)
@@ -71,11 +82,8 @@ class LayerNorm(Op):
             variance = e.plus(e.mean(e.times(centred, centred, 1), 1), eps, 1)
             result = e.times(centred, e.rsqrt(variance, 1), 1)
 
-        require_finite(builder, weight)
-        require_finite(builder, bias)
         max_abs = job.output.scale * job.output.max_abs if job.output else 1
         max_abs += 0 if bias is None else float(bias.abs().max())
-        weight = torch.ones(1) if weight is None else weight
         peak = max(float(weight.abs().max()), 2.0**-20)
         result = e.times(result, e.constant("weight", weight, peak), max_abs)
         if bias is not None:

@@ -22,6 +22,7 @@ from qat.kernels.fake_quant import straight_through
 from qat.numerics.scales import INT8_STEPS, QuantParams, shift_safe_scale
 from qat.ops.activations import HARD_SIGMOID, SIGMOID, within_kernel_range
 from qat.ops.arithmetic import MUL
+from qat.ops.gates import gated
 from qat.ops.tables import interpolate, look_up, tabulate
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -73,6 +74,9 @@ class Pointwise(Op):
         operator = self.operator(*settings)
         is_int8_only = isinstance(operator, Tabulated) and not isinstance(operator, Knotted)
         has_kernel = builder.target.has(operator.code, x.dtype)
+        is_avoided = not has_kernel or builder.target.is_slow(operator.code, x.dtype)
+        if output and is_avoided and (result := gated(builder, x, operator, output)):
+            return result
         if output and (not has_kernel or (is_int8_only and output.bits == 16)):
             return tabulate(builder, x, output, lambda real: self.function(real, *settings))
         if output and isinstance(operator, ops.HardSwish):

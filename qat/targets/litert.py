@@ -40,6 +40,7 @@ LITERT = Target(
         Missing(("TRANSPOSE_CONV", "GATHER"), ("int8", "int16"), (INT4_WEIGHTS,)),
         Missing(("CONV_2D", "DEPTHWISE_CONV_2D"), ("int16",), (GROUPS, INT4_WEIGHTS)),
     ),
+    slow_kernels=(),
     checks={"RESIZE_BILINEAR": require_inside},
     faults=(),
     kernels={},

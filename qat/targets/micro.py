@@ -76,6 +76,7 @@ _PORTABLE_KERNELS = Target(
         Missing(("GELU", "POW"), (*_INTEGERS, "float32")),
         Missing(("TOPK_V2",), (*_INTEGERS, "int32", "float32")),
         Missing(("EXP", "LOG", "ELU"), _INTEGERS),
+        Missing(("BITCAST",), ("int8", "int32")),
         Missing(("REDUCE_MAX", "REDUCE_MIN", "MIRROR_PAD", "GATHER"), ("int16",)),
         Missing(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), ("int16",)),
         Missing(("TRANSPOSE", "GATHER", "FLOOR_DIV", "FLOOR_MOD"), ("int32",)),
@@ -84,6 +85,7 @@ _PORTABLE_KERNELS = Target(
         Missing(("TRANSPOSE_CONV", "GATHER"), _INTEGERS, (INT4_WEIGHTS,)),
         *(Missing((ops.SequenceLstm.code,), ("int8",), (each,)) for each in LSTM_FEATURES),
     ),
+    slow_kernels=(),
     checks={"RESIZE_BILINEAR": require_inside},
     faults=(NO_INT4_FOR_INT16,),
     kernels={

@@ -86,6 +86,7 @@ class Target:
 
     # What it supports. Each function is found by an operator's code, and is given a graph node.
     missing_kernels: Sequence[Missing]
+    slow_kernels: Sequence[Missing]  # which lowering avoids, where it knows another way
     checks: Mapping[str, Callable[..., None]]  # rules beyond the operator's own
     faults: Sequence[Fault]  # avoided by the targets that have it in `exact_on`
 
@@ -128,6 +129,9 @@ class Target:
 
     def has(self, code: str, dtype: str) -> bool:
         return self.missing(Kernel(code, dtype)) is None
+
+    def is_slow(self, code: str, dtype: str) -> bool:
+        return any(entry.covers(Kernel(code, dtype)) for entry in self.slow_kernels)
 
     def quantize(self, real: Tensor, qparams: QuantParams) -> Tensor:
         """As its QUANTIZE rounds a float input."""

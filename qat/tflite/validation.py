@@ -15,7 +15,7 @@ from qat.tflite.graph import Graph, Node, Tensor
 _OPERANDS = {
     **dict.fromkeys(("ADD", "SUB", "MUL", "DIV", "POW", "MAXIMUM", "MINIMUM"), slice(2)),
     **dict.fromkeys(("BATCH_MATMUL", "PRELU", "DYNAMIC_UPDATE_SLICE"), slice(2)),
-    **dict.fromkeys(("QUANTIZE", "DEQUANTIZE", "CAST", "ARG_MAX", "ARG_MIN"), slice(0)),
+    **dict.fromkeys(("QUANTIZE", "DEQUANTIZE", "CAST", "BITCAST", "ARG_MAX", "ARG_MIN"), slice(0)),
     "CONCATENATION": slice(None),
     "PADV2": slice(0, 3, 2),
     "SELECT_V2": slice(1, 3),

@@ -10,6 +10,7 @@ from qat.targets.tables import with_table_checks
 from qat.targets.xnnpack import arm
 from qat.targets.xnnpack.kernels import KERNELS, sum_rounding
 from qat.targets.xnnpack.limits import CHECKS, SCALE_ADJUSTMENTS
+from qat.targets.xnnpack.shifts import SHIFTED_CAST
 from qat.tflite.target import INT4_WEIGHTS, Missing, Target
 
 _VARIES = "its rounding depends on the processor"
@@ -30,6 +31,7 @@ XNNPACK_ON_X86 = Target(
         *LITERT.missing_kernels,
         Missing(("SOFTMAX",), ("int8",), reason=_VARIES),
     ),
+    slow_kernels=(),
     checks=CHECKS,
     faults=(),
     kernels=KERNELS,
@@ -51,6 +53,7 @@ XNNPACK_ON_ARM = replace(
     missing_kernels=(*XNNPACK_ON_X86.missing_kernels, *NEON_LSTMS),
     checks={**with_table_checks(CHECKS), **arm.CHECKS},
     kernels={**KERNELS, **arm.KERNELS},
+    faults=(SHIFTED_CAST,),
     sum_rounding=arm.sum_rounding,
 )
 # They are exact only with aligned multipliers, which this target does not choose.
@@ -60,5 +63,9 @@ XNNPACK = register_target(
         XNNPACK_ON_X86,
         exact_on=(XNNPACK_ON_ARM,),
         missing_kernels=(*XNNPACK_ON_X86.missing_kernels, _INT4_CONVOLUTIONS),
+        slow_kernels=(
+            Missing(("HARD_SWISH",), ("int8",)),
+            Missing(("MUL", "BATCH_MATMUL"), ("int16",)),
+        ),
     )
 )

@@ -72,7 +72,9 @@ def _mean(operator: Any, node: Node, x: Tensor, axes: Tensor) -> Tensor:
     return _reduce(node, x, axes, xnnpack.ratio(1, operator.count(node)))
 
 
-def _sum(node: Node, x: Tensor, axes: Tensor) -> Tensor:
+def _sum(node: Node, x: Tensor, axes: Tensor) -> Tensor | None:
+    if node.output.dtype == "int32":
+        return None
     if node.output.dtype == "int8":
         return _reduce(node, x, axes, 1)
     sums = centered(node, 0, x).sum(dim=axes.reshape(-1).tolist())

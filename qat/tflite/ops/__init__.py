@@ -36,6 +36,7 @@ from qat.tflite.ops.movement import (
 from qat.tflite.ops.plain import (
     ArgMax,
     ArgMin,
+    Bitcast,
     Cast,
     Equal,
     FloorDiv,
@@ -44,6 +45,7 @@ from qat.tflite.ops.plain import (
     LogicalNot,
     LogicalOr,
     Select,
+    ShiftedCast,
     TopK,
 )
 from qat.tflite.ops.pointwise import (

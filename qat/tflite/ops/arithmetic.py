@@ -45,8 +45,8 @@ class Add(Fusing):
             node.require(fits, f"an output scale above 2**-{bits - 1} of its inputs'")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        if node.output.dtype == "int32":  # a counter
-            return values[0] + self.sign * values[1]
+        if node.output.dtype == "int32":
+            return self.activate(node, values[0].add(values[1], alpha=self.sign))
         if len({tensor.q.scale for tensor in (*node.inputs, node.output)}) == 1:
             total = centered(node, 0, values[0]).add(centered(node, 1, values[1]), alpha=self.sign)
             return self.activate(node, to_output(node, total))  # what the code below comes to
@@ -87,7 +87,7 @@ class Mul(Fusing):
         return max(super().version(node), 3 if scales_up else 1)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        if node.output.dtype == "int32":  # in a mask
+        if node.output.dtype == "int32":
             return values[0] * values[1]
         product = centered(node, 0, values[0]) * centered(node, 1, values[1])
         return self.activate(node, rescaling(self.multiplier(node), node.output.q)(product))
@@ -155,6 +155,8 @@ class Sum(Mean):
     int16_version = 2
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        if node.output.dtype == "int32":
+            return values[0].sum(dim=values[1].reshape(-1).tolist(), dtype=torch.int32)
         sums = self.sums(node, *values)
         return to_output(node, rescale(sums, node.inputs[0].q.scale / node.output.q.scale))
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from qat.kernels.integer import Rescaling, Rounding
+from qat.numerics.fixed_point import INT32_MAX
 from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Node, Operator
 
@@ -79,6 +80,8 @@ class Fusing(Operator):
     def limits(self, node: Node) -> tuple[int, int]:
         node.require(self.fused_activation_function in ACTIVATION_BOUNDS, "a clamp as activation")
         bounds = ACTIVATION_BOUNDS[Activation(self.fused_activation_function)]
+        if node.output.dtype == "int32":
+            return int(max(bounds[0], -INT32_MAX - 1)), int(min(bounds[1], INT32_MAX))
         return node.output.q.level(bounds[0]), node.output.q.level(bounds[1])
 
 

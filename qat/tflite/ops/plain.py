@@ -67,6 +67,33 @@ class Cast(Operator):
 
 
 @dataclass(frozen=True)
+class ShiftedCast(Operator):
+    """A CAST of int32 that is first shifted down by whole bytes. Its target writes it as others."""
+
+    code = "SHIFTED_CAST"
+    elementwise = True
+
+    shift: int = 0
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return (values[0] >> self.shift).to(node.output.q.dtype)
+
+
+@dataclass(frozen=True)
+class Bitcast(Operator):
+    """The bytes of a wider type lie along a last axis, the lowest first."""
+
+    code = "BITCAST"
+    int8_version = int16_version = 1
+
+    def operations(self, node: Node) -> int:
+        return 0
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].flatten().clone().view(getattr(torch, node.output.dtype))
+
+
+@dataclass(frozen=True)
 class Select(Operator):
     code = "SELECT_V2"
     int8_version = int16_version = 1
