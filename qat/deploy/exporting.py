@@ -277,12 +277,7 @@ def _stripping(target: Target, file: graph.Graph) -> Stripping:
 
 def _with_guards(prepared: Prepared, lowered: Lowered) -> Lowered:
     if not (prepared.target.is_embedded or lowered.states):  # neither is ever resized
-        layers = (
-            n for n in lowered.plan.nodes if n.spec and n.spec.op.is_fitted_to_size(n.spec.settings)
-        )
-        guard_sizes(
-            lowered.graph, {node for n in layers for node in lowered.nodes.get(n.index, ())}
-        )
+        guard_sizes(lowered.graph, lowered.fitted_nodes(), lowered.fixed_inputs)
     return lowered
 
 

@@ -1,7 +1,7 @@
 """PyTorch's shapes over tensors that may be stored in another order."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -37,9 +37,29 @@ def inverse(order: Order) -> Order:
 
 
 def layout_of(shape: Shape, order: Order) -> Layout:
+    return _merged((shape[axis], math.prod(shape[axis + 1 :])) for axis in order)
+
+
+def transposed_layout(layout: Layout, shape: Shape, order: Order) -> Layout | None:
+    """After a TRANSPOSE of a tensor of `shape`. None if its axes cut unevenly across `layout`."""
+    rest, groups = list(layout), []
+    for size in shape:
+        group = []
+        while size > 1:
+            whole, stride = rest.pop(0)
+            part = min(whole, size)
+            if max(whole, size) % part:
+                return None
+            group.append((part, stride * whole // part))
+            rest[:0] = [(whole // part, stride)] if whole > part else []
+            size //= part
+        groups.append(group)
+    return _merged(each for axis in order for each in groups[axis])
+
+
+def _merged(axes: Iterable[tuple[int, int]]) -> Layout:
     layout: list[tuple[int, int]] = []
-    for axis in order:
-        size, stride = shape[axis], math.prod(shape[axis + 1 :])
+    for size, stride in axes:
         if size == 1:
             continue
         if layout and layout[-1][1] == size * stride:
@@ -113,7 +133,9 @@ class Value:
     def nearest_order(self) -> Order:
         """The order that it is in, or else the usual one that is closer."""
         rank, plane = len(self.shape), math.prod(self.shape[2:])
-        is_last = rank > 2 and self.layout and plane <= self.layout[-1][1] < plane * self.shape[1]
+        size, stride = self.layout[-1] if self.layout else (1, 1)
+        reaches_channels = plane <= stride or (stride > 1 and plane < size * stride)
+        is_last = rank > 2 and reaches_channels and stride < plane * self.shape[1]
         return self.order() or (channels_last_order(rank) if is_last else plain_order(rank))
 
     def transposed(self, axes: Order) -> Self:

@@ -24,18 +24,34 @@ _FOR_ANY_SIZE: tuple[type[Operator], ...] = (
 )
 
 
-def guard_sizes(graph: Graph, fitted: Collection[Node]) -> None:
-    """Put a RESHAPE after each input that needs one. `fitted` may be made for one size."""
-    behind = {tensor: {tensor} for tensor in graph.inputs.values()}  # with no RESHAPE between
-    guarded: set[Tensor] = set()
-    for node in graph.nodes:
-        if not isinstance(node.operator, ops.Reshape):
-            sources = set().union(*(behind.get(tensor, ()) for tensor in node.inputs))
-            behind.update(dict.fromkeys(node.outputs, sources))
-            guarded |= set() if _is_for_any_size(node, node in fitted) else sources
+def guard_sizes(graph: Graph, fitted: Collection[Node], fixed: Collection[Tensor] = ()) -> None:
+    """Put a RESHAPE after each input that needs one. `fitted` may be made for one size.
+
+    `fixed` are the `fixed_inputs` from before passes that may have removed the cause.
+    """
+    unguarded, reshaped = _reaching(graph, fitted)
     for tensor in graph.inputs.values():
-        if tensor in guarded and tensor.shape:
+        if tensor.shape and (tensor in unguarded or (tensor in fixed and tensor not in reshaped)):
             _guard(graph, tensor)
+
+
+def fixed_inputs(graph: Graph, fitted: Collection[Node]) -> set[Tensor]:
+    """Those that the graph is right for at one size only."""
+    return set.union(*_reaching(graph, fitted))
+
+
+def _reaching(graph: Graph, fitted: Collection[Node]) -> tuple[set[Tensor], set[Tensor]]:
+    """The inputs that reach an op for one size before any RESHAPE, and those that reach one."""
+    behind = {tensor: {tensor} for tensor in graph.inputs.values()}  # with no RESHAPE between
+    unguarded, reshaped = set[Tensor](), set[Tensor]()
+    for node in graph.nodes:
+        sources = set().union(*(behind.get(tensor, ()) for tensor in node.inputs))
+        if isinstance(node.operator, ops.Reshape):
+            reshaped |= sources
+        else:
+            behind.update(dict.fromkeys(node.outputs, sources))
+            unguarded |= set() if _is_for_any_size(node, node in fitted) else sources
+    return unguarded, reshaped
 
 
 def _is_for_any_size(node: Node, is_fitted: bool) -> bool:

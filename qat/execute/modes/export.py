@@ -24,14 +24,16 @@ from qat.graph.passes.masks import plain_arguments
 from qat.graph.plan import CallSite, Plan, PlanNode
 from qat.intercept.tags import name_of
 from qat.numerics.scales import QuantParams
-from qat.targets import faults_to_avoid, require_version
+from qat.targets import RUNTIMES, faults_to_avoid, require_version
 from qat.tflite import graph as tflite
 from qat.tflite.builder import Builder
 from qat.tflite.faults import avoid_faults
 from qat.tflite.graph import Graph, Node
 from qat.tflite.layout import Order, Shape, Value, channels_last_order, permuted, plain_order
 from qat.tflite.loops.rolling import roll_loops
-from qat.tflite.simplify import simplify
+from qat.tflite.overwrites import avoid_overwrites
+from qat.tflite.simplify import Constraints, optimize, simplify
+from qat.tflite.size_guards import fixed_inputs
 from qat.tflite.streaming.rewrite import stream_graph
 
 
@@ -46,7 +48,9 @@ class Ends(NamedTuple):
     # "last" makes the states that `forward` takes and returns integers that come last, as those
     # that the model keeps always are. With "internal", the writer makes variables of them.
     states: str | None = None
-    rolls_loops: bool = True  # those of `forward`, as far as `Config.recurrent_lowering` allows
+    # Those of `forward`, as far as `Config.recurrent_lowering` allows. Without it, the graph has
+    # the same nodes at every batch size.
+    rolls_loops: bool = True
 
 
 class Recurrence(Enum):
@@ -88,6 +92,13 @@ class Lowered:
     delays: dict[str, int] = field(default_factory=dict)
     model_inputs: list[str] = field(default_factory=list)  # those named as `forward` names them
     signatures: dict[str, "Lowered"] = field(default_factory=dict)  # what the file has instead
+    fixed_inputs: set[tflite.Tensor] = field(default_factory=set)  # not to be resized
+
+    def fitted_nodes(self) -> set[Node]:
+        """Those whose lowering may have built the input's size into them."""
+        specs = ((node.index, node.spec) for node in self.plan.nodes)
+        layers = (i for i, spec in specs if spec and spec.op.is_fitted_to_size(spec.settings))
+        return {node for index in layers for node in self.nodes.get(index, ())}
 
     def is_widened(self, node: PlanNode) -> bool:
         """Whether it is int16 here, though its layer is int8."""
@@ -350,6 +361,10 @@ class ExportMode(Mode):
         replaced = avoid_faults(self.builder, faults)
         for nodes in self.lowered.nodes.values():
             nodes[:] = [new for node in nodes for new in replaced.get(node, [node])]
+        self.lowered.fixed_inputs = fixed_inputs(graph, self.lowered.fitted_nodes())
+        constraints = Constraints(RUNTIMES, faults)
+        optimize(graph, constraints, self.ends.rolls_loops, self._variables())
+        avoid_overwrites(graph)
         require_version(graph, self.ends.min_runtime_version)
         self._keep_read_inputs([*self._argument_names, *self.lowered.states])
         self.lowered.own_states = {
@@ -363,6 +378,13 @@ class ExportMode(Mode):
                 raise QatError(f"the file has another {taken[0]!r}. Give the output a new name.")
             _name_tensors(graph, named, self.builder)
         return self.lowered
+
+    def _variables(self) -> set[tflite.Tensor]:
+        """The ends that the writer will keep inside the file."""
+        graph, lowered = self.builder.graph, self.lowered
+        pairs = lowered.states | {name: output for name, (output, _) in lowered.own_states.items()}
+        ends = (t for old, new in pairs.items() for t in (graph.inputs[old], graph.outputs[new]))
+        return set(ends) if self.ends.states == "internal" else set()
 
     def _keep_read_inputs(self, names: Sequence[str]) -> None:
         graph, readers = self.builder.graph, self.builder.graph.readers()

@@ -102,7 +102,9 @@ class _Roller:
         links, inputs = self.repeats.links(position, self.run.period) or (), []
         for tensor, link in zip(node.inputs, links, strict=True):
             if tensor.data is not None:
-                advances = isinstance(link, tuple) and loop.counter(tuple(tensor.data.tolist()), link)
+                advances = isinstance(link, tuple) and loop.counter(
+                    tuple(tensor.data.tolist()), link
+                )
                 inputs.append(advances or tensor)
                 continue
             known = self._unchanged if link is Link.SAME else self._inner

@@ -1,20 +1,18 @@
-"""Tidies a finished graph. Transposes next to dense layers go, by reordering their weights.
+"""Transposes next to dense layers go, by reordering their weights.
 
 Sums of integers do not depend on the order of their terms, so no value changes.
 """
 
-import functools
 from dataclasses import replace
 
 import torch
 
 from qat.tflite.graph import Graph, Node, Tensor
-from qat.tflite.ops.movement import Concatenation, Reshape, Slice, Transpose
+from qat.tflite.ops.movement import Concatenation, Reshape, Transpose
 from qat.tflite.ops.weighted import FullyConnected
 
 
-def simplify(graph: Graph) -> None:
-    graph.drop_unused_nodes()
+def absorb_transposes(graph: Graph) -> None:
     absorber = _Absorber(graph)
     for node in graph.nodes:
         if isinstance(node.operator, FullyConnected):
@@ -22,10 +20,6 @@ def simplify(graph: Graph) -> None:
     for node in graph.nodes:
         if isinstance(node.operator, Transpose):
             absorber.into_rows(node)
-    _merge_reshapes(graph)
-    graph.drop_unused_nodes()
-    _share_constants(graph)
-    _share_constant_nodes(graph)
 
 
 class _Absorber:
@@ -119,42 +113,3 @@ def _turn_into_reshape(node: Node) -> None:
     shape = torch.tensor(node.output.shape, dtype=torch.int32, device="cpu")
     node.operator = Reshape()
     node.inputs[1] = replace(node.inputs[1], data=shape)
-
-
-def _merge_reshapes(graph: Graph) -> None:
-    sources: dict[Tensor, Tensor] = {}
-    for node in graph.nodes:
-        if isinstance(node.operator, Reshape):
-            node.inputs[0] = sources[node.output] = sources.get(node.inputs[0], node.inputs[0])
-        else:
-            node.inputs = [
-                sources[t] if t in sources and sources[t].shape == t.shape else t
-                for t in node.inputs
-            ]
-
-
-def _share_constants(graph: Graph) -> None:
-    """A layer that is called again repeats its weights, and its many scales with them."""
-    known: dict[tuple[object, ...], Tensor] = {}
-
-    @functools.cache
-    def shared(t: Tensor) -> Tensor:
-        if t.data is None:
-            return t
-        return known.setdefault((t.shape, t.dtype, t.quantization, t.content()), t)
-
-    for node in graph.walk():
-        node.inputs = list(map(shared, node.inputs))
-
-
-def _share_constant_nodes(graph: Graph) -> None:
-    """What is computed from constants alone, such as unpacked weights, is computed once."""
-    first: dict[tuple[object, ...], Tensor] = {}
-    shared: dict[Tensor, Tensor] = {}
-    for node in graph.nodes:
-        node.inputs = [shared.get(tensor, tensor) for tensor in node.inputs]
-        is_constant = all(tensor.data is not None or tensor in shared for tensor in node.inputs)
-        if is_constant and isinstance(node.operator, (FullyConnected, Reshape, Slice)):
-            key = node.operator, *node.inputs, node.output.quantization
-            shared[node.output] = first.setdefault(key, node.output)
-    graph.drop_unused_nodes()
