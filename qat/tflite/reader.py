@@ -187,8 +187,9 @@ class _Parser:
         for operator in (each for subgraph in subgraphs for each in subgraph.operators):
             is_bare = operator.inputs and operator.inputs[-1].quantization is None
             if is_bare and (implied := implied_bias(operator.code, operator.inputs)):
-                bias, bias.quantization = implied
-                self._spend(4 * len(bias.q.scales))
+                bias, quantization = implied
+                self._spend(4 * len(quantization.scales))
+                bias.quantization = quantization
 
     def _signature(self, signature: Any, subgraphs: list[StoredSubgraph]) -> StoredSignature:
         tensors = subgraphs[signature.SubgraphIndex()].tensors
