@@ -20,7 +20,7 @@ from qat.tflite.reader import StoredModel, StoredOperator
 
 # The layers that the default interpreter's own target writes in other ops, and those of them in
 # which `allow_float` then changes the ops on plain whole numbers.
-REWRITTEN = "gelu", "hardswish", "layer_norm", "rms_norm", "matmul", "softmax", "gru", "lstm", "rnn"
+REWRITTEN = "hardswish", "layer_norm", "rms_norm", "matmul", "softmax"
 WITH_WHOLE_NUMBERS = "layer_norm", "rms_norm", "softmax"
 _TIMEOUT = 300  # for loading a file, in seconds
 
