@@ -17,7 +17,7 @@ from qat.quantizers.observers import OBSERVERS
 from qat.targets import TARGETS
 
 VERSION = 1  # of the YAML form
-# Unrolled, each step costs about 2 kB of file. Arm's Vela compiles that form, and not WHILE.
+# Beyond this, `auto` takes a loop whatever that costs in arena, so that the file stops growing.
 MOST_UNROLLED_STEPS = 32
 
 _CHOICES: dict[str, Collection[Any]] = {

@@ -88,13 +88,19 @@ def test_the_file_does_not_grow_with_length(function, name):
     assert short["WHILE"] == 1 + (function in (both_ways, two_loops))
 
 
-def test_by_default_only_long_loops_are_rolled(monkeypatch):
+def test_where_time_matters_more_only_long_loops_are_rolled(monkeypatch):
     monkeypatch.setattr("qat.execute.loops.MOST_UNROLLED_STEPS", 8)
-    model = make(lstm_cell)
+    model = make(lstm_cell, target="xnnpack")
     assert "WHILE" not in op_counts(exported(model, torch.randn(1, 8, 4)))
+    assert op_counts(assert_exact(model, torch.randn(1, 9, 4)))["WHILE"] == 1
+
+
+def test_by_default_a_short_loop_is_rolled_unless_its_copies_cost_more():
+    model = make(lstm_cell)
     counts = op_counts(assert_exact(model, torch.randn(1, 9, 4)))
     assert counts["WHILE"] == 1
     assert counts["UNIDIRECTIONAL_SEQUENCE_LSTM"] < 5
+    assert "WHILE" not in op_counts(exported(model, torch.randn(1024, 9, 4)))
 
 
 def test_int8_steps_keep_the_arithmetic_of_their_target():

@@ -14,6 +14,9 @@ from qat.core.op import (
 )
 from qat.numerics.scales import FUSED_CELL_LIMIT, INT8_STEPS, QScheme, QuantParams
 from qat.quantizers.weights import WeightQuantizer
+from qat.tflite.accelerator import leaves_to_cpu
+from qat.tflite.costs import LOOP_COPIES, OP_BYTES, weighs_bytes
+from qat.tflite.ops import While
 from qat.tflite.ops.lstm import CARRIED_STATE, LSTM_FEATURES, SequenceLstm
 from qat.tflite.target import Kernel
 
@@ -23,6 +26,16 @@ PORTABLE_SUM = QuantParams((1 / 3072,), bits=16)
 
 Kind = QScheme | QuantParams  # observed, or fixed
 GATE_NAMES = "input gate", "forget gate", "candidate", "output gate"
+_STEP_OPS = {"lstm": 12, "gru": 14, "rnn": 3}
+_LOOP_OPS = 13  # its own few, and as many as its subgraphs and carried tensors cost
+
+
+class Widths(NamedTuple):
+    """Of a layer's input, of the sums of all its gates, and of its output."""
+
+    inputs: int
+    sums: int
+    outputs: int
 
 
 class Cell(NamedTuple):
@@ -40,6 +53,7 @@ class Cell(NamedTuple):
     reset_after: bool = True
     hard_sigmoid: bool = False
     nonlinearity: str = ""  # "tanh" or "relu" for a plain RNN, which has no gates
+    widths: Widths | None = None  # known from its first call on
 
     @property
     def kind(self) -> str:
@@ -73,7 +87,7 @@ class Weights(NamedTuple):
 
 
 def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
-    """The form and the reason for it. "stepwise" is unrolled or a loop, by the length."""
+    """The form and the reason for it. "stepwise" is unrolled or a loop, by its costs."""
     cell = spec.settings.cell
     uses = cell.peepholes, cell.cifg, cell.layer_norm, cell.projects
     features = tuple(itertools.compress(LSTM_FEATURES, uses))
@@ -119,13 +133,36 @@ def outgrows_fused_op(spec: FusedOpSpec, inner: Mapping[str, QuantParams]) -> bo
     return spec.form == "fused" and inner["cell"].scale * 2**15 > FUSED_CELL_LIMIT
 
 
-def form_at(spec: FusedOpSpec, inner: Mapping[str, QuantParams], steps: int) -> str:
+def form_at(spec: FusedOpSpec, inner: Mapping[str, QuantParams], steps: int, batch: int = 1) -> str:
     form = "stepwise" if outgrows_fused_op(spec, inner) else spec.form
-    # One step needs no loop. If it is a cell's, the loop is the model's own.
-    most_unrolled = {"stepwise": MOST_UNROLLED_STEPS, "loop": 1}
-    if form in most_unrolled:
-        return "unrolled" if steps <= most_unrolled[form] else "loop"
-    return form
+    if form == "stepwise":
+        return stepwise_form(spec, steps, batch)[0]
+    return "unrolled" if (form, steps) == ("loop", 1) else form
+
+
+def stepwise_form(spec: FusedOpSpec, steps: int, batch: int) -> tuple[str, str]:
+    """Unrolled or a loop, which give the same integers, and the reason."""
+    if steps == 1:  # if it is a cell's, the loop is the model's own
+        return "unrolled", "one step needs no loop"
+    if leaves_to_cpu(spec.target, While.code, "int32"):
+        return "unrolled", "the NPU would leave a loop to the CPU"
+    if steps > MOST_UNROLLED_STEPS:
+        return "loop", f"sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
+    if not (weighs_bytes(spec.target) or spec.weight_bits == 4):
+        return "unrolled", f"sequences of up to {MOST_UNROLLED_STEPS} steps are unrolled for speed"
+    saved = _saved_by_loop(spec, steps, batch)
+    reason = f"this form takes about {abs(saved) / 1000:.1f} kB less file and arena than the other"
+    return "loop" if saved > 0 else "unrolled", reason
+
+
+def _saved_by_loop(spec: FusedOpSpec, steps: int, batch: int) -> int:
+    """Bytes of file and arena. A loop has one step's ops and sums, but copies its ends."""
+    cell = spec.settings.cell
+    size, given = (2, spec.bits // 8) if spec.quantized else (4, 4)
+    x, sums, y = (steps * batch * size * width for width in cell.widths)
+    unrolled = steps * _STEP_OPS[cell.kind] * OP_BYTES + 2 * max(x, sums)
+    ends = LOOP_COPIES * (x * given // size + y)
+    return unrolled - ((_STEP_OPS[cell.kind] + _LOOP_OPS) * OP_BYTES + ends + 2 * sums // steps)
 
 
 def inner_tensors(spec: FusedOpSpec) -> dict[str, Kind]:

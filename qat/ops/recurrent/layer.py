@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from qat.config import MOST_UNROLLED_STEPS, Config
+from qat.config import Config
 from qat.core.constants import require_finite
 from qat.core.op import (
     Call,
@@ -26,10 +26,12 @@ from qat.ops.recurrent.cell import (
     Cell,
     RecurrentSettings,
     Weights,
+    Widths,
     choose_form,
     form_at,
     inner_tensors,
     outgrows_fused_op,
+    stepwise_form,
 )
 from qat.ops.recurrent.lowering import lower_recurrent
 from qat.ops.recurrent.program import RecurrentProgram
@@ -37,6 +39,11 @@ from qat.ops.recurrent.simulation import fake_quantize_weights, simulate
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Shape, Value
 from qat.tflite.target import INT4_WEIGHTS, Kernel
+
+_OTHER_FORM = {
+    "loop": ". recurrent_lowering='unrolled' gives the same integers, and leaves Vela no WHILE",
+    "unrolled": ". recurrent_lowering='loop' gives the same integers in a file that does not grow",
+}
 
 
 class Recurrent(Op):
@@ -139,9 +146,11 @@ class Recurrent(Op):
         form, reason = choose_form(spec, config.recurrent_lowering)
         if outgrows_fused_op(spec, inner):
             form, reason = "stepwise", f"its cell counts past the fused op's {FUSED_CELL_LIMIT:g}"
+        steps, batch, _ = shape
         if form == "stepwise":
-            reason += f", and sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
-        return f"{name} is lowered as {form_at(spec, inner, shape[0])!r}: {reason}"
+            chosen, why = stepwise_form(spec, steps, batch)
+            reason += f", and {why}{_OTHER_FORM[chosen] if steps > 1 else ''}"
+        return f"{name} is lowered as {form_at(spec, inner, steps, batch)!r}: {reason}"
 
 
 class FinalStateSettings(NamedTuple):
@@ -174,6 +183,7 @@ FINAL_STATE = FinalState("final_state")
 def recurrent_layer(
     x: Tensor, states: Sequence[Tensor], weights: Weights, cell: Cell, active: Tensor | None
 ) -> Call:
+    cell = cell._replace(widths=Widths(weights.input.shape[1], *weights.recurrent.shape))
     return Call(LAYERS[cell.kind], (x, *states), RecurrentSettings(cell, active), weights)
 
 

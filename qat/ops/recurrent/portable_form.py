@@ -38,7 +38,7 @@ def lower_portable(
     first = [builder.arrange(state.reshaped((1, 1, *state.shape))) for state in states]
     stepper = Stepper(builder, job, weights, source.quantization)
     steps = x.shape[0]
-    run = _loop if form_at(job.spec, job.inner, steps) == "loop" else _unroll
+    run = _loop if form_at(job.spec, job.inner, steps, x.shape[1]) == "loop" else _unroll
     y, *finals = run(builder, stepper, source, first)
     shapes = (steps, *states[0].shape), *(state.shape for state in states)
     return [Value.stored(t).reshaped(shape) for t, shape in zip((y, *finals), shapes, strict=True)]

@@ -3,9 +3,13 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
+
+import torch
 
 from qat.tflite import ops
 from qat.tflite.builder import Builder
+from qat.tflite.costs import LOOP_COPIES, OP_BYTES
 from qat.tflite.graph import Graph, Node, Tensor
 from qat.tflite.layout import Shape
 from qat.tflite.loops.loop import Loop
@@ -15,28 +19,39 @@ from qat.tflite.ops.movement import MAX_CONCATENATION_INPUTS
 from qat.tflite.simplify import simplify
 
 
-def roll_loops(builder: Builder, least_turns: int) -> None:
+class Rolling(NamedTuple):
+    """Which runs of equal turns become a WHILE."""
+
+    least_turns: int
+    must_pay: bool  # only those that then take fewer bytes of file and arena together
+
+
+def roll_loops(builder: Builder, rolling: Rolling) -> None:
     """For a simplified graph. One loop at a time, since the next may read that one's results."""
     graph = builder.graph
-    while nodes := _with_one_rolled(builder, least_turns):
+    while nodes := _with_one_rolled(builder, *rolling):
         graph.nodes = [new for node in nodes for new in _within_limits(builder, node)]
         simplify(graph)
 
 
-def _with_one_rolled(builder: Builder, least_turns: int) -> list[Node] | None:
+def _with_one_rolled(builder: Builder, least_turns: int, must_pay: bool) -> list[Node] | None:
     graph = replace(builder.graph, nodes=with_flat_joins(builder.graph))
     graph.nodes = by_turns(graph, least_turns)
     repeats = Repeats(graph.nodes)
     for run in sorted(repeats.runs(least_turns), key=lambda run: -run.period * (run.turns - 1)):
         rolled = Graph(_Roller(builder, graph, repeats, run).rolled())
         lacks_kernels = any(_is_unfit(node) for node in rolled.walk())
-        if _size(rolled) < _size(graph) and not lacks_kernels:
+        if _cost(rolled, must_pay) < _cost(graph, must_pay) and not lacks_kernels:
             return rolled.nodes
     return None
 
 
-def _size(graph: Graph) -> int:
-    return sum(1 for _ in graph.walk())
+def _cost(graph: Graph, with_copies: bool) -> int:
+    """In bytes, of the ops and of the further copies that loops make of what they carry."""
+    nodes = list(graph.walk())
+    carried = [t for node in nodes if with_copies and node.subgraphs for t in node.outputs]
+    copies = sum(t.size * getattr(torch, t.dtype).itemsize for t in carried)
+    return OP_BYTES * len(nodes) + (LOOP_COPIES - 1) * copies
 
 
 def _is_unfit(node: Node) -> bool:

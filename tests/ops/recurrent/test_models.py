@@ -162,7 +162,7 @@ def test_export_and_verify_find_the_batch_axis(kind, form, batch_first, tmp_path
         (1, 4, 5) if batch_first else (4, 1, 5),
         (1, 1, 8),
     ]
-    assert f"l0 is lowered as {'unrolled' if form == 'auto' else form!r}: " in report.notes[0]
+    assert f"l0 is lowered as {'loop' if form == 'auto' else form!r}: " in report.notes[0]
     result = qat.verify(layer, report.path, [arguments])
     assert (result.mismatches, result.elements) == (0, 4 * 8 * (6 if kind is nn.LSTM else 5))
     assert qat.summary(layer, [arguments]).layers[-1].snr_db > 25
