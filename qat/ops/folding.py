@@ -120,7 +120,13 @@ def layer_constants(
             output = output.widened_to(max(each_scale) / 127)
         if aligns(spec):
             ratio, wanted = input_scale / output.scale, rows
-            if quantizer.bits < 8 and not aligns_in_training(spec, rows.shape[1]):
+            was_aligned = aligns_in_training(
+                spec._replace(weight_bits=quantizer.bits), rows.shape[1]
+            )
+            if quantizer.bits < 8 and not (was_aligned and spec.weight_bits < 8):
+                if was_aligned:
+                    scales = nearest_scales(scales, ratio)
+                    levels = quantizer.integers(rows, scales)
                 levels, scales = held_as_int8(levels, scales, largest)
                 quantizer, wanted = WeightQuantizer(8), levels * scales[:, None]
             levels, scales = aligned_weights(spec, quantizer, wanted, levels, scales, ratio)
@@ -136,9 +142,9 @@ def layer_constants(
         bias_qparams = QuantParams(tuple(sum_scales.tolist()))
     else:
         rows, bias = rows.float(), bias.float()
-    weights = to_layout(rows.reshape(original.shape))
+    weights, bits = to_layout(rows.reshape(original.shape)), max(quantizer.bits, spec.weight_bits)
     return (
-        builder.weights(f"{builder.scope}.weight", weights, weight_qparams, quantizer.bits),
+        builder.weights(f"{builder.scope}.weight", weights, weight_qparams, bits),
         builder.constant(f"{builder.scope}.bias", bias.repeat_interleave(repeats), bias_qparams),
         output,
     )

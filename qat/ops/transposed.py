@@ -17,6 +17,7 @@ from qat.core.op import Call, FakeQuantizer, FusedOpSpec, Lowering
 from qat.core.registry import per_axis, register_op
 from qat.ops.convolving import convolve
 from qat.ops.folding import layer_constants
+from qat.ops.int4_storage import Overhead, packed_if_it_pays
 from qat.ops.low_bytes import rounding_errors, with_low_bytes
 from qat.ops.spatial import Slide, from_nhwc, to_nhwc, two_axes
 from qat.ops.weighted import Weighted
@@ -25,6 +26,9 @@ from qat.tflite.layout import Value, channels_last_order
 from qat.tflite.ops.common import Padding
 from qat.tflite.ops.weighted import Conv2d, TransposeConv
 from qat.tflite.target import GROUPS, Kernel
+
+_MOST_PHASE_OPS = 6  # on a microcontroller, whose TRANSPOSE takes only four axes
+_CHANNEL_BYTES = 24  # of its bias, and of the scales and zero points
 
 
 class TransposedConvSettings(NamedTuple):
@@ -70,7 +74,18 @@ class TransposedConvolution(Weighted):
         assert errors is not None
         return errors
 
+    def int4_overhead(self, job: Lowering[TransposedConvSettings]) -> Overhead:
+        """Phases need ops to interleave them, zeros to fill their kernels, and more channels."""
+        (by_output,) = _with_channels_swapped(job.parameters[:1], job.settings.groups)
+        assert by_output is not None
+        kernels = _phase_kernels(by_output.to("meta"), job.settings)
+        if not _has_own_kernel(job.spec._replace(weight_bits=8)):
+            return super().int4_overhead(job._replace(parameters=[kernels]))
+        zeros, channels = kernels.numel() - by_output.numel(), len(kernels) - len(by_output)
+        return Overhead(_MOST_PHASE_OPS, zeros // 2 + _CHANNEL_BYTES * channels)
+
     @with_low_bytes
+    @packed_if_it_pays
     def lower(self, builder: Builder, job: Lowering[TransposedConvSettings]) -> Value:
         job = job._replace(parameters=_with_channels_swapped(job.parameters, job.settings.groups))
         return (_with_own_kernel if _has_own_kernel(job.spec) else _by_phases)(builder, job)

@@ -20,12 +20,15 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import per_axis, register_op
-from qat.ops.aligning import aligns, emit_convolution
+from qat.numerics.scales import INT8_MIN
+from qat.ops.aligning import aligns, aligns_in_training, emit_convolution
 from qat.ops.convolving import convolve
 from qat.ops.folding import layer_constants, training_scales
+from qat.ops.int4_storage import Overhead, packed_if_it_pays
 from qat.ops.low_bytes import noise_share, rounding_errors, with_low_bytes
 from qat.ops.spatial import Slide
 from qat.tflite.builder import Builder
+from qat.tflite.costs import ops_on_a_microcontroller
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
 from qat.tflite.ops.weighted import Conv2d, FullyConnected
@@ -132,6 +135,14 @@ class Weighted(Op):
     def rounding_errors(self, weight: Tensor, settings: Any) -> Tensor:
         return rounding_errors(weight)
 
+    def int4_overhead(self, job: Lowering) -> Overhead:
+        """As a convolution. If it has no ops of its own, `export` weighs those of a fault."""
+        weight, spec, groups = job.parameters[0], job.spec, getattr(job.settings, "groups", 1)
+        assert weight is not None
+        assert job.output is not None
+        is_raised = aligns_in_training(spec, weight[0].numel()) and job.output.zero_point > INT8_MIN
+        return Overhead(1 + ops_on_a_microcontroller(weight.numel(), 8, groups) if is_raised else 0)
+
     def channel_axis(self, rank: int) -> int:
         """The axis of an output of `rank` axes that holds the channels."""
         raise NotImplementedError
@@ -161,22 +172,34 @@ class Linear(Weighted):
         assert weight is not None
         return [Product(weight, [x.reshape(1, -1, x.shape[-1])], bias, x.dim() - 1)]
 
+    def int4_overhead(self, job: Lowering[None]) -> Overhead:
+        if _is_convolution(job.spec):
+            return super().int4_overhead(job)
+        assert job.parameters[0] is not None
+        rows, width = job.parameters[0].shape
+        padding = _row_padding(job.spec, width)
+        return Overhead(int(padding > 0), rows * padding)
+
     @with_low_bytes
+    @packed_if_it_pays
     def lower(self, builder: Builder, job: Lowering[None]) -> Value:
-        (x,), spec, target = job.operands, job.spec, builder.target
-        bounds, is_int4 = spec.activation_range, spec.weight_bits == 4
+        (x,), spec, bounds = job.operands, job.spec, job.spec.activation_range
         if _is_convolution(spec):
             weights, bias, output = layer_constants(builder, job, lambda w: w[:, None, None], 0)
             shape = 1, 1, math.prod(x.shape[:-1]), bias.size
             inputs = [builder.arrange(x.reshaped((*shape[:3], x.shape[-1]))), weights, bias]
             result = emit_convolution(builder, spec, Conv2d(), inputs, shape, output)
             return Value.stored(result).reshaped((*x.shape[:-1], bias.size))
-        padding = -x.shape[-1] % target.int4_row_alignment if is_int4 and spec.bits == 8 else 0
+        padding = _row_padding(spec, x.shape[-1])
         weights, bias, output = layer_constants(builder, job, lambda w: F.pad(w, (0, padding)), 0)
         rows = builder.pad(builder.arrange(x), [(0, 0)] * (len(x.shape) - 1) + [(0, padding)])
         operator = FullyConnected(keep_num_dims=len(x.shape) != 2)
         inputs, stored = [rows, weights, bias], (*x.shape[:-1], bias.size)
         return Value.stored(builder.emit_clamped(operator, inputs, stored, output, bounds))
+
+
+def _row_padding(spec: FusedOpSpec, width: int) -> int:
+    return -width % spec.target.int4_row_alignment if (spec.bits, spec.weight_bits) == (8, 4) else 0
 
 
 def _is_convolution(spec: FusedOpSpec) -> bool:
@@ -222,6 +245,7 @@ class Convolution(Weighted):
             yield piece.reshape(-1, groups, weight[0].numel()).transpose(0, 1)
 
     @with_low_bytes
+    @packed_if_it_pays
     def lower(self, builder: Builder, job: Lowering[ConvSettings]) -> Value:
         stride, padding, dilation, groups = job.settings
         (x,), weight = job.operands, job.parameters[0]

@@ -15,7 +15,7 @@ from qat.core.op import (
 from qat.numerics.scales import FUSED_CELL_LIMIT, INT8_STEPS, QScheme, QuantParams
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite.accelerator import leaves_to_cpu
-from qat.tflite.costs import LOOP_COPIES, OP_BYTES, weighs_bytes
+from qat.tflite.costs import LOOP_COPIES, OP_BYTES, packing_pays, weighs_bytes
 from qat.tflite.ops import While
 from qat.tflite.ops.lstm import CARRIED_STATE, LSTM_FEATURES, SequenceLstm
 from qat.tflite.target import Kernel
@@ -28,6 +28,7 @@ Kind = QScheme | QuantParams  # observed, or fixed
 GATE_NAMES = "input gate", "forget gate", "candidate", "output gate"
 _STEP_OPS = {"lstm": 12, "gru": 14, "rnn": 3}
 _LOOP_OPS = 13  # its own few, and as many as its subgraphs and carried tensors cost
+_ROW_BYTES = 40  # two int64 biases, four scales and a zero point
 
 
 class Widths(NamedTuple):
@@ -128,6 +129,19 @@ def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
     return ("stepwise", obstacle) if obstacle else ("fused", "the fused op expresses it exactly")
 
 
+def displaces_fused_op(spec: FusedOpSpec) -> bool:
+    """Whether only its int4 weights keep `auto` from the fused op."""
+    return spec.weight_bits == 4 and choose_form(spec._replace(weight_bits=8), "auto")[0] == "fused"
+
+
+def is_smaller_fused(spec: FusedOpSpec) -> bool:
+    """Whether a loop, and scales for each row, would take more bytes than its int4 weights save."""
+    if (widths := spec.settings.cell.widths) is None or not displaces_fused_op(spec):
+        return False
+    weights = widths.sums * (widths.inputs + widths.outputs)
+    return not packing_pays(weights, _STEP_OPS["lstm"] + _LOOP_OPS, _ROW_BYTES * widths.sums)
+
+
 def outgrows_fused_op(spec: FusedOpSpec, inner: Mapping[str, QuantParams]) -> bool:
     """Whether the layer must run step by step after all, with the fused op's types and weights."""
     return spec.form == "fused" and inner["cell"].scale * 2**15 > FUSED_CELL_LIMIT
@@ -148,7 +162,9 @@ def stepwise_form(spec: FusedOpSpec, steps: int, batch: int) -> tuple[str, str]:
         return "unrolled", "the NPU would leave a loop to the CPU"
     if steps > MOST_UNROLLED_STEPS:
         return "loop", f"sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
-    if not (weighs_bytes(spec.target) or spec.weight_bits == 4):
+    if displaces_fused_op(spec):
+        return "loop", "unrolled, it could be larger than that op with int8 weights"
+    if not weighs_bytes(spec.target):
         return "unrolled", f"sequences of up to {MOST_UNROLLED_STEPS} steps are unrolled for speed"
     saved = _saved_by_loop(spec, steps, batch)
     reason = f"this form takes about {abs(saved) / 1000:.1f} kB less file and arena than the other"

@@ -30,6 +30,7 @@ from qat.ops.recurrent.cell import (
     choose_form,
     form_at,
     inner_tensors,
+    is_smaller_fused,
     outgrows_fused_op,
     stepwise_form,
 )
@@ -76,6 +77,8 @@ class Recurrent(Op):
 
     def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:
         spec = spec._replace(settings=spec.settings or self.plain_settings)
+        if config.recurrent_lowering == "auto" and is_smaller_fused(spec):
+            spec = spec._replace(weight_bits=8)
         return spec._replace(form=choose_form(spec, config.recurrent_lowering)[0])
 
     def kernels(self, spec: FusedOpSpec) -> Sequence[Kernel]:
@@ -144,6 +147,11 @@ class Recurrent(Op):
         config: Config,
     ) -> str:
         form, reason = choose_form(spec, config.recurrent_lowering)
+        wants_int4 = any(each.weights == "int4" for each in (config, *config.rules))
+        if wants_int4 and form == "fused" and is_smaller_fused(
+            spec._replace(weight_bits=4)
+        ):
+            reason += ". It has int8 weights, since int4 would need a form that takes more bytes"
         if outgrows_fused_op(spec, inner):
             form, reason = "stepwise", f"its cell counts past the fused op's {FUSED_CELL_LIMIT:g}"
         steps, batch, _ = shape

@@ -2,6 +2,7 @@
 
 from qat.targets.cmsis.multipliers import depends_on_precision, relu_depends_on_precision
 from qat.tflite import ops, rewrites
+from qat.tflite.costs import ops_on_a_microcontroller, packing_pays
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import Fusing, Padding, same_padding
 from qat.tflite.target import GROUPS, INT4_WEIGHTS, Fault
@@ -45,6 +46,24 @@ def _has_other_axes(node: Node) -> bool:
 
 def _has_groups(node: Node) -> bool:
     return _is_int16_or_int4(node) and GROUPS in node.kernel.features
+
+
+def _is_too_small_to_pack(node: Node) -> bool:
+    """Whether the ops that get round a fault with int4 weights would take more than those save."""
+    if not _has_int4_weights(node):
+        return False
+    x, weights = node.inputs[:2]
+    groups, bits = x.shape[3] // weights.shape[3], node.output.q.bits
+    ops_needed = ops_on_a_microcontroller(weights.size, bits, groups)
+    return ops_needed > 0 and not packing_pays(weights.size, ops_needed)
+
+
+def _has_small_int4_groups(node: Node) -> bool:
+    return node.output.dtype == "int8" and _is_too_small_to_pack(node)
+
+
+def _has_small_int4_for_int16(node: Node) -> bool:
+    return node.output.dtype == "int16" and _is_too_small_to_pack(node)
 
 
 def _misses_end_of_row(node: Node) -> bool:
@@ -113,6 +132,7 @@ NO_INT4_FOR_INT16 = Fault(
     None,
 )
 _IN_FLOAT32 = "it rounds the ratio of its scales to float32"
+_NO_GROUPS = "it has no groups with int16 input or int4 weights"
 _FOUR_AXES = "it takes at most four axes"
 FAULTS = (
     Fault(("MAXIMUM",), _passes_lstm_state, IGNORES_STATE, None),
@@ -134,12 +154,8 @@ FAULTS = (
         "it takes two to four axes, and only two with one int8 weight scale",
         rewrites.dense_on_rows,
     ),
-    Fault(
-        _CONV,
-        _has_groups,
-        "it has no groups with int16 input or int4 weights",
-        rewrites.convolution_by_groups,
-    ),
+    Fault(_CONV, _has_small_int4_groups, _NO_GROUPS, rewrites.with_int8_weights),
+    Fault(_CONV, _has_groups, _NO_GROUPS, rewrites.convolution_by_groups),
     Fault(
         _CONV,
         _misses_end_of_row,
@@ -153,6 +169,7 @@ FAULTS = (
         rewrites.with_int8_weights,
     ),
     NO_INT4_FOR_INT16._replace(codes=_DENSE, rewrite=rewrites.dense_as_convolution),
+    Fault(_CONV, _has_small_int4_for_int16, NO_INT4_FOR_INT16.reason, rewrites.with_int8_weights),
     NO_INT4_FOR_INT16._replace(codes=_CONV, rewrite=rewrites.with_unpacked_weights),
     Fault(("RELU", "LEAKY_RELU"), _is_gentle_and_imprecise, _IN_FLOAT32, rewrites.relu_as_maximum),
     Fault(("LEAKY_RELU",), _is_steep_and_imprecise, _IN_FLOAT32, None),
