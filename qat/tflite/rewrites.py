@@ -60,8 +60,8 @@ def convolution_down_a_column(builder: Builder, node: Node) -> Tensor:
 
 def with_int8_weights(builder: Builder, node: Node) -> Tensor:
     x, weights, bias = node.inputs
-    weights = replace(_holding(builder, weights, _data(weights)), dtype="int8")
-    return _add(builder, node, node.operator, [x, weights, bias], node.output.shape)
+    inputs = [x, replace(weights, dtype="int8"), bias]
+    return _add(builder, node, node.operator, inputs, node.output.shape)
 
 
 def with_unpacked_weights(builder: Builder, node: Node) -> Tensor:
