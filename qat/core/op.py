@@ -111,6 +111,7 @@ class FusedOpSpec(NamedTuple):
     keeps_scale: bool = False  # whether other tensors must have the qparams of its output
     shares_weights: bool = False  # with a call at other ranges
     form: str = ""  # for an op that has several lowerings
+    has_fixed_batch: bool = True  # in the file. If not, it can hold no WHILE.
     # Whether its int8 result may be int16 in a call, and which operands may; see `widening.py`.
     may_widen: bool = False
     widened_operands: tuple[int, ...] = ()

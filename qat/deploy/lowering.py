@@ -102,6 +102,7 @@ def lower_roughly(
     with prepared.as_in_a_file(), on_copies(root, given) as arguments:
         with prepared.attributing_errors(arguments):
             plan = prepared.make_plan(arguments)
+        plan = plan if ends.rolls_loops else plan.with_any_batch()
         if not plan.outputs:
             raise QatError(
                 "every result of forward depends on the labels, so there is nothing to export. "

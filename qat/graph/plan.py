@@ -185,6 +185,20 @@ class Plan:
     def with_nodes(self, nodes: Iterable[PlanNode]) -> Self:
         return replace(self, nodes=tuple(nodes))
 
+    def with_any_batch(self) -> Self:
+        """The finished plan, for a file whose batch can be resized."""
+        nodes = tuple(
+            replace(node, spec=node.spec and node.spec._replace(has_fixed_batch=False))
+            for node in self.nodes
+        )
+
+        def moved(sites: Iterable[Any]) -> tuple[Any, ...]:
+            return tuple(site and replace(site, node=nodes[site.node.index]) for site in sites)
+
+        by_key = {key: moved(sites) for key, sites in self.by_key.items()}
+        by_place = {place: moved(sites) for place, sites in self.by_place.items()}
+        return replace(self, nodes=nodes, sites=moved(self.sites), by_key=by_key, by_place=by_place)
+
     @property
     def traced(self) -> list[TraceNode]:
         """The traced calls that reach an output, in their order."""

@@ -162,6 +162,8 @@ def stepwise_form(spec: FusedOpSpec, steps: int, batch: int) -> tuple[str, str]:
         return "unrolled", "the NPU would leave a loop to the CPU"
     if steps > MOST_UNROLLED_STEPS:
         return "loop", f"sequences of over {MOST_UNROLLED_STEPS} steps take a loop"
+    if not spec.has_fixed_batch:
+        return "unrolled", "a loop's batch could not be resized"
     if displaces_fused_op(spec):
         return "loop", "unrolled, it could be larger than that op with int8 weights"
     if not weighs_bytes(spec.target):

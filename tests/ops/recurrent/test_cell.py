@@ -44,3 +44,11 @@ def test_the_file_has_no_step_in_size_at_32_steps():
 def test_where_time_matters_more_short_sequences_stay_unrolled():
     x = torch.randn(8, 1, 5)
     assert "WHILE" not in op_counts(assert_exact(outputs_of(nn.GRU(5, 8), x, target="xnnpack"), x))
+
+
+def test_a_file_whose_batch_can_be_resized_stays_unrolled(tmp_path):
+    inputs = torch.randn(8, 3, 5), torch.randn(1, 3, 8)
+    model = calibrated(nn.GRU(5, 8), *inputs)
+    report = qat.export(model, tmp_path / "m.tflite", inputs, dynamic_batch=True)
+    assert "WHILE" not in report.ops
+    assert "is lowered as 'unrolled'" in report.notes[0]
