@@ -13,5 +13,5 @@ qat:
   epochs: 3
   lr: 1e-4
 quantization:
-  target: portable
+  target: ethos_u  # portable, with no tables, which Vela would leave to the CPU
   range_estimator: minmax

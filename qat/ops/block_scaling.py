@@ -15,7 +15,7 @@ from qat.numerics.scales import INT8_MIN, INT16_MAX, QuantParams
 from qat.ops.arithmetic import MUL
 from qat.ops.broadcasting import lower_broadcast
 from qat.ops.rows import row_maxima, row_means
-from qat.ops.tables import tabulate
+from qat.ops.tables import entries_for, tabulate
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
@@ -53,7 +53,7 @@ def _gains(builder: Builder, peaks: graph.Tensor, inverted: bool = False) -> gra
     greatest = 128 * torch.arange(256, device="cpu") + 65  # QUANTIZE rounds twice
     gains = (INT16_MAX / greatest).log2().floor().exp2()
     q = QuantParams((2.0**-14,), bits=16) if inverted else WHOLE
-    return builder.look_up(span, q.quantize(1 / gains if inverted else gains), q)
+    return entries_for(builder, span, q.quantize(1 / gains if inverted else gains), q)
 
 
 def of_row_means(

@@ -148,9 +148,7 @@ class Recurrent(Op):
     ) -> str:
         form, reason = choose_form(spec, config.recurrent_lowering)
         wants_int4 = any(each.weights == "int4" for each in (config, *config.rules))
-        if wants_int4 and form == "fused" and is_smaller_fused(
-            spec._replace(weight_bits=4)
-        ):
+        if wants_int4 and form == "fused" and is_smaller_fused(spec._replace(weight_bits=4)):
             reason += ". It has int8 weights, since int4 would need a form that takes more bytes"
         if outgrows_fused_op(spec, inner):
             form, reason = "stepwise", f"its cell counts past the fused op's {FUSED_CELL_LIMIT:g}"
