@@ -118,6 +118,7 @@ class Config(_Checked):
     `activations` is "int8" or "int16", and `weights` "int8" or "int4".
     `target` names the arithmetic that `eval()` reproduces: "reference" is LiteRT's reference
     kernels, "xnnpack" its default interpreter, "micro" TensorFlow Lite Micro, and "portable" all.
+    "ethos_u" is "portable" in the forms that Arm's Vela compiler maps to an NPU.
     `recurrent_lowering` chooses the form of recurrent layers and Python loops in the file. A
     layer's form is also the arithmetic that is trained.
     `range_estimator` is "ema", "minmax", "percentile", "mse" or "learned".

@@ -12,6 +12,7 @@ path, prompt = sys.argv[1:]
 interpreter = Interpreter(path)
 step = interpreter.get_signature_runner()
 scale, _ = step.get_output_details()["output_0"]["quantization"]
+token_type = step.get_input_details()["tokens"]["dtype"]
 
 # A sequence starts with every state at its zero point.
 states = {
@@ -21,7 +22,7 @@ states = {
 }
 text, random = bytearray(prompt, "ascii"), np.random.default_rng(0)
 for position in range(len(text) + 199):
-    outputs = step(tokens=np.array([[text[position]]], np.int32), **states)
+    outputs = step(tokens=np.array([[text[position]]], token_type), **states)
     states = {name: outputs[f"next_{name}"] for name in states}
     if position == len(text) - 1:
         logits = scale * outputs["output_0"].ravel()

@@ -122,13 +122,11 @@ def test_recurrent_layers(kind, activations, weights, target):
     matrix = next(
         dtype
         for name, dtype in found.items()
-        if name.startswith("rnn.l1.weight_hh") and "/" not in name
+        if name.startswith("rnn.l1.weight_h") and "/" not in name
     )
-    assert (found["input_0"], matrix, found["head"]) == (
-        activations,
-        weights,
-        activations,
-    )
+    # At this size, unpacking or giving up the fused op would take more bytes than int4 saves.
+    stored = "int8" if target == "micro" or (kind, activations) == (nn.LSTM, "int8") else weights
+    assert (found["input_0"], matrix, found["head"]) == (activations, stored, activations)
     assert_exact(trained(model, x), x[:5])
 
 

@@ -50,6 +50,13 @@ def test_nothing_of_tables_or_of_a_recurrent_layer_is_left():
 
 
 @needs_vela
+def test_nothing_of_a_gelu_transformer_for_micro_is_left():
+    model, x = nn.TransformerEncoderLayer(16, 2, 32, 0, "gelu"), torch.randn(6, 1, 16)
+    calibrated(model, x, config=qat.Config(target="micro"))
+    assert vela.estimate(exported(model, x)).cpu_ops == {}
+
+
+@needs_vela
 def test_a_loop_compiles_with_its_step_on_the_npu():
     x, config = torch.randn(9, 1, 4), qat.Config(target="portable", recurrent_lowering="loop")
     left = vela.estimate(exported(calibrated(nn.GRU(4, 8), x, config=config), x)).cpu_ops

@@ -133,7 +133,8 @@ def test_a_cell_in_a_python_loop_of_any_length(make, target):
     content = assert_exact(model, torch.randn(12, 1, 32))
     assert set(ranges(model)) == names
     weights = sum(p.numel() for p in model.parameters())
-    assert sum(t.size for t in parse(content).constants) < 1.2 * weights
+    buffers = {bytes(data): t.size for t, data in parse(content).constants.items()}
+    assert sum(buffers.values()) < 1.2 * weights  # a loop's body shares those of the first steps
 
 
 def test_a_cell_equals_the_layer_with_its_weights():
