@@ -57,5 +57,5 @@ def _convolve(
     each = zip(
         ("weight", "bias"), (weights.to(torch.int8)[:, None, None], bias), kinds, strict=True
     )
-    constants = [builder.constant(f"{builder.scope}/{name}", *rest) for name, *rest in each]
+    constants = [builder.constant(f"{builder.scope}/{name}", d, own) for name, d, own in each]
     return builder.emit(operator, [x, *constants], (*x.shape[:3], len(bias)), q, helper=True)

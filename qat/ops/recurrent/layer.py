@@ -147,7 +147,7 @@ class Recurrent(Op):
         config: Config,
     ) -> str:
         form, reason = choose_form(spec, config.recurrent_lowering)
-        wants_int4 = any(each.weights == "int4" for each in (config, *config.rules))
+        wants_int4 = "int4" in (config.weights, *(rule.weights for rule in config.rules))
         if wants_int4 and form == "fused" and is_smaller_fused(spec._replace(weight_bits=4)):
             reason += ". It has int8 weights, since int4 would need a form that takes more bytes"
         if outgrows_fused_op(spec, inner):
