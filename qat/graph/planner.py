@@ -8,6 +8,7 @@ from qat.config import Config, assign_rules
 from qat.graph.masking import settle_masks
 from qat.graph.passes.feedback import find_feedback, tie_feedback
 from qat.graph.passes.fuse import fuse
+from qat.graph.passes.gains import defer_gains
 from qat.graph.passes.given_ranges import check_given_ranges, give_ranges, share_headroom
 from qat.graph.passes.infinity import check_infinities
 from qat.graph.passes.masks import check_masks, keep_masks_unrounded, match_any_mask
@@ -46,6 +47,7 @@ PASSES: tuple[Callable[[Plan, Context], Plan], ...] = (
     type_given_states,
     find_feedback,
     fold_normalization,
+    defer_gains,
     assign_qparams,
     observe_after_packing,
     mark_states,

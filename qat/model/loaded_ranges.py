@@ -43,7 +43,9 @@ class LoadedRanges:
             ranges |= ranges_after_states(plan, ranges) | older_cell_ranges(plan, ranges)
         # A tensor that is now inside a fused layer has no scale left to learn.
         wanted = {name for plan in plans for name in plan.learned_names}
-        fused = {name for plan in plans for name in plan.fused_ranges(learned)} - wanted
+        fused = {name for plan in plans for name in plan.fused_ranges(learned)}
+        fused |= {n.range_names[0] for plan in plans for n in plan.nodes if n.is_deferred}
+        fused -= wanted
         learned = {name: value for name, value in learned.items() if name not in fused}
         if plans:
             self._check([name for name, row in ranges.items() if row[2] > 0], plans)

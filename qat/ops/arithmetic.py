@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,8 @@ from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
 from qat.tflite.layout import Value
 from qat.tflite.ops import arithmetic as runtime
+
+_NEAR = 0.99, 1.13  # factors by which a scale moves so that runtimes agree
 
 
 class Scalar(NamedTuple):
@@ -138,6 +141,16 @@ class Mul(Binary):
 
     def affine(self, call: Call[Scalar | None], position: int) -> Affine:
         return Affine(self.other_term(call, position))
+
+    def lower(self, builder: Builder, job: Lowering[Scalar | None]) -> Value:
+        """A positive number changes only the scale, also where lowering has moved the operand's."""
+        q, planned = job.operands[0].quantization, job.output
+        if job.settings is not None and q and planned and planned != builder.pinned:
+            scaled = replace(q, scales=(q.scale * job.settings.value,))
+            is_alike = (scaled.bits, scaled.zero_point) == (planned.bits, planned.zero_point)
+            if is_alike and _NEAR[0] < scaled.scale / planned.scale < _NEAR[1]:
+                job = job._replace(output=scaled)
+        return super().lower(builder, job)
 
     def least_scale(self, first: QuantParams, second: QuantParams) -> float:
         return shift_safe_scale(first.max_abs**2, first.scale * second.scale)

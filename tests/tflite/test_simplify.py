@@ -34,6 +34,8 @@ OFTEN = {
     "fold_gains": ("gain", "window", "softmax"),
     "merge_scalar_ops": ("gain", "requantize"),
     "fold_padding": ("window",),
+    "order_operands": ("add", "again"),
+    "reduce_after_transposes": ("mean",),
     "share_subexpressions": ("again",),
     "shorten_moves": ("reshape", "transpose"),
     "sink_moves": ("there_and_back", "add"),
@@ -52,6 +54,7 @@ class RandomGraph:
     def build(self, steps, often=()):
         kinds = self.reshape, self.transpose, self.there_and_back, self.gain, self.number
         kinds += self.channels, self.requantize, self.add, self.window, self.again, self.softmax
+        kinds += (self.mean,)
         kinds += tuple(getattr(self, name) for name in often) * 4
         for _ in range(steps):
             x = self.known[-1] if self.rng.random() < 0.75 else self.rng.choice(self.known)
@@ -108,7 +111,7 @@ class RandomGraph:
 
     def add(self, x):
         terms = [x, self.rng.choice([t for t in self.known if t.shape == x.shape])]
-        if self.rng.random() < 0.5:
+        if self.rng.random() < 0.6:
             terms = [self.reshape(term, (x.size,)) for term in terms]
         return self.node(ops.Add(), terms, terms[0].shape, self.qparams())
 
@@ -117,6 +120,14 @@ class RandomGraph:
             return self.number(x)
         twin = self.node(writers[0].operator, writers[0].inputs, x.shape, x.q)
         return self.node(ops.Sub(), [self.number(x), twin], x.shape, self.qparams())
+
+    def mean(self, x):
+        axis, y = self.rng.randrange(len(x.shape)), self.transpose(x)
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        order = self.builder.graph.nodes[-1].inputs[1].data.tolist()
+        means = self.node(ops.Mean(True), [x, self.builder.indices("axes", [axis])], shape, x.q)
+        inputs = [y, self.reshape(means, permuted(shape, order))]
+        return self.node(ops.Sub(), inputs, y.shape, self.qparams())
 
     def softmax(self, x):
         return self.node(ops.Softmax(), [x], x.shape, ops.Softmax.output_quantization)
@@ -145,6 +156,10 @@ def costs(graph):
     return len(graph.nodes), Memory(graph).peak
 
 
+def wiring(graph):
+    return [(node.operator, [t for t in node.inputs if t.data is None]) for node in graph.nodes]
+
+
 def forms(graph):
     return [(t.shape, t.quantization) for t in (*graph.inputs.values(), *graph.outputs.values())]
 
@@ -156,13 +171,13 @@ def test_a_pass_changes_no_integer_and_costs_nothing(run_pass):
         graph = RandomGraph(seed).build(10, OFTEN[run_pass.__name__])
         simplify(graph)
         inputs, before, ends = levels(graph), costs(graph), forms(graph)
-        wanted, codes = execute(graph, inputs), [node.operator.code for node in graph.nodes]
+        wanted, nodes = execute(graph, inputs), wiring(graph)
         run_pass(graph, Constraints())
         validate(graph)
         assert all(map(torch.equal, execute(graph, inputs), wanted)), seed
         assert all(new <= old for new, old in zip(costs(graph), before, strict=True)), seed
         assert forms(graph) == ends, seed
-        changed += codes != [node.operator.code for node in graph.nodes]
+        changed += nodes != wiring(graph)
     assert changed >= 5
 
 

@@ -8,8 +8,10 @@ from qat.tflite.simplify.constraints import Constraints
 from qat.tflite.simplify.dense import absorb_transposes
 from qat.tflite.simplify.gains import fold_gains
 from qat.tflite.simplify.moves import shorten_moves
+from qat.tflite.simplify.operands import order_operands
 from qat.tflite.simplify.ordering import order_for_memory
 from qat.tflite.simplify.padding import fold_padding
+from qat.tflite.simplify.reductions import reduce_after_transposes
 from qat.tflite.simplify.reshapes import merge_reshapes
 from qat.tflite.simplify.scalars import merge_scalar_ops
 from qat.tflite.simplify.sinking import sink_moves
@@ -19,12 +21,13 @@ __all__ = ["Constraints", "optimize", "simplify"]
 
 Pass = Callable[[Graph, Constraints], None]
 # These decide alike at every batch size.
-AT_ANY_BATCH: tuple[Pass, ...] = (fold_gains, merge_scalar_ops, fold_padding)
+AT_ANY_BATCH: tuple[Pass, ...] = (fold_gains, merge_scalar_ops, fold_padding, order_operands)
 AT_ONE_BATCH: tuple[Pass, ...] = (
     share_subexpressions,
     shorten_moves,
     sink_moves,
     shorten_moves,
+    reduce_after_transposes,
     share_subexpressions,
 )
 

@@ -35,10 +35,10 @@ def fold_gain(node: Node, links: Links, constraints: Constraints, may_round: boo
         return
     if not on_levels(node, every_level(x)).equal(every_level(x)):
         return
-    y = node.output
+    y, most = node.output, math.inf if may_round else _MOST_NODES  # eval() must decide alike
     for start, other in (x, y), (y, x):
         factor = other.q.scale / start.q.scale
-        changes = _Spreader(links, node, factor).changes(start, other)
+        changes = _Spreader(links, node, factor).changes(start, other, most)
         is_exact = may_round or math.frexp(factor)[0] == 0.5
         if changes is None or not (is_exact or all(n.operator.only_moves for n in changes)):
             continue
@@ -57,13 +57,13 @@ class _Spreader:
         self.links, self.gain, self.factor = links, gain, factor
         self.scaled: dict[Tensor, Tensor] = {}
 
-    def changes(self, start: Tensor, other: Tensor) -> dict[Node, Node] | None:
+    def changes(self, start: Tensor, other: Tensor, most: float) -> dict[Node, Node] | None:
         """In them, `other` stands for `start`."""
         self.scaled[start], pending, nodes = other, [start], dict[Node, None]()
         while pending:
             tensor = pending.pop()
             for node in self.links.writers.get(tensor), *self.links.readers[tensor]:
-                if node is None or has_variables(node) or len(nodes) > _MOST_NODES:
+                if node is None or has_variables(node) or len(nodes) > most:
                     return None  # the file's inputs and outputs keep their scales
                 if node is not self.gain and node not in nodes:
                     nodes[node] = None

@@ -69,19 +69,26 @@ def _keeps_types(node: Node, first: Node) -> bool:
 
 def _candidates(x: Tensor, first: Node, second: Node) -> Iterator[Node]:
     """Those that compute the same real function."""
-    if isinstance(second.operator, ops.Quantize):
+    codes = first.operator.code, second.operator.code
+    if codes[1] == "QUANTIZE":
         yield replace(first, outputs=second.outputs, memo=None)
-    elif isinstance(first.operator, ops.Quantize):
+    elif codes[0] == "QUANTIZE":
         inputs = [x if tensor.data is None else tensor for tensor in second.inputs]
         yield replace(second, inputs=inputs, memo=None)
-    elif first.operator.code == second.operator.code != "SUB":
-        a, b = _number(first), _number(second)
-        if real := a * b if isinstance(first.operator, ops.Mul) else a + b:
-            level = x.q.limits[1]
-            data = torch.tensor([level if real > 0 else -level], dtype=x.q.dtype, device="cpu")
-            q = QuantParams((abs(real) / level,), bits=x.q.bits)
-            number = Tensor(f"{second.output.name}/merged", (1,), x.dtype, q, data)
-            yield replace(second, inputs=[x, number], memo=None)
+    if codes == ("MUL", "QUANTIZE"):  # a product with one step rounds as a QUANTIZE does
+        yield from _with_number(replace(first, outputs=second.outputs), x, _number(first))
+    elif codes == ("MUL", "MUL"):
+        yield from _with_number(second, x, _number(first) * _number(second))
+    elif codes == ("ADD", "ADD"):
+        yield from _with_number(second, x, _number(first) + _number(second))
+
+
+def _with_number(node: Node, x: Tensor, real: float) -> Iterator[Node]:
+    for level in (x.q.limits[1], 1) if real else ():
+        data = torch.tensor([level if real > 0 else -level], dtype=x.q.dtype, device="cpu")
+        q = QuantParams((abs(real) / level,), bits=x.q.bits)
+        number = Tensor(f"{node.output.name}/merged", (1,), x.dtype, q, data)
+        yield replace(node, inputs=[x, number], memo=None)
 
 
 def _number(node: Node) -> float:
