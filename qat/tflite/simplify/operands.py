@@ -14,5 +14,5 @@ def order_operands(graph: Graph, _: Constraints) -> None:
         own = [depths.get(tensor, 0) for tensor in node.inputs]
         depths.update(dict.fromkeys(node.outputs, 1 + max(own, default=0)))
         is_join = node.operator.code == "ADD" and node.inputs[0].shape == node.inputs[1].shape
-        if is_join and node.target.is_embedded and own[0] > own[1] > 0:
+        if is_join and node.target.embedded_runtime and own[0] > own[1] > 0:
             node.inputs = node.inputs[::-1]
