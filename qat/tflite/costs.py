@@ -3,7 +3,7 @@
 from qat.tflite.target import Target
 
 # Of an operator with its output, on TensorFlow Lite Micro. Arena is what it keeps and plans with.
-OP_FILE_BYTES, OP_ARENA_BYTES = 170, 300
+OP_FILE_BYTES, OP_ARENA_BYTES = 100, 300
 OP_BYTES = OP_FILE_BYTES + OP_ARENA_BYTES
 _OP_WITH_CONSTANTS = 350  # of file, at most, if they are a few numbers and its code is new too
 LOOP_COPIES = 3  # of what a WHILE carries: its input, its output and the body's
