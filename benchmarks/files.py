@@ -12,6 +12,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -119,6 +120,9 @@ def write_files(case: Case, folder: Path) -> dict[str, Path | None]:
     ours = qat.Config(case.activations, target="xnnpack", rules=case.rules)
     source = _export(model, x, case, _IN_FLOAT, folder / "float.tflite")
     files = {"float": source, "ours": _export(model, x, case, ours, folder / "ours.tflite")}
+    if not any(isinstance(module, nn.BatchNorm2d) for module in model.modules()) or case.rules:
+        ours = replace(ours, allow_float=True, recurrent_lowering="loop")
+        files["allow_float"] = _export(model, x, case, ours, folder / "allow_float.tflite")
     if not importlib.util.find_spec("ai_edge_quantizer") or case.rules:
         return {**files}
     static = "static_wi8_ai8" if case.activations == "int8" else "static_wi8_ai16"

@@ -110,6 +110,7 @@ class FusedOpSpec(NamedTuple):
     activation_range: Bounds = UNBOUNDED
     keeps_scale: bool = False  # whether other tensors must have the qparams of its output
     shares_weights: bool = False  # with a call at other ranges
+    allows_float: bool = False  # as a way to compute its integers
     form: str = ""  # for an op that has several lowerings
     has_fixed_batch: bool = True  # in the file. If not, it can hold no WHILE.
     # Whether its int8 result may be int16 in a call, and which operands may; see `widening.py`.

@@ -46,6 +46,7 @@ def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tenso
         job = job._replace(output=roots_of(job.output))
     op, output = job.spec.op, job.output
     builder.pinned = output if job.spec.keeps_scale else None
+    builder.allows_float = job.spec.allows_float
     job = job._replace(parameters=[None if p is None else with_float64(p) for p in job.parameters])
     if (count := op.data_operands(job.settings)) is not None:
         plain = [x for x in operands[count:] if isinstance(x, Tensor)]

@@ -10,7 +10,9 @@ from qat.targets import TARGETS
 
 def make_spec(op: Op, settings: Any, config: Config, quantized: bool) -> FusedOpSpec:
     """The op at the types of `config`. Raises `UnsupportedOp` with what cannot be had."""
-    spec = FusedOpSpec(op, settings, TARGETS[config.target], quantized)
+    spec = FusedOpSpec(
+        op, settings, TARGETS[config.target], quantized, allows_float=config.allow_float
+    )
     if quantized:
         spec = spec._replace(bits=int(config.activations.removeprefix("int")))
         if spec.bits not in op.activation_bits:

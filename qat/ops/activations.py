@@ -22,6 +22,7 @@ from qat.core.registry import register_op
 from qat.kernels.fake_quant import straight_through
 from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, QuantParams
 from qat.ops.block_scaling import of_row_means, unit_rows, up_to
+from qat.ops.float32 import float32_softmax, may_use_float32
 from qat.ops.int32 import has_slow_int16
 from qat.ops.int32_attention import LONGEST_ROW, int32_softmax
 from qat.ops.rows import row_maxima
@@ -129,8 +130,8 @@ class Softmax(AlongAxis):
         if has_int8 and count < runtime.SOFTMAX_SUM_LIMIT:
             return super().emit(builder, x, output)
         if x.dtype == "int8" and count <= LONGEST_ROW and has_slow_int16(builder):
-            is_long = count > _LONGEST_SHORT_ROW
-            return int32_softmax(builder, x, runtime.INT16_UNIT if is_long else output)
+            form = float32_softmax if may_use_float32(builder) else int32_softmax
+            return form(builder, x, runtime.INT16_UNIT if count > _LONGEST_SHORT_ROW else output)
         if count > _LONGEST_SHORT_ROW:
             return long_softmax(builder, x)
         if not builder.target.has(code, "int16"):

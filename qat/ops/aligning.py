@@ -10,6 +10,7 @@ from torch import Tensor
 from qat.core.op import FusedOpSpec
 from qat.numerics.multipliers import EXCESS, following, nearest
 from qat.numerics.scales import ACCUMULATOR_BUDGET, INT8_MAX, INT8_MIN, QuantParams, weight_limit
+from qat.ops.float32 import float32_product, takes_float32_product
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -89,6 +90,8 @@ def emit_convolution(
     output: QuantParams | None,
 ) -> graph.Tensor:
     """Aligned int4 convolutions agree only from zero up, so others are raised and lowered again."""
+    if output and _is_dense(operator, inputs) and takes_float32_product(builder, *inputs[:2]):
+        return float32_product(builder, inputs, output, spec.activation_range)
     if not (output and aligns(spec) and inputs[1].dtype == "int4" and output.zero_point > INT8_MIN):
         return builder.emit_clamped(operator, inputs, shape, output, spec.activation_range)
     (x, weights, bias), least = inputs, output.scale * output.row[1]
@@ -103,3 +106,8 @@ def emit_convolution(
         builder.scalar("least", least, replace(output, zero_point=INT8_MAX)),
     ]
     return builder.emit_clamped(ops.Add(), terms, shape, output, spec.activation_range)
+
+
+def _is_dense(operator: graph.Operator, inputs: Sequence[graph.Tensor]) -> bool:
+    is_unstrided = isinstance(operator, ops.Conv2d) and operator.stride_h == operator.stride_w == 1
+    return is_unstrided and inputs[1].shape[1:] == (1, 1, inputs[0].shape[3])

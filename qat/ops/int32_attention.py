@@ -14,7 +14,7 @@ LONGEST_ROW = 2048  # in which a reciprocal of the sum still has five bits
 def int32_softmax(builder: Builder, x: Tensor, output: QuantParams) -> Tensor:
     """Of int8 scores, over the last axis. `output` spans 0 to 1."""
     e = Int32(builder)
-    roots = e.minus(builder.raw(_roots_of_terms(builder, x)), INT8_MIN)
+    roots = e.minus(builder.raw(roots_of_terms(builder, x)), INT8_MIN)
     terms = e.times(roots, roots)
     bits = 16 if output.bits == 16 else 22  # below a step of the output
     one, half = round(2**bits / output.scale) - 1, 2 ** (bits - 1)
@@ -27,7 +27,7 @@ def int32_softmax(builder: Builder, x: Tensor, output: QuantParams) -> Tensor:
     return e.high_bytes(shares, 32 - output.bits, output)
 
 
-def _roots_of_terms(builder: Builder, x: Tensor) -> Tensor:
+def roots_of_terms(builder: Builder, x: Tensor) -> Tensor:
     """`exp((x - max) / 2) - 1`. Eight bits of the terms themselves would lose a long tail."""
     distances, halved = (QuantParams((x.q.scale / n,), INT8_MAX) for n in (1, 2))
     below = builder.emit(ops.Sub(), [x, row_maxima(builder, x)], x.shape, distances, helper=True)

@@ -20,6 +20,7 @@ from qat.core.op import (
 from qat.core.registry import register_op
 from qat.numerics.scales import INT16_MAX, QuantParams
 from qat.ops.arithmetic import MUL
+from qat.ops.float32 import LONGEST_FLOAT_ROW, float32_norm, may_use_float32
 from qat.ops.int32 import has_slow_int16
 from qat.ops.int32_norm import Settings, int32_norm
 from qat.ops.pointwise import rsqrt
@@ -72,7 +73,9 @@ class LayerNorm(Op):
         if job.output and has_slow_int16(builder):
             offsets = torch.zeros(1) if bias is None else bias.detach()
             settings = Settings(self.centres, eps, weight, offsets)
-            if fast := int32_norm(builder, source, settings, job.output):
+            in_float = may_use_float32(builder) and size <= LONGEST_FLOAT_ROW
+            form = float32_norm if in_float else int32_norm
+            if fast := form(builder, source, settings, job.output):
                 return Value.stored(fast).reshaped(x.shape)
 
         centred, max_abs = e.centred(source, self.centres)

@@ -23,6 +23,7 @@ from qat.core.registry import per_axis, register_op
 from qat.numerics.scales import INT8_MIN
 from qat.ops.aligning import aligns, aligns_in_training, emit_convolution
 from qat.ops.convolving import convolve
+from qat.ops.float32 import may_use_float32
 from qat.ops.folding import layer_constants, training_scales
 from qat.ops.int4_storage import Overhead, packed_if_it_pays
 from qat.ops.low_bytes import noise_share, rounding_errors, with_low_bytes
@@ -184,7 +185,8 @@ class Linear(Weighted):
     @packed_if_it_pays
     def lower(self, builder: Builder, job: Lowering[None]) -> Value:
         (x,), spec, bounds = job.operands, job.spec, job.spec.activation_range
-        if _is_convolution(spec):
+        is_16x8 = (spec.dtype, spec.weight_bits) == ("int16", 8)
+        if _is_convolution(spec) or (is_16x8 and may_use_float32(builder)):
             weights, bias, output = layer_constants(builder, job, lambda w: w[:, None, None], 0)
             shape = 1, 1, math.prod(x.shape[:-1]), bias.size
             inputs = [builder.arrange(x.reshaped((*shape[:3], x.shape[-1]))), weights, bias]

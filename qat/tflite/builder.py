@@ -27,6 +27,7 @@ from qat.tflite.ops.conversion import Dequantize, Quantize
 from qat.tflite.ops.movement import (
     MAX_CONCATENATION_INPUTS,
     MOST_AXES,
+    RAW_LEVELS,
     Concatenation,
     Gather,
     Pad,
@@ -39,7 +40,7 @@ from qat.tflite.ops.movement import (
     Transpose,
 )
 from qat.tflite.ops.plain import Cast
-from qat.tflite.ops.pointwise import FLOAT_ONLY
+from qat.tflite.ops.pointwise import Round
 from qat.tflite.target import Target
 
 Bounds = tuple[float, float]
@@ -55,13 +56,14 @@ class Builder:
         self.pinned: QuantParams | None = None  # which other tensors have too, and so cannot move
         # Whether some axis may be time, on whose length no form or constant may then depend.
         self.will_stream = False
+        self.allows_float = False  # as a way to compute integers
         self._names: Counter[str] = Counter()
         self._made: dict[tuple[object, ...], Tensor] = {}
         self._joined: dict[Tensor, tuple[int, Sequence[Tensor]]] = {}  # the axis and the parts
 
     def subgraph(self, name: str) -> "Builder":
         inner = Builder(self.target)
-        inner.scope, inner._names = self.scope, self._names
+        inner.scope, inner._names, inner.allows_float = self.scope, self._names, self.allows_float
         inner.graph.name = self.unique(f"{self.scope}/{name}")
         return inner
 
@@ -196,6 +198,14 @@ class Builder:
         self.add(Cast(), [x], [result])
         return result
 
+    def whole_numbers(self, weights: Tensor) -> Tensor:
+        """A constant's integers in float32. The file still holds them as they were."""
+        if (key := (Dequantize, weights)) not in self._made:
+            self._made[key] = self.requantize(
+                dataclasses.replace(weights, quantization=RAW_LEVELS), None
+            )
+        return self._made[key]
+
     def entries(self, levels: torch.Tensor, quantization: QuantParams, rows: Tensor) -> Tensor:
         """The rows of a constant table. Without an int16 kernel, each byte has a table."""
         if not self.target.has(Gather.code, f"int{quantization.bits}"):
@@ -290,7 +300,7 @@ class Builder:
             return real
         steps = [real, self.scalar("steps", xnnpack.ratio(1, q.scale), None)]
         real = self.emit(Mul(), steps, real.shape, None, helper=True)
-        real = self.emit(FLOAT_ONLY["ROUND"](), [real], real.shape, None, helper=True)
+        real = self.emit(Round(), [real], real.shape, None, helper=True)
         inputs = [real, self.scalar("scale", q.scale, None)]
         return self.emit(Mul(), inputs, real.shape, None, helper=True)
 

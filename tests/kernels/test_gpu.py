@@ -13,6 +13,7 @@ from benchmarks.harness import as_cuda_graph, training_step
 from qat.core.op import FusedOpSpec
 from qat.errors import QatWarning
 from qat.kernels import fast_paths, reference
+from qat.kernels.dampening import dampened
 from qat.kernels.extremes import Blanks
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
 from qat.kernels.integer import Rescaling, Rounding, integers_of, look_up, reals_of
@@ -77,7 +78,8 @@ def test_weights(gpu, shape, has_norm, bits, input_bits, input_scale):
     assert_equal(ours, reference.fake_quantize(weight, rows, 0, *UNBOUNDED)[0])
     assert ours.movedim(1, -1).is_contiguous()
     gradient = torch.randn_like(ours)
-    assert torch.autograd.grad(ours, moved[0], gradient)[0].equal(gradient)
+    plain = dampened(moved[0], scales, 0, quantizer.limit)  # which for int8 is the weight itself
+    assert_equal(*(torch.autograd.grad(y, moved[0], gradient)[0] for y in (ours, plain)))
     coarse = round_rows(*given, 2 * scales, False)[0]
     rows[:, 0] *= 2
     assert_equal(coarse, reference.fake_quantize(weight, rows, 0, *UNBOUNDED)[0])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import qat
 from tests.helpers import check_model, op_counts
 
 
@@ -47,3 +48,10 @@ def test_usual_pooling_is_one_op(pool, expected):
     counts = op_counts(check_model(pool, torch.rand(2, 1, 8, 8), steps=1))
     counts.pop("RESHAPE", None)
     assert counts == expected
+
+
+@pytest.mark.parametrize("size", [56, 112])
+def test_a_mean_of_many_pixels_stays_int8_on_xnnpack(size):
+    x = torch.randn(2, 8, size, size) + torch.randn(8, 1, 1)
+    content = check_model(nn.AdaptiveAvgPool2d(1), x, config=qat.Config(target="xnnpack"))
+    assert "QUANTIZE" not in op_counts(content)

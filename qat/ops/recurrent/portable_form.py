@@ -10,12 +10,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qat.core.op import (
-    Lowering,
-)
+from qat.core.op import Lowering
 from qat.core.widening import subdivided
 from qat.numerics.fixed_point import round_away
 from qat.numerics.scales import QScheme, QuantParams
+from qat.ops.float32 import float32_product, takes_float32_product
 from qat.ops.recurrent.cell import PORTABLE_SUM, RecurrentSettings, Weights, form_at, matrix_scales
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -25,6 +24,7 @@ from qat.tflite.loops.loop import Loop
 from qat.tflite.ops.activations import INT16_UNIT
 
 States = list[graph.Tensor]
+_SPARE_BITS = 5  # of what a matrix multiplies, which is then still eight times as fine as int8
 
 
 def lower_portable(
@@ -155,6 +155,8 @@ class Stepper:
     def _times(
         self, x: graph.Tensor, matrix: list[graph.Tensor], q: QuantParams | None
     ) -> graph.Tensor:
+        if q and takes_float32_product(self.builder, x, matrix[0]):
+            return float32_product(self.builder, [x, *matrix], q, spare_bits=_SPARE_BITS)
         shape = (*x.shape[:3], matrix[0].shape[0])
         # The kernel bounds its multiplier, and QUANTIZE makes up the rest.
         wide = q and q.widened_to(max(matrix[1].q.scales) / 127)

@@ -12,6 +12,7 @@ from qat.kernels.integer import Rescaling, Rounding, integers_of, reals_of
 from qat.kernels.recurrent import exact
 from qat.numerics import tables
 from qat.numerics.scales import QuantParams
+from qat.ops.float32 import may_use_float32
 from qat.ops.recurrent.cell import PORTABLE_SUM, RecurrentSettings, form_at
 from qat.ops.recurrent.lowering import checked_weights, lower_recurrent
 from qat.ops.recurrent.portable_form import Stepper
@@ -68,7 +69,7 @@ class RecurrentProgram:
 
     def _builder(self) -> Builder:
         builder = Builder(self._job.spec.target)
-        builder.scope = self._job.spec.op.name
+        builder.scope, builder.allows_float = self._job.spec.op.name, self._job.spec.allows_float
         return builder
 
     def _quantize(self, real: Tensor, given: QuantParams | None, wanted: QuantParams) -> Tensor:
@@ -98,6 +99,7 @@ class RecurrentProgram:
     def _is_plain_gru(self) -> bool:
         cell, weights = self._job.settings.cell, self._weights
         is_plain = cell.kind == "gru" and cell.reset_after and not cell.hard_sigmoid
+        is_plain = is_plain and not may_use_float32(self._builder())
         # Larger weights need a second rescaling to reach the scale of the sums.
         return (is_plain and self.output == INT16_UNIT) and all(
             p is None or p.abs().max() < 1000 for p in (weights.recurrent, weights.recurrent_bias)

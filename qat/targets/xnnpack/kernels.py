@@ -73,7 +73,7 @@ def _mean(operator: Any, node: Node, x: Tensor, axes: Tensor) -> Tensor:
 
 
 def _sum(node: Node, x: Tensor, axes: Tensor) -> Tensor | None:
-    if node.output.dtype == "int32":
+    if not node.output.quantization:
         return None
     if node.output.dtype == "int8":
         return _reduce(node, x, axes, 1)

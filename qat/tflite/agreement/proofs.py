@@ -17,6 +17,7 @@ from qat.kernels.integer import Rescaling, Rounding
 from qat.numerics.multipliers import alignment
 from qat.numerics.scales import QuantParams
 from qat.tflite import ops
+from qat.tflite.agreement.whole_sums import sums_whole_numbers
 from qat.tflite.graph import Graph, Node, Operator, Tensor
 from qat.tflite.ops.weighted import multipliers
 from qat.tflite.target import Target
@@ -42,9 +43,10 @@ class Blank(NamedTuple):
 def obstacles(graph: Graph, runtime: Target) -> Iterator[tuple[Node, str]]:
     """The nodes that `runtime` may compute otherwise, and why."""
     yield from faults(graph, runtime)  # first, since they are worse than any rounding
-    writers = {node.output: node for node in graph.nodes}
+    writers = {node.output: node for node in graph.walk()}
     for node in graph.walk():
-        if not _rounds_whole_numbers(node, writers) and (reason := obstacle(node, runtime)):
+        is_whole = _rounds_whole_numbers(node, writers) or sums_whole_numbers(node, writers)
+        if not is_whole and (reason := obstacle(node, runtime)):
             yield node, reason
 
 
@@ -65,6 +67,8 @@ def obstacle(node: Node, runtime: Target) -> str | None:
         return "it needs" + str(error).rpartition(" needs")[2].removesuffix(" on this target")
     if node.output.dtype == "float32":
         is_exact = node.operator.only_moves or node.operator.code in _EXACT_IN_FLOAT
+        # A constant divisor may be turned into a factor.
+        is_exact |= isinstance(node.operator, ops.Div) and node.inputs[1].data is None
         return None if is_exact else IN_FLOAT
     return None if _agree(node, other) else _ROUNDS_OTHERWISE
 

@@ -5,6 +5,7 @@ node is settled here, mostly by a move of its output's scale.
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from qat.tflite.target import Target
 
 _RESCALES_A_SUM = ops.BatchMatMul, ops.Mean, *SUMS_PRODUCTS
 _FREE_WIDENING = 1.125  # one decibel of an output's rounding noise
+_LONG_SUM = 128  # steps of a sum to one of its mean, from which odd numbers lie near enough
 _FREE_NARROWING = 1 - 2**-9  # clips half a step
 
 
@@ -101,6 +103,16 @@ def _nearby(node: Node, wanted: Settled) -> Iterator[Settled]:
         yield from (with_output(1 + step * 2**-12) for step in range(1, 7))
     elif not isinstance(operator, ops.Quantize):
         yield from (with_output(1 + step * 2**-12) for step in range(1, 7))
+        if type(operator) is ops.Mean:
+            yield from map(with_output, _factors_with_no_tie(node))
+
+
+def _factors_with_no_tie(node: Node) -> Iterator[float]:
+    """Factors on a mean's scale that divide its long sums by an odd number."""
+    terms = node.inputs[0].size // node.output.size
+    if (divisor := terms * node.output.q.scale / node.inputs[0].q.scale) > _LONG_SUM:
+        first = math.ceil(divisor) | 1
+        yield from (odd / divisor for odd in range(first, first + 16, 2))
 
 
 def _aligning_factors(node: Node) -> Iterator[float]:

@@ -51,6 +51,7 @@ from qat.tflite.ops.plain import (
 from qat.tflite.ops.pointwise import (
     FLOAT_ONLY,
     Abs,
+    Div,
     Elu,
     Exp,
     Gelu,
@@ -58,6 +59,7 @@ from qat.tflite.ops.pointwise import (
     LeakyRelu,
     Log,
     Prelu,
+    Round,
     Rsqrt,
 )
 from qat.tflite.ops.pooling import AveragePool2d, MaxPool2d

@@ -45,8 +45,9 @@ class Add(Fusing):
             node.require(fits, f"an output scale above 2**-{bits - 1} of its inputs'")
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        if node.output.dtype == "int32":
-            return self.activate(node, values[0].add(values[1], alpha=self.sign))
+        if not node.output.quantization:
+            first, second = values
+            return self.activate(node, first + second if self.sign > 0 else first - second)
         if len({tensor.q.scale for tensor in (*node.inputs, node.output)}) == 1:
             total = centered(node, 0, values[0]).add(centered(node, 1, values[1]), alpha=self.sign)
             return self.activate(node, to_output(node, total))  # what the code below comes to
@@ -87,8 +88,8 @@ class Mul(Fusing):
         return max(super().version(node), 3 if scales_up else 1)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        if node.output.dtype == "int32":
-            return values[0] * values[1]
+        if not node.output.quantization:
+            return self.activate(node, values[0] * values[1])
         product = centered(node, 0, values[0]) * centered(node, 1, values[1])
         return self.activate(node, rescaling(self.multiplier(node), node.output.q)(product))
 
@@ -155,8 +156,8 @@ class Sum(Mean):
     int16_version = 2
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        if node.output.dtype == "int32":
-            return values[0].sum(dim=values[1].reshape(-1).tolist(), dtype=torch.int32)
+        if not node.output.quantization:
+            return values[0].sum(dim=values[1].reshape(-1).tolist(), dtype=values[0].dtype)
         sums = self.sums(node, *values)
         return to_output(node, rescale(sums, node.inputs[0].q.scale / node.output.q.scale))
 

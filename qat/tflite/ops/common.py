@@ -80,7 +80,7 @@ class Fusing(Operator):
     def limits(self, node: Node) -> tuple[int, int]:
         node.require(self.fused_activation_function in ACTIVATION_BOUNDS, "a clamp as activation")
         bounds = ACTIVATION_BOUNDS[Activation(self.fused_activation_function)]
-        if node.output.dtype == "int32":
+        if not node.output.quantization:
             return int(max(bounds[0], -INT32_MAX - 1)), int(min(bounds[1], INT32_MAX))
         return node.output.q.level(bounds[0]), node.output.q.level(bounds[1])
 

@@ -206,12 +206,34 @@ class Gelu(Tabulated, Knotted):
         return tables.look_up(table, values[0])
 
 
-# Those that we only ever write in float, where the executor does not follow.
+@dataclass(frozen=True)
+class Round(Pointwise):
+    """Of float, with ties to even."""
+
+    code = "ROUND"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0].round()
+
+
+@dataclass(frozen=True)
+class Div(Pointwise):
+    """Of float."""
+
+    code = "DIV"
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return values[0] / values[1]
+
+
+def _not_executed(code: str, **more: str) -> type[Operator]:
+    return dataclass(frozen=True)(type(code.title(), (Operator,), {"code": code, **more}))
+
+
+# Those that we only ever write in float.
 FLOAT_ONLY: dict[str, type[Operator]] = {
-    code: dataclass(frozen=True)(type(code.title(), (Operator,), {"code": code, **more}))
-    for code, more in {
-        **{code: {} for code in ("SIN", "COS", "FLOOR", "CEIL", "ROUND", "SQRT", "DIV", "POW")},
-        "FLOOR_MOD": {},
-        "CUMSUM": {"options_table": "CumsumOptions"},
-    }.items()
+    **{c: _not_executed(c) for c in ("SIN", "COS", "FLOOR", "CEIL", "SQRT", "POW", "FLOOR_MOD")},
+    "CUMSUM": _not_executed("CUMSUM", options_table="CumsumOptions"),
+    "ROUND": Round,
+    "DIV": Div,
 }

@@ -105,6 +105,9 @@ class Conv2d(_Convolution):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         x, weights, bias = values
+        if x.is_floating_point() and self == Conv2d() and weights.shape[1:3] == (1, 1):
+            # Of whole numbers. float64 keeps a GPU from taking them for TF32.
+            return F.linear(x.double(), weights.flatten(1).double(), bias.double()).float()
         return self.convolve(node, x, weights.permute(0, 3, 1, 2), bias)
 
 
