@@ -8,9 +8,9 @@ from qat.targets.litert import LITERT, NEON_LSTMS
 from qat.targets.registry import register_target
 from qat.targets.tables import with_table_checks
 from qat.targets.xnnpack import arm
+from qat.targets.xnnpack.faster_forms import FASTER_FORMS
 from qat.targets.xnnpack.kernels import KERNELS, sum_rounding
 from qat.targets.xnnpack.limits import CHECKS, SCALE_ADJUSTMENTS
-from qat.targets.xnnpack.shifts import SHIFTED_CAST
 from qat.tflite.target import INT4_WEIGHTS, Missing, Target
 
 _VARIES = "its rounding depends on the processor"
@@ -53,7 +53,7 @@ XNNPACK_ON_ARM = replace(
     missing_kernels=(*XNNPACK_ON_X86.missing_kernels, *NEON_LSTMS),
     checks={**with_table_checks(CHECKS), **arm.CHECKS},
     kernels={**KERNELS, **arm.KERNELS},
-    faults=(SHIFTED_CAST,),
+    faults=FASTER_FORMS,
     sum_rounding=arm.sum_rounding,
 )
 # They are exact only with aligned multipliers, which this target does not choose.
@@ -65,6 +65,7 @@ XNNPACK = register_target(
         missing_kernels=(*XNNPACK_ON_X86.missing_kernels, _INT4_CONVOLUTIONS),
         slow_kernels=(
             Missing(("HARD_SWISH",), ("int8",)),
+            Missing(("DEPTHWISE_CONV_2D",), ("int8",)),  # if its window is large
             Missing(("MUL", "BATCH_MATMUL"), ("int16",)),
         ),
     )
