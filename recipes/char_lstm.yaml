@@ -17,4 +17,4 @@ qat:
   clip_norm: 1
   freeze_epochs: 0
 quantization:
-  target: ethos_u  # portable, with no GATHER, which Vela would leave to the CPU
+  target: portable

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from qat.deploy.delegation import DEFAULT_INTERPRETER, Part, find_parts, repeated_subgraphs
+from qat.deploy.delegation import Part, find_parts, repeated_subgraphs
 from qat.deploy.inspecting import describe_type, printable, shortened
 from qat.deploy.left_ops import count_codes, headline
 from qat.deploy.timing import require_plausible_sizes, time_file, time_operators
 from qat.errors import QatError
-from qat.targets import RUNTIMES
+from qat.targets import DEFAULT_INTERPRETER, RUNTIMES
 from qat.tflite import vela
 from qat.tflite.arena import measure_arena
 from qat.tflite.reader import StoredModel, read

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qat.targets import TARGETS
+from qat.targets import DEFAULT_INTERPRETER
 from qat.tflite.isolated import RuntimeFailure, RuntimeTimeout, isolated
 from qat.tflite.pieces import with_first_subgraph
 from qat.tflite.reader import StoredModel, StoredOperator
 
-DEFAULT_INTERPRETER = TARGETS["xnnpack"]
 _Wiring = tuple[list[int], list[int]]  # the tensors that a node reads, and those that it writes
 
 

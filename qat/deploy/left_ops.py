@@ -6,14 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from qat.config import Rule, assign_rules
-from qat.deploy.delegation import DEFAULT_INTERPRETER, Part, find_parts
+from qat.deploy.delegation import Part, find_parts
 from qat.deploy.inspecting import printable, shortened
 from qat.errors import QatError, some_of
 from qat.graph.naming import part_name
 from qat.graph.passes.tuned import WIDE
 from qat.graph.plan import Plan, PlanNode
 from qat.model.prepared import Prepared
-from qat.targets import TARGETS
+from qat.ops.float32 import FEWEST_FLOAT_WEIGHTS
+from qat.targets import DEFAULT_INTERPRETER, TARGETS
+from qat.tflite import ops
 from qat.tflite.graph import Graph, Tensor
 from qat.tflite.isolated import RuntimeFailure
 from qat.tflite.reader import StoredModel, StoredOperator
@@ -100,6 +102,13 @@ def _advice(left: _Left, prepared: Prepared, rules: Mapping[str, Rule]) -> str:
     if layer is None or layer.spec is None or not layer.spec.quantized:
         return ""
     spec, rule = layer.spec, rules.get(layer.traced[0].path)
+    if _has_float32_form(left.operator) and not (
+        config.allow_float and prepared.target is DEFAULT_INTERPRETER
+    ):
+        return (
+            f'it takes no int16. With target="{DEFAULT_INTERPRETER.name}" and allow_float=True '
+            "these are float32, and still exact"
+        )
     if spec.bits == 16 and spec.op.activation_bits != (16,):
         if rule and rule.activations == "int16":
             return 'it takes no int16. Use activations="int8" in the Rule that asks for it'
@@ -117,6 +126,14 @@ def _advice(left: _Left, prepared: Prepared, rules: Mapping[str, Rule]) -> str:
     if any(tensor.dtype == "int16" for tensor in (*left.operator.inputs, *left.operator.outputs)):
         return "it takes no int16, which these need for their precision"
     return ""
+
+
+def _has_float32_form(operator: StoredOperator) -> bool:
+    if operator.code not in (ops.Conv2d.code, ops.FullyConnected.code):
+        return False
+    x, weights = operator.inputs[:2]
+    is_dense = weights.size == weights.shape[0] * x.shape[-1] >= FEWEST_FLOAT_WEIGHTS
+    return is_dense and (x.dtype, weights.dtype) == ("int16", "int8")
 
 
 def _names(written: Sequence[Graph]) -> dict[tuple[int, int], str]:

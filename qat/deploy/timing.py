@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qat.deploy.delegation import DEFAULT_INTERPRETER
 from qat.errors import QatError
+from qat.targets import DEFAULT_INTERPRETER
 from qat.tflite.graph import Tensor
 from qat.tflite.isolated import RuntimeFailure, RuntimeTimeout, isolated
 from qat.tflite.pieces import Cutter, with_first_subgraph

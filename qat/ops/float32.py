@@ -23,7 +23,7 @@ from qat.tflite.graph import Operator, Tensor
 Operand = Tensor | torch.Tensor | float  # a constant lies along the last axis
 
 LONGEST_FLOAT_ROW = 2**13  # in which a term of a sum still has 11 bits
-_FEWEST_WEIGHTS = 2**10  # below which the int16 kernel is as fast
+FEWEST_FLOAT_WEIGHTS = 2**10  # below which the int16 kernel is as fast
 _TINY = 2.0**-6  # of a squared unit, so that an even row divides by no zero
 
 
@@ -114,7 +114,7 @@ def float32_softmax(builder: Builder, x: Tensor, q: QuantParams) -> Tensor:
 def takes_float32_product(builder: Builder, x: Tensor, weights: Tensor) -> bool:
     if not (may_use_float32(builder) and (x.dtype, weights.dtype) == ("int16", "int8")):
         return False
-    return weights.size >= _FEWEST_WEIGHTS and _dropped_bits(weights) <= 8
+    return weights.size >= FEWEST_FLOAT_WEIGHTS and _dropped_bits(weights) <= 8
 
 
 def _dropped_bits(weights: Tensor) -> int:

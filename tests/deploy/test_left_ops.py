@@ -1,3 +1,4 @@
+import copy
 import re
 
 import pytest
@@ -82,6 +83,19 @@ def test_the_other_target_is_advised_only_where_it_helps(lines):
     assert advised.startswith("2 BATCH_MATMUL in 'matmul': target=\"xnnpack\" writes")
     assert other == "1 GATHER in 'table': it does not take these"
     assert lines(products(), xnnpack(), tokens)[1:] == (other,)
+
+
+@pytest.mark.parametrize(
+    ("layer", "activations"),
+    [(nn.LayerNorm(48), "int8"), (nn.Softmax(-1), "int8"), (nn.Linear(48, 48), "int16")],
+)
+def test_float_tensors_are_advised_where_they_help(lines, layer, activations):
+    def advice(allow_float):
+        config = qat.Config(activations, target="xnnpack", allow_float=allow_float)
+        return " ".join(lines(copy.deepcopy(layer), config, torch.randn(4, 48)))
+
+    assert "allow_float=True" in advice(False)
+    assert not re.search("allow_float|SUM|CONV_2D|FULLY_CONNECTED", advice(True))
 
 
 def test_layers_are_found_in_signatures_and_beside_variables(lines):

@@ -31,15 +31,13 @@ def test_training_stays_within_a_step_of_the_aligned_file():
 
 
 def test_int4_training_uses_the_scales_of_the_portable_file():
-    config, x = (
-        qat.Config(weights="int4", target="portable", per_channel_dense=False),
-        torch.randn(256, 60),
-    )
-    model = trained(qat.prepare(nn.Linear(60, 8), config=config), x)
-    qat.freeze(model)
-    weights = stored_weights(model)
-    assert abs(weights.q.scale * 7 / model.weight.abs().max() - 1) > 0.005
-    assert snr_db(model.train()(x), model.eval()(x)) > 40
+    config, moves = qat.Config(weights="int4", target="portable", per_channel_dense=False), []
+    for x in torch.randn(4, 256, 60):
+        model = trained(qat.prepare(nn.Linear(60, 8), config=config), x)
+        qat.freeze(model)
+        moves.append(abs(stored_weights(model).q.scale * 7 / model.weight.abs().max() - 1))
+        assert snr_db(model.train()(x), model.eval()(x)) > 40
+    assert max(moves) > 0.005  # or the usual scale would have passed too
 
 
 @pytest.mark.parametrize("groups", [1, 16])

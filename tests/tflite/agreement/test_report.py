@@ -120,7 +120,8 @@ def test_the_report_and_inspect_name_the_layer_that_prevents_it(tmp_path, capsys
 
 
 def test_the_default_target_adds_no_op_to_part_a_shared_scale(tmp_path):
-    report, _ = exported_and_verified(joined(), tmp_path)
+    model, x = joined()  # which would be int16 as an output
+    report, _ = exported_and_verified((nn.Sequential(model, nn.Linear(91, 9)), x), tmp_path)
     assert not {"QUANTIZE", "GATHER"} & report.ops.keys()
     assert report.runtimes["xnnpack"].startswith("prevented by")
     assert "BUILTIN_REF" in str(report)
