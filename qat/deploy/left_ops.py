@@ -13,9 +13,9 @@ from qat.graph.naming import part_name
 from qat.graph.passes.tuned import WIDE
 from qat.graph.plan import Plan, PlanNode
 from qat.model.prepared import Prepared
-from qat.ops.float32 import FEWEST_FLOAT_WEIGHTS
 from qat.targets import DEFAULT_INTERPRETER, TARGETS
 from qat.tflite import ops
+from qat.tflite.agreement.whole_sums import FEWEST_FLOAT_WEIGHTS
 from qat.tflite.graph import Graph, Tensor
 from qat.tflite.isolated import RuntimeFailure
 from qat.tflite.reader import StoredModel, StoredOperator

@@ -16,14 +16,13 @@ from qat.ops.int32 import has_slow_int16
 from qat.ops.int32_attention import roots_of_terms
 from qat.ops.int32_norm import Settings
 from qat.tflite import ops
-from qat.tflite.agreement.whole_sums import EXACT_UP_TO
+from qat.tflite.agreement.whole_sums import EXACT_UP_TO, FEWEST_FLOAT_WEIGHTS
 from qat.tflite.builder import Bounds, Builder
 from qat.tflite.graph import Operator, Tensor
 
 Operand = Tensor | torch.Tensor | float  # a constant lies along the last axis
 
 LONGEST_FLOAT_ROW = 2**13  # in which a term of a sum still has 11 bits
-FEWEST_FLOAT_WEIGHTS = 2**10  # below which the int16 kernel is as fast
 _TINY = 2.0**-6  # of a squared unit, so that an even row divides by no zero
 
 
