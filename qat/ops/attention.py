@@ -15,13 +15,14 @@ from qat.core.op import (
     Op,
 )
 from qat.core.registry import register_decomposition, register_op
-from qat.numerics.scales import QuantParams, shift_safe_scale
+from qat.numerics.scales import INT8_STEPS, QuantParams, shift_safe_scale
 from qat.ops.broadcasting import lower_broadcast
 from qat.ops.int32_attention import bytes_of
 from qat.ops.masking import masked
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Shape, Value, plain_order
 from qat.tflite.ops import Add, BatchMatMul
+from qat.tflite.ops.activations import INT16_UNIT
 
 
 class Matmul(Op):
@@ -67,12 +68,25 @@ class Matmul(Op):
         shares, values = job.operands
         if values.tensor.dtype != "int8" or not builder.target.is_slow(BatchMatMul.code, "int16"):
             return None
-        unclamped = job._replace(spec=job.spec._replace(activation_range=UNBOUNDED))
+        if not _holds_partial_sums(job):
+            return None
         parts = [
-            self.lower(builder, unclamped._replace(operands=[shares.held_in(part), values]))
+            self.lower(builder, job._replace(operands=[shares.held_in(part), values]))
             for part in bytes_of(builder, shares.tensor)
         ]
-        return lower_broadcast(builder, Add(), parts, job.output, job.spec.activation_range)
+        return lower_broadcast(builder, Add(), parts, job.output, UNBOUNDED)
+
+
+def _holds_partial_sums(job: Lowering[None]) -> bool:
+    """Whether the output's range also serves the product of each byte of the shares.
+
+    Either may have another sign than their sum. The bytes of a negative share would cancel.
+    """
+    assert job.output is not None
+    _, lowest, highest = job.output.row
+    is_two_sided = min(-lowest, highest) >= INT8_STEPS / 4
+    are_probabilities = job.operands[0].quantization == INT16_UNIT
+    return are_probabilities and is_two_sided and job.spec.activation_range == UNBOUNDED
 
 
 MATMUL = Matmul("matmul")

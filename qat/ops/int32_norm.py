@@ -78,7 +78,11 @@ def _normalize_int16(e: Int32, x: Tensor, centres: bool, eps: float) -> tuple[Te
     wide = e.high_half(e.times(wide, gain))
     total = e.reduce(ops.Sum, e.high_half(e.times(wide, wide)))
     if root_eps > 2**-8:
-        scaled = e.over(gain, round(2**16 / root_eps))
+        # Whichever of the two constants is greater loses less to rounding.
+        if root_eps > 2**8:
+            scaled = e.over(e.times(gain, round(root_eps)), 2**16)
+        else:
+            scaled = e.over(gain, round(2**16 / root_eps))
         total = e.plus(total, e.over(e.times(e.over(e.times(scaled, scaled), 2**13), size), 8))
     # The sum is about 2**14 or more, and the result at most the root of the size.
     finer = int(math.sqrt(INT32_MAX / (2**15 * size + _LEAST_SUM)))

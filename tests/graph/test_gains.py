@@ -67,6 +67,26 @@ def test_a_checkpoint_with_a_range_for_the_product_still_serves(estimator, monke
     assert snr_db(new(x), expected) > 35
 
 
+class Cooled(nn.Module):
+    def __init__(self, has_module):
+        super().__init__()
+        self.dense, self.softmax = nn.Linear(12, 4), nn.Softmax(-1) if has_module else None
+
+    def scores(self, x):
+        return self.dense(x) * 0.3
+
+    def forward(self, x):
+        return self.softmax(self.dense(x) * 0.3) if self.softmax else self.scores(x).softmax(-1)
+
+
+@pytest.mark.parametrize("part", ["softmax", "scores"])
+def test_a_signature_may_end_between_the_factor_and_the_softmax(part, tmp_path):
+    x = torch.randn(8, 12)
+    model = calibrated(Cooled(has_module=part == "softmax"), x)
+    report = qat.export(model, tmp_path / "m.tflite", check=False, signatures=[part])
+    assert qat.verify(model, report.path, [x]).mismatches == 0
+
+
 NUMBERS = {
     "after a layer": (lambda m, x: x + m.query(x).relu() * 0.5, 0),
     "before a layer": (lambda m, x: m.key(x * x * 4), 1),

@@ -106,8 +106,9 @@ def test_an_int8_norm_needs_no_int16(norm):
     assert not ops["QUANTIZE"]
 
 
-def test_an_int16_norm_is_exact_and_near_float():
-    model, x = nn.LayerNorm(48), torch.randn(9, 48) * torch.logspace(0, -1, 9)[:, None]
+@pytest.mark.parametrize("loudness", [1, 0.01])  # at which epsilon matters
+def test_an_int16_norm_is_exact_and_near_float(loudness):
+    model, x = nn.LayerNorm(48), torch.randn(9, 48) * torch.logspace(0, -1, 9)[:, None] * loudness
     expected = model(x)
     calibrated(model, x, config=qat.Config("int16", target="xnnpack"))
     assert not op_counts(assert_exact(model, x))["RSQRT"]
@@ -122,6 +123,22 @@ def test_attention_multiplies_only_int8(keys, products):
     ops = op_counts(assert_exact(calibrated(model, *x, config=XNNPACK), *x))
     assert (ops["BATCH_MATMUL"], ops["SOFTMAX"], ops["GATHER"]) == (products, 0, 0)
     assert snr_db(model(*x), expected) > 26
+
+
+PRODUCTS = {
+    "clamped": (lambda _, scores, v: (scores.softmax(-1) @ v).relu(), 0),
+    "of one sign": (lambda _, scores, v: scores.softmax(-1) @ v, 0.4),
+    "of negative shares": (lambda _, scores, v: ((3 * scores).softmax(-1) * -1) @ v, 1),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_whose_parts_would_leave_its_range_is_as_near_float_as_elsewhere(name):
+    function, mean = PRODUCTS[name]
+    x = 1.5 * torch.randn(16, 1, 300), torch.randn(16, 300, 4) + mean
+    model, other = calibrated(Net(function), *x, config=XNNPACK), calibrated(Net(function), *x)
+    assert_exact(model, *x)
+    assert snr_db(model(*x), function(None, *x)) > snr_db(other(*x), function(None, *x)) - 2
 
 
 @pytest.mark.parametrize("option", ["dynamic_batch", "streaming"])

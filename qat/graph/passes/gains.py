@@ -3,6 +3,7 @@
 It stays a call site, and `forward` gets its true values.
 """
 
+import inspect
 from dataclasses import replace
 
 from qat.core.op import DEFERRED, OPS, FusedOpSpec
@@ -47,8 +48,14 @@ def _is_alike(first: PlanNode, second: PlanNode) -> bool:
 
 
 def _is_beside(reader: PlanNode, gain: PlanNode, context: Context) -> bool:
-    """No signature can start between the two, so they must be in one `forward`, or nearly."""
-    path = reader.traced[0].path
-    is_leaf = path in context.modules and not any(context.modules[path].children())
-    own = gain.traced[0].path
-    return path == own or (is_leaf and path.rpartition(".")[0] == own)
+    """A signature may be any module or method, and none can start or end between the two."""
+    first, second = gain.traced[0], reader.traced[0]
+    unshared = {code for code, _ in first.stack} ^ {code for code, _ in second.stack}
+    kinds = {type(module) for module in context.modules.values()}
+    return first.path == second.path and all(unshared.isdisjoint(_methods(k)) for k in kinds)
+
+
+def _methods(kind: type) -> set[int]:
+    """As a trace's stack names them."""
+    members = (inspect.unwrap(each) for _, each in inspect.getmembers(kind, inspect.isfunction))
+    return {id(each.__code__) for each in members if inspect.isfunction(each)}
