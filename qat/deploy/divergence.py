@@ -89,8 +89,12 @@ def _agrees(
     if any(tensor.is_variable for tensor in (*node.inputs, node.output)):
         # The runtime has overwritten the state that the node saw.
         return all(_is_stored(tensor, stored) for tensor in node.inputs)
-    if _is_float(node):  # the executor runs integers only
-        return all(_is_stored(tensor, stored) for tensor in node.inputs)
+    # The executor runs integers only, and XNNPACK keeps the weights that it unpacks to itself.
+    is_unpacking = node.operator.code == "DEQUANTIZE" and node.inputs[0].data is not None
+    if _is_float(node) or is_unpacking:
+        # Their last operand is the result's shape, with -1 for a batch that can be resized.
+        has_sizes = node.operator.code in ("RESHAPE", "SLICE")
+        return all(_is_stored(t, stored) for t in (node.inputs[:-1] if has_sizes else node.inputs))
     operands = [values[t.name] if t.data is None else t.data.cpu() for t in node.inputs]
     results = zip(node.outputs, node.run(*operands), strict=True)
     return all(

@@ -1,6 +1,7 @@
 """What `export(strip=True)` leaves out of a file, and how the reader makes up for it."""
 
-from collections.abc import Collection, Iterable, Sequence
+import difflib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from qat.numerics.scales import QuantParams
@@ -46,11 +47,26 @@ def biases_to_strip(nodes: Iterable[Node], stripping: Stripping) -> set[Tensor]:
 
 
 def lost_names(ours: Graph, file: Graph) -> dict[str, str]:
-    """For the stand-ins in `file`, the names of the tensors in the same places of `ours`."""
+    """For the stand-ins in `file`, the names of the tensors in the same places of `ours`.
+
+    The file may have further nodes, such as those that guard its size or resize its batch.
+    """
     names: dict[str, str] = {}
-    for node, stored in zip(ours.nodes, file.nodes, strict=False):
+    taken = {tensor.name for tensor in file.tensors()}
+    lost = {name for name in taken if name[:1] == "#" and name[1:].isdigit()}
+    for node, stored in _paired_nodes(ours, file) if lost else ():
         for own, others in (node.inputs, stored.inputs), (node.outputs, stored.outputs):
             for tensor, other in zip(own, others, strict=False):
-                if other.name[:1] == "#" and other.name[1:].isdigit():
-                    names.setdefault(other.name, tensor.name)
+                if other.name in lost and other.name not in names and tensor.name not in taken:
+                    names[other.name] = tensor.name
+                    taken.add(tensor.name)
     return names
+
+
+def _paired_nodes(first: Graph, second: Graph) -> Iterator[tuple[Node, Node]]:
+    a, b = (
+        [(node.operator.code, node.output.shape, node.output.dtype) for node in graph.nodes]
+        for graph in (first, second)
+    )
+    for i, j, count in difflib.SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks():
+        yield from zip(first.nodes[i : i + count], second.nodes[j : j + count], strict=True)

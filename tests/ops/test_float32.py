@@ -67,6 +67,14 @@ def test_the_forms_can_be_resized_and_streamed(option, tmp_path):
     assert qat.verify(model, report.path, [torch.randn(5, 4, 9)]).mismatches == 0
 
 
+def test_the_first_differing_layer_is_found_past_unpacked_weights(tmp_path):
+    model, x = nn.Sequential(nn.Linear(96, 48), nn.Linear(48, 2)), torch.randn(4, 96)
+    calibrated(model, x, config=config("int16"))
+    path = qat.export(model, tmp_path / "m.tflite", check=False).path
+    model[1].bias.data += 0.3
+    assert qat.verify(model, path, [x]).first_differing_layer == "1"
+
+
 def test_a_float_sum_of_any_numbers_is_not_called_exact(tmp_path):
     rules = [qat.Rule("*", quantize=False)]
     model = calibrated(

@@ -76,6 +76,16 @@ def test_the_first_differing_layer_is_still_named(tmp_path):
         assert qat.verify(changed, path, [x]).first_differing_layer == name
 
 
+@pytest.mark.parametrize("dynamic_batch", [False, True])
+def test_it_is_named_in_a_file_with_further_nodes(dynamic_batch, tmp_path):
+    layers = nn.Linear(6, 6), nn.Softmax(-1), nn.Flatten(), nn.Linear(18, 4), nn.Linear(4, 2)
+    x, path = torch.randn(2, 3, 6), tmp_path / "model.tflite"
+    model = calibrated(nn.Sequential(*layers), x, config=qat.Config(target="xnnpack"))
+    qat.export(model, path, check=False, strip=True, dynamic_batch=dynamic_batch)
+    model[3].bias.data += 0.3
+    assert qat.verify(model, path, [x]).first_differing_layer == "3"
+
+
 def test_it_is_known_as_ours_after_a_tool_has_added_metadata(tmp_path):
     model, path = calibrated(small_cnn(), images()), tmp_path / "model.tflite"
     qat.export(model, path, check=False, strip=True, normalization=(0.0, 1.0))
