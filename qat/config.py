@@ -122,8 +122,9 @@ class Config(_Checked):
     `recurrent_lowering` chooses the form of recurrent layers and Python loops in the file. A
     layer's form is also the arithmetic that is trained.
     `range_estimator` is "ema", "minmax", "percentile", "mse" or "learned".
-    `allow_float` accepts ops that have no integer kernel. `fixed_output_ranges=False` requantizes
-    sigmoid, softmax and their kind to an observed range.
+    `allow_float` accepts ops that have no integer kernel, and on "xnnpack" lets some integer layers
+    compute on float tensors, which is faster and still exact.
+    `fixed_output_ranges=False` requantizes sigmoid, softmax and their kind to an observed range.
     `per_channel_dense=False` gives each Linear one weight scale, and `per_channel_conv=False` each
     convolution. `input_ranges={"x": (0.0, 1.0)}` fixes the range of an argument of `forward`.
     Whatever depends on an argument named in `training_inputs` stays float and is not exported.
