@@ -131,7 +131,7 @@ ZOO = {
         (1, 16, 80),
         "12 ADD, 1 CONCATENATION, 7 CONV_2D, 2 DYNAMIC_UPDATE_SLICE, 2 LESS, 4 LOGISTIC, "
         "1 LOG_SOFTMAX, 2 MAX_POOL_2D, 6 MUL, 2 PAD, 3 QUANTIZE, 2 SLICE, 4 SPLIT, 2 SUB, "
-        "2 TANH, 2 TRANSPOSE, 2 WHILE",
+        "2 TANH, 1 TRANSPOSE, 2 WHILE",
     ),
     "tcn": (
         TCN,
@@ -141,13 +141,13 @@ ZOO = {
     "encoder": (
         encoder,
         (10, 32),
-        "4 ABS, 20 ADD, 4 BATCH_MATMUL, 12 CONV_2D, 8 MEAN, 42 MUL, 8 QUANTIZE, 4 REDUCE_MAX, "
+        "4 ABS, 20 ADD, 4 BATCH_MATMUL, 12 CONV_2D, 8 MEAN, 40 MUL, 8 QUANTIZE, 4 REDUCE_MAX, "
         "12 RSQRT, 2 SOFTMAX, 4 SUB, 8 TRANSPOSE",
     ),
     "vit": (
         vit,
         (3, 32, 32),
-        "5 ABS, 25 ADD, 4 BATCH_MATMUL, 1 CONCATENATION, 14 CONV_2D, 2 GELU, 10 MEAN, 52 MUL, "
+        "5 ABS, 25 ADD, 4 BATCH_MATMUL, 1 CONCATENATION, 14 CONV_2D, 2 GELU, 10 MEAN, 50 MUL, "
         "10 QUANTIZE, 5 REDUCE_MAX, 15 RSQRT, 1 SLICE, 2 SOFTMAX, 5 SUB, 8 TRANSPOSE",
     ),
 }

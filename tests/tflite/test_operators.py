@@ -400,8 +400,8 @@ INT16 = {
 
 
 def test_every_operator_has_a_maker():
-    recurrent = {"WHILE", "UNIDIRECTIONAL_SEQUENCE_LSTM"}  # tested with the layers
-    assert set(ops.OPERATORS) - set(MAKERS) == {*recurrent, *ops.FLOAT_ONLY}
+    tested_with_layers = {"WHILE", "UNIDIRECTIONAL_SEQUENCE_LSTM", "SHIFTED_CAST", "BITCAST"}
+    assert set(ops.OPERATORS) - set(MAKERS) == {*tested_with_layers, *ops.FLOAT_ONLY}
 
 
 def random_input(tensor):
