@@ -93,7 +93,7 @@ ZOO = {
     "resnet18": (
         vision("resnet18"),
         IMAGE,
-        "8 ADD, 21 CONV_2D, 1 MAX_POOL_2D, 1 MEAN, 4 PAD, 1 PADV2",
+        "8 ADD, 21 CONV_2D, 1 MAX_POOL_2D, 1 MEAN, 5 PAD",
     ),
     "mobilenet_v2": (
         vision("mobilenet_v2"),
@@ -113,8 +113,7 @@ ZOO = {
     "shufflenet_v2": (
         vision("shufflenet_v2_x0_5"),
         IMAGE,
-        "16 CONCATENATION, 38 CONV_2D, 19 DEPTHWISE_CONV_2D, 1 MAX_POOL_2D, 1 MEAN, 7 PAD, "
-        "1 PADV2, 26 SLICE",
+        "16 CONCATENATION, 38 CONV_2D, 19 DEPTHWISE_CONV_2D, 1 MAX_POOL_2D, 1 MEAN, 8 PAD, 26 SLICE",
     ),
     "squeezenet": (
         vision("squeezenet1_1"),

@@ -331,6 +331,8 @@ class Builder:
             return tensor
         shape = [size + sum(pair) for size, pair in zip(tensor.shape, amounts, strict=True)]
         inputs = [tensor, self.indices("padding", amounts)]
+        if (q := tensor.quantization) and q.level(fill) == q.zero_point:
+            fill = 0  # XNNPACK takes only PAD
         if fill:
             inputs.append(self.scalar("fill", fill, tensor.quantization))
         return self.emit(

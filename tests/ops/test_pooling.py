@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qat
-from tests.helpers import check_model, op_counts
+from tests.helpers import Net, check_model, op_counts
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -50,8 +50,21 @@ def test_usual_pooling_is_one_op(pool, expected):
     assert counts == expected
 
 
+def test_a_max_pool_of_no_negative_value_pads_with_zeros():
+    ops = op_counts(check_model(nn.MaxPool2d(3, 2, 1), torch.rand(2, 3, 8, 8)))
+    assert (ops["PAD"], ops["PADV2"]) == (1, 0)
+
+
+@pytest.mark.parametrize("shape", [(1, 9000), (3, 2, 20_000)])
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+def test_a_long_row_does_not_overflow_on_xnnpack(reduce, shape):
+    x = torch.randn(shape).relu() ** 2
+    check_model(Net(lambda _, x: reduce(x, -1)), x, config=qat.Config(target="xnnpack"), steps=4)
+
+
+@pytest.mark.parametrize("spread", [0.05, 1])
 @pytest.mark.parametrize("size", [56, 112])
-def test_a_mean_of_many_pixels_stays_int8_on_xnnpack(size):
-    x = torch.randn(2, 8, size, size) + torch.randn(8, 1, 1)
+def test_a_mean_of_many_pixels_stays_int8_on_xnnpack(size, spread):
+    x = (torch.randn(2, 8, size, size) + spread * torch.randn(8, 1, 1)).relu() ** 2
     content = check_model(nn.AdaptiveAvgPool2d(1), x, config=qat.Config(target="xnnpack"))
     assert "QUANTIZE" not in op_counts(content)

@@ -9,6 +9,7 @@ from qat.targets.registry import register_target
 from qat.targets.tables import with_table_checks
 from qat.targets.xnnpack import arm
 from qat.targets.xnnpack.faster_forms import FASTER_FORMS
+from qat.targets.xnnpack.faults import FAULTS
 from qat.targets.xnnpack.kernels import KERNELS, sum_rounding
 from qat.targets.xnnpack.limits import CHECKS, SCALE_ADJUSTMENTS
 from qat.tflite.target import INT4_WEIGHTS, Missing, Target
@@ -33,7 +34,7 @@ XNNPACK_ON_X86 = Target(
     ),
     slow_kernels=(),
     checks=CHECKS,
-    faults=(),
+    faults=FAULTS,
     kernels=KERNELS,
     sum_rounding=sum_rounding,
     multiplier_type=np.float32,
@@ -53,7 +54,7 @@ XNNPACK_ON_ARM = replace(
     missing_kernels=(*XNNPACK_ON_X86.missing_kernels, *NEON_LSTMS),
     checks={**with_table_checks(CHECKS), **arm.CHECKS},
     kernels={**KERNELS, **arm.KERNELS},
-    faults=FASTER_FORMS,
+    faults=(*FAULTS, *FASTER_FORMS),  # the `xnnpack` target avoids these
     sum_rounding=arm.sum_rounding,
 )
 # They are exact only with aligned multipliers, which this target does not choose.

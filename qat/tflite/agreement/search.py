@@ -23,7 +23,7 @@ from qat.tflite.target import Target
 
 _RESCALES_A_SUM = ops.BatchMatMul, ops.Mean, *SUMS_PRODUCTS
 _FREE_WIDENING = 1.125  # one decibel of an output's rounding noise
-_LONG_SUM = 128  # steps of a sum to one of its mean, from which odd numbers lie near enough
+_LEAST_DENOMINATOR = 64  # from which odd numbers lie near enough to each other
 _FREE_NARROWING = 1 - 2**-9  # clips half a step
 
 
@@ -108,11 +108,12 @@ def _nearby(node: Node, wanted: Settled) -> Iterator[Settled]:
 
 
 def _factors_with_no_tie(node: Node) -> Iterator[float]:
-    """Factors on a mean's scale that divide its long sums by an odd number."""
+    """Factors on a mean's scale that make its multiplier a fraction with an odd denominator."""
     terms = node.inputs[0].size // node.output.size
-    if (divisor := terms * node.output.q.scale / node.inputs[0].q.scale) > _LONG_SUM:
-        first = math.ceil(divisor) | 1
-        yield from (odd / divisor for odd in range(first, first + 16, 2))
+    divisor = terms * node.output.q.scale / node.inputs[0].q.scale
+    denominator = divisor * math.ceil(_LEAST_DENOMINATOR / divisor)
+    first = math.ceil(denominator) | 1
+    yield from (odd / denominator for odd in range(first, first + 8, 2))
 
 
 def _aligning_factors(node: Node) -> Iterator[float]:
