@@ -113,7 +113,8 @@ ZOO = {
     "shufflenet_v2": (
         vision("shufflenet_v2_x0_5"),
         IMAGE,
-        "16 CONCATENATION, 38 CONV_2D, 19 DEPTHWISE_CONV_2D, 1 MAX_POOL_2D, 1 MEAN, 8 PAD, 26 SLICE",
+        "16 CONCATENATION, 38 CONV_2D, 19 DEPTHWISE_CONV_2D, 1 MAX_POOL_2D, 1 MEAN, 8 PAD, "
+        "26 SLICE",
     ),
     "squeezenet": (
         vision("squeezenet1_1"),

@@ -109,6 +109,11 @@ def _advice(left: _Left, prepared: Prepared, rules: Mapping[str, Rule]) -> str:
             f'it takes no int16. With target="{DEFAULT_INTERPRETER.name}" and allow_float=True '
             "these are float32, and still exact"
         )
+    if left.operator.code == ops.SequenceLstm.code and not spec.settings.cell.layer_norm:
+        return (
+            f'on x86-64, target="{DEFAULT_INTERPRETER.name}" with recurrent_lowering="loop" and '
+            "allow_float=True is faster for all but small layers"
+        )
     if spec.bits == 16 and spec.op.activation_bits != (16,):
         if rule and rule.activations == "int16":
             return 'it takes no int16. Use activations="int8" in the Rule that asks for it'

@@ -98,6 +98,11 @@ def test_float_tensors_are_advised_where_they_help(lines, layer, activations):
     assert not re.search("allow_float|SUM|CONV_2D|FULLY_CONNECTED", advice(True))
 
 
+def test_a_fused_lstm_is_advised_to_loop(lines):
+    model = Net(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(4, 4))
+    assert 'recurrent_lowering="loop"' in " ".join(lines(model, xnnpack(), torch.randn(3, 1, 4)))
+
+
 def test_layers_are_found_in_signatures_and_beside_variables(lines):
     _, line = lines(convolutions(), xnnpack(WIDE), signatures=["0", "1"])
     assert "CONV_2D in '1': it takes no int16. Use" in line
