@@ -49,11 +49,13 @@ class _Rounding:
             covariances = moments.error_products / count / columns - self.mean_error * center
             self.wanted = self.original + self.inputs.fitted(covariances)
         self.is_per_channel = bool(matrix.node.spec and matrix.node.spec.per_channel)
+        # With fewer examples than columns, the others cannot make up for a clipped weight.
+        self.may_clip = count >= shape[2]
 
     def clip(self) -> None:
         """So that the scales are found from the bounds."""
         self.clipped = self.wanted
-        if self.is_per_channel:
+        if self.is_per_channel and self.may_clip:
             bounds = least_error_bounds(self.wanted, self.inputs.variances, _LIMIT)
             self.clipped = self.wanted.clamp(-bounds, bounds)
         self._write(self.clipped)

@@ -76,7 +76,7 @@ def tune(
 
     It edits the parameters, to even out loud channels and to round int4 weights so that their
     errors cancel. While the outputs are noisier than `snr_db`, the tensors that cause most of that
-    are kept in int16, and up to a twentieth of the int4 weights in int8. A step that does not help
+    are kept in int16, and up to a twelfth of the int4 weights in int8. A step that does not help
     is taken back. The choices are in `state_dict()`, and training goes on from them.
     """
     if isinstance(snr_db, bool) or not isinstance(snr_db, (int, float)) or math.isnan(snr_db):

@@ -12,7 +12,8 @@ from qat.tuning.balancing import loudness, sizes_to_move
 from qat.tuning.sensitivity import Survey
 
 _LEAST_LEVEL = 16
-_MOST_KEPT_WEIGHTS = 0.05  # of the int4 weights, the share that may be int8 instead
+_MOST_KEPT_WEIGHTS = 1 / 12  # of the int4 weights, the share that may be int8 instead
+_COMPENSATED_SHARE = 0.25  # about what is left of a layer's noise once its errors cancel
 
 
 def with_int8_weights(names: Collection[str]) -> Tuned:
@@ -24,8 +25,11 @@ def worth_int8(survey: Survey, names: Collection[str]) -> list[str]:
     counts, noise = survey.weight_counts, survey.weight_noise
     usual, kept = noise.total() / max(1, sum(counts.values())), []
     room = _MOST_KEPT_WEIGHTS * sum(counts.values())
-    for name in sorted(names, key=lambda name: -noise[name] / counts[name]):
-        if counts[name] <= room and noise[name] > 2 * usual * counts[name]:
+    # With fewer examples than inputs, as a classifier has, errors cancel only on those examples.
+    starved = {n for n, x in survey.layers.items() if x.inputs.count < x.weight[0].numel()}
+    for name in sorted(names, key=lambda n: (n not in starved, -noise[n] / counts[n])):
+        least = 2 * usual * counts[name] * (_COMPENSATED_SHARE if name in starved else 1)
+        if counts[name] <= room and noise[name] > least:
             kept.append(name)
             room -= counts[name]
     return kept

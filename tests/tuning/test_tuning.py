@@ -139,6 +139,14 @@ def test_int4_weights_are_rounded_under_the_gains_around_them():
     assert_exact(model, x)
 
 
+def test_a_head_with_fewer_examples_than_inputs_keeps_int8():
+    body = nn.Conv1d(8, 96, 8), nn.ReLU(), nn.Conv1d(96, 96, 1), nn.AdaptiveAvgPool1d(1)
+    model = nn.Sequential(*body, nn.Flatten(), nn.Linear(96, 12)).eval()
+    model = tuned(model, [torch.randn(16, 8, 40)], qat.Config(weights="int4"), snr_db=60)[0]
+    types = [layer.weight_dtype for layer in qat.summary(model).layers if layer.weight_dtype]
+    assert types == ["int4", "int4", "int8"]
+
+
 def test_a_small_layer_that_int4_ruins_keeps_int8_unless_a_rule_says_otherwise():
     def make():
         torch.manual_seed(0)
