@@ -38,7 +38,7 @@ def test_random_pooling(seed, device):
     ("pool", "expected"),
     [
         (nn.MaxPool2d(3, 1, 1), {"MAX_POOL_2D": 1}),
-        (nn.MaxPool2d(3, 2, 1), {"PADV2": 1, "MAX_POOL_2D": 1}),
+        (nn.MaxPool2d(3, 2, 1), {"PAD": 1, "MAX_POOL_2D": 1}),
         (nn.AvgPool2d(3, 1, 1, count_include_pad=False), {"AVERAGE_POOL_2D": 1}),
         (nn.AdaptiveAvgPool2d((2, None)), {"AVERAGE_POOL_2D": 1}),
         (nn.AdaptiveAvgPool2d(1), {"FULLY_CONNECTED": 1}),
@@ -50,9 +50,9 @@ def test_usual_pooling_is_one_op(pool, expected):
     assert counts == expected
 
 
-def test_a_max_pool_of_no_negative_value_pads_with_zeros():
-    ops = op_counts(check_model(nn.MaxPool2d(3, 2, 1), torch.rand(2, 3, 8, 8)))
-    assert (ops["PAD"], ops["PADV2"]) == (1, 0)
+def test_a_max_pool_of_negative_values_pads_with_the_least():
+    ops = op_counts(check_model(nn.MaxPool2d(3, 2, 1), torch.randn(2, 3, 8, 8)))
+    assert (ops["PAD"], ops["PADV2"]) == (0, 1)
 
 
 @pytest.mark.parametrize("shape", [(1, 9000), (3, 2, 20_000)])
