@@ -68,7 +68,7 @@ def _litert(model: StoredModel, options: Options) -> Iterator[str]:
         yield ""
         try:
             settings = options.threads, options.seconds, number, options.timeout
-            timing = time_file(model.content, *settings)
+            timing = time_file(model, *settings)
             yield (
                 f"{label}: {_duration(timing.median)} a call on {shortened(inputs) or 'no input'} "
                 f"(median of {timing.calls:,}; fastest {_duration(timing.fastest)})"

@@ -11,7 +11,7 @@ from qat.targets import DEFAULT_INTERPRETER
 from qat.tflite.graph import Tensor
 from qat.tflite.isolated import RuntimeFailure, RuntimeTimeout, isolated
 from qat.tflite.pieces import Cutter, with_first_subgraph
-from qat.tflite.reader import StoredModel, StoredSubgraph, parse
+from qat.tflite.reader import StoredModel, StoredSubgraph
 
 _LEAST_CALLS = 3
 _MOST_TENSOR_SIZE = 2**30  # a damaged shape must not fill the machine's memory
@@ -28,14 +28,14 @@ class Timing(NamedTuple):
 
 
 def time_file(
-    content: bytes,
+    model: StoredModel,
     threads: int = 1,
     seconds: float = 1.0,
     subgraph: int = 0,
     timeout: float | None = None,
 ) -> Timing:
     """Call it for about `seconds` in a child process, on made-up inputs and after a first call."""
-    return _time_whole(parse(content), subgraph, _Clock(threads, timeout), seconds)[0]
+    return _time_whole(model, subgraph, _Clock(threads, timeout), seconds)[0]
 
 
 def time_operators(

@@ -15,6 +15,7 @@ from qat.numerics.scales import INT16_MIN, QuantParams
 from qat.ops.int32 import has_slow_int16
 from qat.ops.int32_attention import roots_of_terms
 from qat.ops.int32_norm import Settings
+from qat.ops.rows import reduce_rows
 from qat.tflite import ops
 from qat.tflite.agreement.whole_sums import EXACT_UP_TO, FEWEST_FLOAT_WEIGHTS
 from qat.tflite.builder import Bounds, Builder
@@ -61,8 +62,7 @@ class _Float32:
         )
 
     def reduce(self, kind: type[ops.Mean], x: Tensor) -> Tensor:
-        inputs = [x, self.builder.indices("axes", [len(x.shape) - 1])]
-        return self.builder.emit(kind(True), inputs, (*x.shape[:-1], 1), None, helper=True)
+        return reduce_rows(self.builder, kind(True), x, None)
 
     def whole_sum(self, x: Tensor) -> Tensor:
         most = EXACT_UP_TO // x.shape[-1]

@@ -1,9 +1,8 @@
 """Softmax on plain int32, and the product of its int16 shares as two int8 ones."""
 
-from qat.numerics.fixed_point import INT32_MAX
 from qat.numerics.scales import INT8_MAX, INT8_MIN, INT8_STEPS, QuantParams
 from qat.ops.int32 import Int32
-from qat.ops.rows import row_maxima
+from qat.ops.rows import below_row_maxima
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Tensor
@@ -20,7 +19,7 @@ def int32_softmax(builder: Builder, x: Tensor, output: QuantParams) -> Tensor:
     one, half = round(2**bits / output.scale) - 1, 2 ** (bits - 1)
     total = e.reduce(ops.Sum, terms)
     gain = e.plus(e.over(e.minus(one, e.over(total, 2)), total), 1)  # rounded to nearest
-    gain = e.emit(ops.Minimum(), gain, (min(one, INT32_MAX) - half) // INT8_STEPS**2)
+    gain = e.emit(ops.Minimum(), gain, (one - half) // INT8_STEPS**2)
     shares = e.plus(e.times(terms, gain), half + output.zero_point * 2**bits)
     if (rest := 32 - output.bits - bits) > 0:
         shares = e.times(shares, 2**rest)
@@ -29,8 +28,7 @@ def int32_softmax(builder: Builder, x: Tensor, output: QuantParams) -> Tensor:
 
 def roots_of_terms(builder: Builder, x: Tensor) -> Tensor:
     """`exp((x - max) / 2) - 1`. Eight bits of the terms themselves would lose a long tail."""
-    distances, halved = (QuantParams((x.q.scale / n,), INT8_MAX) for n in (1, 2))
-    below = builder.emit(ops.Sub(), [x, row_maxima(builder, x)], x.shape, distances, helper=True)
+    below, halved = below_row_maxima(builder, x), QuantParams((x.q.scale / 2,), INT8_MAX)
     inputs = [below, builder.scalar("half", 0.5, QuantParams((0.5,)))]
     below = builder.emit(ops.Mul(), inputs, x.shape, halved, helper=True)
     roots = QuantParams((1 / INT8_STEPS,), INT8_MAX)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from qat.numerics.scales import QuantParams
+from qat.numerics.scales import INT8_MAX, QuantParams
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator
@@ -24,12 +24,12 @@ def as_rows(
 
 
 def row_means(builder: Builder, x: graph.Tensor, q: QuantParams | None) -> graph.Tensor:
-    return _reduce(builder, ops.Mean(True), x, q)
+    return reduce_rows(builder, ops.Mean(True), x, q)
 
 
 def row_maxima(builder: Builder, x: graph.Tensor) -> graph.Tensor:
     if builder.target.has(ops.ReduceMax.code, x.dtype):
-        return _reduce(builder, ops.ReduceMax(True), x, x.q)
+        return reduce_rows(builder, ops.ReduceMax(True), x, x.q)
     *rows, size = x.shape
     image, count = builder.reshape(x, (1, math.prod(rows), size, 1)), math.prod(rows)
     pool = ops.MaxPool2d(filter_width=size)
@@ -37,7 +37,13 @@ def row_maxima(builder: Builder, x: graph.Tensor) -> graph.Tensor:
     return builder.reshape(peaks, (*rows, 1))
 
 
-def _reduce(
+def below_row_maxima(builder: Builder, x: graph.Tensor) -> graph.Tensor:
+    """Of an int8 tensor. Every distance has a level, so nothing is rounded."""
+    inputs, distances = [x, row_maxima(builder, x)], QuantParams((x.q.scale,), INT8_MAX)
+    return builder.emit(ops.Sub(), inputs, x.shape, distances, helper=True)
+
+
+def reduce_rows(
     builder: Builder, operator: Operator, x: graph.Tensor, q: QuantParams | None
 ) -> graph.Tensor:
     inputs = [x, builder.indices("axes", [len(x.shape) - 1])]

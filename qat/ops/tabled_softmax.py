@@ -5,9 +5,9 @@ A row's sum spans too many octaves for one reciprocal, so the terms are multipli
 
 import torch
 
-from qat.numerics.scales import INT8_MAX, INT8_MIN, INT8_STEPS, INT16_MAX, QuantParams
+from qat.numerics.scales import INT8_MIN, INT8_STEPS, INT16_MAX, QuantParams
 from qat.ops.block_scaling import MOST_TERMS, of_row_means, times, up_to
-from qat.ops.rows import row_maxima, row_means
+from qat.ops.rows import below_row_maxima, row_maxima, row_means
 from qat.ops.tables import interpolate, look_up
 from qat.tflite import graph, ops
 from qat.tflite.builder import Builder
@@ -42,11 +42,9 @@ def short_softmax(builder: Builder, x: graph.Tensor) -> graph.Tensor:
 
 
 def _exponentials(builder: Builder, x: graph.Tensor, q: QuantParams) -> graph.Tensor:
-    inputs = [x, row_maxima(builder, x)]
     if x.dtype == "int8":
-        distances = QuantParams((x.q.scale,), INT8_MAX)
-        below = builder.emit(ops.Sub(), inputs, x.shape, distances, helper=True)
-        return look_up(builder, below, q, torch.exp)
+        return look_up(builder, below_row_maxima(builder, x), q, torch.exp)
+    inputs = [x, row_maxima(builder, x)]
     # A distance may be twice the range. At a finer scale, one that saturates has a term of zero.
     distances = x.q.widened_to(min(2 * x.q.scale, -_LEAST_EXPONENT / INT16_MAX))
     below = builder.emit(ops.Sub(), inputs, x.shape, distances, helper=True)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import flatbuffers
 from ai_edge_litert import schema_py_generated as schema
 
+from qat.tflite.packing import BUFFER_ALIGNMENT
 from qat.tflite.reader import StoredModel, StoredOperator
 from qat.tflite.schema import FILE_IDENTIFIER
 
 _OFFSET = struct.Struct("<I")
-_ALIGNMENT = 16
 _SUBGRAPHS, _SIGNATURES = 8, 18  # where the schema's `Model` table lists them
 _CALLING = "WHILE", "IF", "CALL_ONCE", "CALL", "REDUCE_WINDOW", "STABLEHLO_"
 
@@ -44,7 +44,7 @@ class _Buffer(NamedTuple):
 
     def Pack(self, builder: flatbuffers.Builder) -> int:
         data = b"" if self.data is None else bytes(self.data)
-        builder.Prep(_ALIGNMENT, len(data))
+        builder.Prep(BUFFER_ALIGNMENT, len(data))
         vector = builder.CreateByteVector(data) if data else None
         schema.BufferStart(builder)
         if vector is not None:

@@ -33,13 +33,18 @@ def validate(graph: Graph) -> None:
     _check_order(graph)
     for node in graph.nodes:
         _check_node(node)
-        node.operator.check(node)
-        if check := node.target.checks.get(node.operator.code):
-            check(node)
+        check_kernel(node)
         if node.operator.code in _WEIGHTED:
             _check_weights(node)
         for subgraph in node.subgraphs:
             validate(subgraph)
+
+
+def check_kernel(node: Node) -> None:
+    """The rules of its operator, and those that its target adds."""
+    node.operator.check(node)
+    if check := node.target.checks.get(node.operator.code):
+        check(node)
 
 
 def _require(tensor: Tensor, condition: bool, rule: str) -> None:

@@ -16,7 +16,7 @@ from tests.tflite.test_pieces import edited
 def test_indices_stay_inside_their_table(rows):
     model = nn.Sequential(nn.Embedding(rows, 4), nn.Linear(4, 2))
     content = exported(calibrated(model, torch.randint(rows, (2, 30))))
-    timing = time_file(content, seconds=0)
+    timing = time_file(parse(content), seconds=0)
     assert timing.calls == 3
     assert 0 < timing.fastest <= timing.median
     stored = parse(content)
@@ -74,4 +74,4 @@ def test_an_input_that_cannot_be_made_is_named(change, message):
     content = exported(calibrated(small_cnn(), images()))
     content = edited(content, lambda model: vars(model.subgraphs[0].tensors[0]).update(change))
     with pytest.raises(qat.QatError, match=message):
-        time_file(content)
+        time_file(parse(content))

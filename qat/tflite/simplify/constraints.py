@@ -7,6 +7,7 @@ from qat.errors import QatError
 from qat.tflite.agreement.proofs import obstacle
 from qat.tflite.graph import Node
 from qat.tflite.target import Fault, Target
+from qat.tflite.validation import check_kernel
 
 
 class Constraints(NamedTuple):
@@ -25,9 +26,7 @@ class Constraints(NamedTuple):
 
 def _is_valid(node: Node) -> bool:
     try:
-        node.operator.check(node)
-        if check := node.target.checks.get(node.operator.code):
-            check(node)
+        check_kernel(node)
     except QatError:
         return False
     return not node.target.missing(node.kernel)
