@@ -39,6 +39,12 @@ def gpu() -> ModuleType:
 
 
 @functools.cache
+def gpu_integer() -> ModuleType:
+    """Its integer kernels, for `eval()`."""
+    return importlib.import_module("qat.kernels.gpu_integer")
+
+
+@functools.cache
 def _triton_runs(device: torch.device) -> bool:
     try:
         gpu().probe(device)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
+from qat.kernels.fast_paths import gpu_integer, on_cpu, on_gpu
 from qat.kernels.memory import flat_array, laid_out_as
 from qat.numerics import fixed_point, xnnpack
 from qat.numerics.resident import resident
@@ -61,7 +61,7 @@ class Rescaling(NamedTuple):
         result = torch.empty_like(sums, dtype=self.dtype)
         sums, options = laid_out_as(result, sums), (int(self.rounding), self.zero_point)
         if on_gpu(sums):
-            gpu().rescale(sums, result, *self._on(sums.device), *options, self.limits)
+            gpu_integer().rescale(sums, result, *self._on(sums.device), *options, self.limits)
             return result
         from qat.kernels import cpu_integer  # here, because Numba is slow to import
 
@@ -94,7 +94,7 @@ def integers_of(x: Tensor, q: QuantParams, is_finite: bool = False) -> Tensor | 
     if not (is_fused and on_cpu(x)):
         if not (is_finite or x.isfinite().all()):
             return None
-        return gpu().quantize(x, q) if is_fused and on_gpu(x) else q.quantize(x)
+        return gpu_integer().quantize(x, q) if is_fused and on_gpu(x) else q.quantize(x)
     from qat.kernels import cpu_integer
 
     result = torch.empty_like(x, dtype=q.dtype)
@@ -109,7 +109,7 @@ def integers_of(x: Tensor, q: QuantParams, is_finite: bool = False) -> Tensor | 
 def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
     """`scale * (integers - zero_point)` in float32."""
     if on_gpu(integers) and integers.numel():
-        return gpu().dequantize(integers, scale, zero_point)
+        return gpu_integer().dequantize(integers, scale, zero_point)
     if not (on_cpu(integers) and integers.numel()):
         return (integers.float() - zero_point) * scale
     from qat.kernels import cpu_integer
@@ -123,7 +123,7 @@ def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
 def look_up(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
     """Entries of a [256, 256] table, or of a [1, 256] one, by two int8 tensors of one shape."""
     if on_gpu(first):
-        return gpu().look_up(table, first, second)
+        return gpu_integer().look_up(table, first, second)
     if not on_cpu(first):
         return table[(first.long() + 128) % len(table), second.long() + 128]
     from qat.kernels import cpu_integer

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
+from qat.kernels.fast_paths import gpu_integer, on_cpu, on_gpu
 from qat.kernels.integer import reals_of
 
 _EXACT_UP_TO = 2**24
@@ -35,7 +35,7 @@ class Products:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Whole numbers in some type. A convolution pads with real zero."""
-        if on_gpu(x) and x.numel() and self.weights.shape[1:].numel() <= gpu().MOST_TERMS:
+        if on_gpu(x) and x.numel() and self.weights.shape[1:].numel() <= gpu_integer().MOST_TERMS:
             return self._on_gpu(x)
         # The steps of a recurrent layer are int16, and too small to gain by two passes.
         is_small = x.dtype == torch.int16 and not self.geometry
@@ -59,7 +59,7 @@ class Products:
         if self._kernel is None:
             weights = self.weights.to(x.device, torch.int8)
             oihw = weights if self.geometry else weights[:, :, None, None]
-            self._kernel = gpu().Convolution(oihw, self.zero_point, self.geometry or _DENSE)
+            self._kernel = gpu_integer().Convolution(oihw, self.zero_point, self.geometry or _DENSE)
         if self.geometry:
             return self._kernel(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
         return self._kernel(x.reshape(-1, 1, 1, x.shape[-1])).view(*x.shape[:-1], -1)

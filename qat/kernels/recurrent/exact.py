@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
+from qat.kernels.fast_paths import gpu_integer, on_cpu, on_gpu
 from qat.kernels.integer import Rescaling
 
 _MOST_CPU_UNITS = 2**24 // (255 * 128)  # whose products float32 sums exactly
@@ -14,7 +14,7 @@ _MOST_CPU_UNITS = 2**24 // (255 * 128)  # whose products float32 sums exactly
 
 def serves(h: Tensor) -> bool:
     if on_gpu(h):
-        return h.shape[-1] <= gpu().MOST_UNITS
+        return h.shape[-1] <= gpu_integer().MOST_UNITS
     return on_cpu(h) and h.shape[-1] <= _MOST_CPU_UNITS
 
 
@@ -42,7 +42,7 @@ class Lstm:
         ys = _room(sums, h)
         if on_gpu(h):
             cells = _room(sums, c.short())
-            gpu().integer_lstm(sums.contiguous(), ys, cells, self._constants, self._numbers)
+            gpu_integer().integer_lstm(sums.contiguous(), ys, cells, self._constants, self._numbers)
             return ys[1:], cells[-1]
         from qat.kernels.recurrent import cpu_exact  # here, because Numba is slow to import
 
@@ -62,7 +62,7 @@ class Gru:
         """The outputs, at a scale of 2**-15."""
         ys = _room(sums, h)
         if on_gpu(h):
-            gpu().integer_gru(sums.contiguous(), ys, self._constants)
+            gpu_integer().integer_gru(sums.contiguous(), ys, self._constants)
             return ys[1:]
         from qat.kernels.recurrent import cpu_exact
 
