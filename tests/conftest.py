@@ -5,8 +5,11 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.triton_interpreter import patch_the_language_once_a_launch
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    patch_the_language_once_a_launch()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -7,20 +7,21 @@ divides by a number as CUDA does, and counts kernels and waits for the device.
 
 Triton kernels run in the interpreter. Importing this module changes PyTorch for the whole process.
 
-    python -m tests.simulated_cuda [MODEL ...]   counts for the benchmark's models
+    python -m tests.simulated_cuda [MODEL ...]   counts for the benchmark's models; see --help
     pytest -p tests.simulated_cuda -k cuda       the tests that need a GPU
 
-SIM_DETAIL=1 says where the counts come from. A "kernel" is one ATen or Triton call; cuDNN may
-launch several for one.
+A "kernel" is one ATen or Triton call; cuDNN may launch several for one.
 
 It needs g++. It shows nothing of races, TF32, cuDNN's algorithms, Inductor, NCCL or speed.
 """
 
+import argparse
 import collections
 import contextlib
 import copy
 import ctypes
 import functools
+import math
 import os
 import subprocess
 import sys
@@ -33,6 +34,8 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
 from torch.utils._pytree import tree_flatten
+
+from tests.triton_interpreter import patch_the_language_once_a_launch
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -84,6 +87,33 @@ def counting():
         yield _counts
     finally:
         _counts = None
+
+
+def every_launch(programs, tensors):
+    return True
+
+
+def no_launch(programs, tensors):
+    return False
+
+
+def bookkeeping(programs, tensors):
+    """What `eval()` reads back, such as qparams, and not the layers' integer arithmetic."""
+    return programs == 1 and not any(x.dtype in (torch.int8, torch.int16) for x in tensors)
+
+
+_is_interpreted = every_launch
+
+
+@contextlib.contextmanager
+def interpreting(choice):
+    """Other Triton launches are counted but not run. What they should fill stays zero."""
+    global _is_interpreted
+    before, _is_interpreted = _is_interpreted, choice
+    try:
+        yield
+    finally:
+        _is_interpreted = before
 
 
 def launched(name):
@@ -215,6 +245,8 @@ def stand_in(op, *args, **kwargs):
         if isinstance(key, str) and isinstance(x := kwargs[key], torch.Tensor) and not x.numel():
             host_kwargs[key] = torch.empty(0, dtype=x.dtype, device=CPU)
     result = op(*host_args, **host_kwargs)
+    if name in ("empty", "empty_strided") and _is_interpreted is not every_launch:
+        result.untyped_storage().fill_(0)
     if is_new:
         return tree_map(to_device, result)
     for key in written:
@@ -348,13 +380,16 @@ def _bytes_of(storage):
 def _install_launcher():
     from triton.runtime.interpreter import GridExecutor
 
+    patch_the_language_once_a_launch()
     interpret = GridExecutor.__call__
 
     def launch(self, *args, **kwargs):
-        if any(isinstance(x, torch.Tensor) and x.is_cpu and x.numel() for x in args):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if any(x.is_cpu and x.numel() for x in tensors):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
         launched(f"triton {self.fn.__name__}")
-        return interpret(self, *map(to_host, args), **kwargs)
+        if _is_interpreted(1 if callable(self.grid) else math.prod(self.grid), tensors):
+            interpret(self, *tree_map(to_host, args), **tree_map(to_host, kwargs))
 
     GridExecutor.__call__ = launch
 
@@ -369,62 +404,95 @@ def install():
 
 
 def _models():
-    from benchmarks.models import Block
+    """With inputs that are small where that changes no count."""
     from qat_recipes.models import RecurrentSpotter, ds_cnn
 
+    def mobilenet_v2():
+        from torchvision.models import mobilenet_v2
+
+        return mobilenet_v2(num_classes=10)
+
     def transformer():
+        from benchmarks.models import Block
+
         blocks = (Block(8) for _ in range(4))
         return torch.nn.Sequential(*blocks, torch.nn.Flatten(), torch.nn.Linear(4 * 8, 10))
 
-    return {  # narrow and short where that changes no count, since the interpreter is slow
+    return {
         "DS-CNN": (ds_cnn, (1, 1, 49, 10)),
+        "MobileNetV2": (mobilenet_v2, (2, 3, 32, 32)),
         "Transformer": (transformer, (1, 4, 8)),
         "LSTM": (lambda: RecurrentSpotter("LSTM"), (1, 1, 4, 10)),
         "GRU": (lambda: RecurrentSpotter("GRU"), (1, 1, 4, 10)),
     }
 
 
-def measure(label, work, warm_up):
-    """Of a later call, since the first ones trace and lower."""
+def _made_by(rival, model, x):
+    """On the CPU, with its ranges known."""
+    if rival == "ours":
+        import qat
+
+        qat.calibrate(qat.prepare(model), [x], check=False)
+    elif rival == "torch.ao":
+        from benchmarks.peers import with_torch_ao
+
+        (model := with_torch_ao(model, x))(x)
+    return model
+
+
+def _counts_of_a_later_call(work, warm_up):
+    """The first ones trace and lower."""
     for _ in range(warm_up):
         work()
     with counting() as counts:
         work()
-    kernels, waits = counts.kernels.total(), counts.waits.total()
-    print(f"  {label:<16}{kernels:>7} kernels{waits:>7} waits", flush=True)
-    if os.environ.get("SIM_DETAIL") and "ours" in label:
-        for counter in counts.kernels, counts.waits:
-            files = collections.Counter()
-            for (place, _), count in counter.items():
-                files[place if counter is counts.waits else place and place.split(":")[0]] += count
-            print("     ", files.most_common(8))
+    return counts
 
 
-def main(names):
-    import qat
-    from benchmarks.peers import with_torch_ao
+def count_model(name, rival="ours", interprets_all=False):
+    """The `Counts` of a training step and of `eval()`.
 
-    for name, (make, shape) in _models().items():
-        if names and name not in names:
-            continue
+    A step that waits for nothing cannot depend on what its kernels compute, so none is run.
+    """
+    make, shape = _models()[name]
+    torch.manual_seed(0)
+    x = torch.randn(shape)
+    model, x = _made_by(rival, make(), x).cuda(), x.cuda()
+    labels = torch.zeros(len(x), dtype=torch.long, device=CUDA)
+
+    def step():
+        model.zero_grad()
+        torch.nn.functional.cross_entropy(model.train()(x), labels).backward()
+
+    with interpreting(every_launch if interprets_all else bookkeeping), torch.no_grad():
+        evaluation = _counts_of_a_later_call(functools.partial(copy.deepcopy(model).eval(), x), 1)
+    with interpreting(every_launch if interprets_all else no_launch):
+        return _counts_of_a_later_call(step, 2), evaluation
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Count kernels, and waits for the device.")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(_models())}; by default, all")
+    parser.add_argument("--peers", action="store_true", help="count torch.ao's too")
+    parser.add_argument("--detail", action="store_true", help="say where our counts come from")
+    parser.add_argument("--interpret", action="store_true", help="run every kernel, slowly")
+    options = parser.parse_args()
+    if unknown := set(options.models) - set(_models()):
+        parser.error(f"no such model: {', '.join(sorted(unknown))}")
+    for name in options.models or _models():
         print(name)
-        model, x = make().cuda(), torch.randn(shape, device=CUDA)
-        labels = torch.zeros(len(x), dtype=torch.long, device=CUDA)
-        rivals = {"float": model, "ours": qat.prepare(copy.deepcopy(model))}
-        if name not in ("LSTM", "GRU"):  # which torch.ao leaves in float
-            peer = with_torch_ao(copy.deepcopy(model).cpu(), x.cpu())
-            peer(x.cpu())  # which sizes its observers
-            rivals["torch.ao"] = peer.cuda()
-        for label, each in rivals.items():
-
-            def step(each=each, x=x, labels=labels):
-                each.zero_grad()
-                torch.nn.functional.cross_entropy(each.train()(x), labels).backward()
-
-            measure(f"{label} step", step, 2)
-            measure(f"{label} eval", torch.no_grad()(functools.partial(each.eval(), x)), 1)
+        has_peer = options.peers and name not in ("LSTM", "GRU")  # which it leaves in float
+        for rival in "float", "ours", *["torch.ao"] * has_peer:
+            both = count_model(name, rival, options.interpret)
+            for kind, counts in zip(("step", "eval"), both, strict=True):
+                kernels, waits = counts.kernels.total(), counts.waits.total()
+                print(f"  {f'{rival} {kind}':<16}{kernels:>7} kernels{waits:>7} waits", flush=True)
+                if options.detail and rival == "ours":
+                    for label, counter in ("kernel", counts.kernels), ("wait", counts.waits):
+                        for (place, op), count in counter.most_common():
+                            print(f"{count:>10} {label:<7}{op:<36}{place or ''}")
 
 
 install()
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()
