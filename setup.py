@@ -24,6 +24,7 @@ setup(
         "ai-edge-litert>=2.4.1",  # earlier releases round MUL and RELU differently
         "flatbuffers>=24.3.25",
         "jinja2>=3.1.4",
+        "llvmlite>=0.44",
         "numba>=0.61.2",
         "numpy>=2.0.2",
         "pillow>=10.4",

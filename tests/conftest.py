@@ -20,6 +20,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_compile_notice():
+    """It would land in the output of whichever test first meets an empty kernel cache."""
+    from qat.kernels.cpu_threads import compile_notice
+
+    compile_notice.is_due = False
+
+
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
 def device(request):
     return torch.device(request.param)

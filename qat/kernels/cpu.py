@@ -17,7 +17,7 @@ from qat.kernels.cpu_scalars import (
     to_rank,
     widen,
 )
-from qat.kernels.cpu_threads import inner, serial, share, summing, threaded
+from qat.kernels.cpu_threads import allocating, inner, share, summing, threaded
 from qat.kernels.memory import elementwise_buffers, laid_out_as, prefer_huge_pages
 
 
@@ -126,7 +126,7 @@ def _dot(first: ndarray, second: ndarray) -> float32:
     return total
 
 
-@serial
+@allocating
 def _step_run(
     gradient: ndarray, x: ndarray, result: ndarray, qparams: ndarray, low: float32, high: float32
 ) -> float32:

@@ -6,18 +6,18 @@ from numpy import float32, int32, ndarray
 
 from qat.kernels.cpu import rounded
 from qat.kernels.cpu_scalars import clamp, finite_range, no_ranks, repeated, to_rank
-from qat.kernels.cpu_threads import inner, serial, share, threaded
+from qat.kernels.cpu_threads import allocating, inner, serial, share, threaded
 
 GAIN, SHIFT, MEAN, INVERSE = range(4)  # the rows of a norm's terms
 _FLUSH = 32  # rows that are summed in float32 before they go into a float64
 
 
-@serial
+@allocating
 def _zeros(threads: int, width: int) -> ndarray:
     return np.zeros((threads, 2, width))
 
 
-@serial
+@allocating
 def _by_channel(sums: ndarray, channels: int) -> ndarray:
     totals = np.zeros((2, channels))
     for thread in range(len(sums)):
@@ -36,7 +36,7 @@ def _flush(partial: ndarray, sums: ndarray) -> None:
             partial[row, j] = 0
 
 
-@serial
+@allocating
 def _add_moments(x: ndarray, origin: ndarray, sums: ndarray) -> None:
     partial, width = np.zeros(sums.shape, float32), len(origin)
     first, second = partial[0], partial[1]
@@ -131,7 +131,7 @@ def forward(
     return finite_range(ranks)
 
 
-@serial
+@allocating
 def _mask_rows(
     gradient: ndarray,
     x: ndarray,
@@ -158,7 +158,7 @@ def _mask_rows(
             _flush(partial, sums)
 
 
-@serial
+@allocating
 def _gradients(totals: ndarray, terms: ndarray, count: int) -> ndarray:
     """Rows for the bias and the weight, then the line that the statistics take from each input."""
     rows = np.empty((5, terms.shape[1]), float32)

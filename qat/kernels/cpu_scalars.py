@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from numpy import float32, ndarray
 from torch import Tensor
 
-from qat.kernels.cpu_threads import inner, serial
+from qat.kernels.cpu_threads import allocating, inner, serial
 from qat.kernels.memory import flat_array
 
 _CARRIERS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
@@ -113,7 +113,7 @@ def is_finite(least: int, greatest: int) -> bool:
     return np.isfinite(from_rank(least)) and np.isfinite(from_rank(greatest))
 
 
-@serial
+@allocating
 def no_ranks(threads: int, channels: int) -> ndarray:
     """Room for the least and greatest rank that each thread sees in each channel."""
     ranks = np.empty((threads, channels, 2), np.int32)
@@ -123,7 +123,7 @@ def no_ranks(threads: int, channels: int) -> ndarray:
     return ranks
 
 
-@serial
+@allocating
 def finite_range(ranks: ndarray) -> ndarray:
     """Each channel's range, or NaN if any of its values was not finite."""
     min_max = np.empty((ranks.shape[1], 2), float32)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable
 from types import FunctionType
@@ -9,15 +10,36 @@ from typing import Any
 
 import numba
 import torch
+from numba.core import event
 
 # Below this many elements a thread, waking it costs more than it saves.
 GRAIN = 32768
+_NOTICE = "qat: compiling CPU kernels, which can take half a minute. Numba caches them if it can."
 
 # Numba's fallback thread pool aborts the process if two threads enter it at once. So does its
 # OpenMP pool in a forked child, where this lock is therefore taken for good.
 _pool = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
+
+
+class _CompileNotice(event.Listener):
+    """Says once why the program stands still. Loading a kernel from the cache is no such event."""
+
+    is_due = True
+
+    def on_start(self, event: Any) -> None:
+        module = event.data["dispatcher"].py_func.__module__ or ""
+        if self.is_due and module.startswith(f"{__package__}.") and sys.stderr is not None:
+            self.is_due = False
+            print(_NOTICE, file=sys.stderr, flush=True)
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+compile_notice = _CompileNotice()
+event.register("numba:compile", compile_notice)
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -33,10 +55,11 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 # Python's error model would test every divisor for zero, which stops vectorization.
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 serial = jit(**_OPTIONS)
-# With no reference counting, a view is free. With no entry from Python, they compile much sooner.
-_INNER = {**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# With no entry from Python, they compile much sooner. With no reference counting, a view is free.
+allocating = jit(**_OPTIONS, no_cpython_wrapper=True)
+_INNER = {**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True}
 inner = jit(**_INNER)
 summing = jit(**_INNER, fastmath={"reassoc"})
 

@@ -5,7 +5,7 @@ import numpy as np
 from numpy import float32, ndarray
 
 from qat.kernels.cpu import rounded
-from qat.kernels.cpu_threads import inner, serial, share, summing, threaded
+from qat.kernels.cpu_threads import allocating, inner, serial, share, summing, threaded
 from qat.numerics.scales import ACCUMULATOR_BUDGET, INT8_STEPS, WEIGHT_SCALE_FLOOR
 
 
@@ -46,7 +46,7 @@ def _transpose(source: ndarray, out: ndarray, columns: int) -> None:
             part[row] = source[np.uint64(row * columns + column)]
 
 
-@serial
+@allocating
 def _round_row(row: ndarray, out: ndarray, scale: float32, limit: float32, taps: int) -> None:
     plain = out if taps == 1 else np.empty_like(row)
     for j in range(len(row)):

@@ -1,4 +1,5 @@
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import qat
-from qat.kernels.cpu_threads import launch
+from qat.kernels.cpu_threads import compile_notice, launch, serial
 from qat.kernels.fake_quant import fake_quantize
 
 QPARAMS = torch.tensor([0.5, -2, 3])
@@ -27,6 +28,26 @@ def test_follows_the_thread_count_of_torch(threads):
         assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(before)
+
+
+def test_compiling_our_kernels_is_announced_once_and_loading_them_is_not(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(compile_notice, "is_due", True)
+    (path := tmp_path / "twice.py").write_text("def twice(x):\n    return 2 * x\n")
+
+    def lines(module, x):
+        function = runpy.run_path(str(path))["twice"]
+        function.__module__ = module
+        function.__globals__["__name__"] = __name__  # which a cached kernel imports
+        assert serial(function)(x) == 2 * x
+        return capsys.readouterr().err.splitlines()
+
+    assert lines("the_users_own", 1) == []
+    assert lines("qat.kernels.recurrent.cpu_lstm", 1) == []  # it is in the cache by now
+    (line,) = lines("qat.kernels.recurrent.cpu_lstm", 1.5)
+    assert line.startswith("qat: compiling")
+    assert lines("qat.kernels.cpu", 1j) == []
 
 
 def test_calls_from_several_threads():
