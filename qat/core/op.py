@@ -170,6 +170,9 @@ class FakeQuantizer(Protocol):
     def fake_quantize_operand(self, x: Tensor, bounds: Bounds = UNBOUNDED) -> Tensor:
         """The same, for a tensor that the model may still overwrite."""
 
+    def fake_quantize_result(self, x: Tensor) -> Tensor:
+        """The same, for a new tensor that nothing else holds. It may be overwritten."""
+
     def cover(self, x: Tensor) -> None:
         """Observe all of `x`, with no clipping, in place of the output."""
 
@@ -211,6 +214,7 @@ class Op:
     # How it behaves
     absorbs_clamp = True
     saves_operands = False  # for the backward pass, where an in-place spelling overwrites them
+    owns_result = False  # whether that is always new, and its backward pass never reads it
     is_elementwise = False
     is_sum = False
     is_alias = False  # whether the result stands for the operand, so that it is no call site
@@ -407,6 +411,10 @@ class Op:
         """For an op that stands in for another: that one's call as its own."""
         return call
 
+    def as_trained(self, call: Call, settings: Any) -> Call:
+        """The same in training, where the call is never lowered."""
+        return self.as_planned(call, settings)
+
     # Tuning
 
     def equalized(
@@ -453,6 +461,8 @@ class Op:
         result = self.compute_safely(call)
         if isinstance(result, tuple):
             return quantizer.fake_quantize(result[0]), *result[1:]
+        if self.owns_result:
+            return quantizer.fake_quantize_result(result)
         return quantizer.fake_quantize(result)
 
     # Lowering

@@ -288,7 +288,8 @@ class Interpreter(Interceptor):
         if site.first and site.node.affine_from is not None:
             call = self._normalizations.folded(site.node, call)
         if site.first and site.node.spec:
-            call = site.node.spec.op.as_planned(call, site.node.spec.settings)
+            op, settings = site.node.spec.op, site.node.spec.settings
+            call = (op.as_planned if self.mode.is_strict else op.as_trained)(call, settings)
         for position, index in enumerate(site.node.inputs if site.first else ()):
             source = None if index is None else self.plan.nodes[index]
             if source and call.operands[position].dtype in RAW_TYPES and not site.node.moves_input:

@@ -10,6 +10,7 @@ from qat.fastpaths.fused_norm import FusedNorm
 from qat.fastpaths.integer_only import IntegerOnly
 from qat.fastpaths.one_pass_weights import OnePassWeights
 from qat.fastpaths.program_cache import ProgramCache
+from qat.fastpaths.rounded_again import RoundedAgain
 from qat.intercept.forward import PatchedForward
 from qat.kernels import fast_paths
 from qat.torch_compat.fsdp import has_units
@@ -25,7 +26,7 @@ def fast_paths_for(
         return []
     if isinstance(mode, FakeQuantMode):
         layout = ChannelsLast(mode, forward)
-        norms = [] if mode.is_strict else [FusedNorm(mode)]
+        norms = [] if mode.is_strict else [FusedNorm(mode), RoundedAgain(mode)]
         return [layout, *norms, OnePassWeights(mode, layout)]
     if isinstance(mode, IntegerMode) and is_float32 and not torch.is_grad_enabled():
         layout = ChannelsLast(mode, forward)

@@ -24,6 +24,7 @@ def fake_quantize(
     bounds: tuple[float, float] = UNBOUNDED,
     log_scale: Tensor | None = None,
     blanks: Blanks | None = None,
+    may_overwrite: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Clamp `x` to `bounds` and fake-quantize it, as a whole or for each index of `axis`.
 
@@ -33,10 +34,21 @@ def fake_quantize(
     Values that are not finite, and all values where the scale is zero, are clamped only.
     The gradient passes where neither `bounds` nor the ends of the range were hit. `log_scale` is a
     scalar whose value is not read: it takes the gradient for the logarithm of the scales.
-    `blanks` spare a GPU the launches that clear the extremes.
+    `blanks` spare a GPU the launches that clear the extremes. `may_overwrite` says that nothing
+    else will read `x`, not even the backward pass.
     """
+    learns = log_scale is not None and log_scale.requires_grad and x.numel()
+    if not learns and axis is None and is_eager(x) and _takes_bits(x, qparams):
+        result, bits, all_pass, min_max = _rounding().fake_quantize(
+            x, qparams, *bounds, may_overwrite
+        )
+        if x.requires_grad and torch.is_grad_enabled() and not (all_pass and result is x):
+            result = _WithBits.apply(
+                x, (result.detach() if result is x else result, bits, all_pass)
+            )
+        return result, min_max
     qparams = qparams if qparams.dim() == 2 else qparams[None]
-    if log_scale is not None and log_scale.requires_grad and x.numel():
+    if learns:
         result, min_max = _Learning.apply(x, log_scale, qparams, axis, bounds)
     elif not is_eager(x):
         result, _, min_max = torch.ops.qat.fake_quantize(x, qparams, axis, *bounds)
@@ -50,6 +62,32 @@ def fake_quantize(
 def is_eager(x: Tensor) -> bool:
     """Whether nothing is tracing, so a kernel can be called without the dispatcher's overhead."""
     return not torch.compiler.is_compiling() and type(x) in (Tensor, torch.nn.Parameter)
+
+
+def _takes_bits(x: Tensor, qparams: Tensor) -> bool:
+    is_row = qparams.shape in ((3,), (1, 3)) and qparams.dtype is torch.float32 and qparams.is_cpu
+    return on_cpu(x) and is_row and x.dtype in FUSED_DTYPES and x.numel() > 0
+
+
+class _WithBits(torch.autograd.Function):
+    """As `_Eager`. It saves its mask even if all pass, as a checkpoint's second run may not."""
+
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, computed: tuple[Tensor, Tensor, bool]) -> Tensor:
+        result, bits, all_pass = computed
+        ctx.save_for_backward(bits)
+        ctx.strides = None if all_pass else result.stride()
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if ctx.strides is None:
+            return gradient, None
+        (bits,) = ctx.saved_tensors
+        if is_eager(gradient) and not torch.is_grad_enabled():
+            return _rounding().mask_gradient(gradient, bits, ctx.strides), None
+        passes = _rounding().unpacked(bits, gradient.shape, ctx.strides)
+        return torch.ops.qat.mask_gradient(gradient, passes), None
 
 
 class _Eager(torch.autograd.Function):
@@ -104,6 +142,24 @@ class _StraightThrough(torch.autograd.Function):
         return None, gradient
 
 
+def attached(value: Tensor, surrogate: Tensor) -> Tensor:
+    """`straight_through` with no copy, for a new `value` that is laid out like `surrogate`."""
+    if not is_eager(surrogate):
+        return straight_through(value, surrogate)
+    needs_gradient = surrogate.requires_grad and torch.is_grad_enabled()
+    return _Attached.apply(surrogate, (value,)) if needs_gradient else value
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, computed: tuple[Tensor]) -> Tensor:
+        return computed[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
 def _backend(x: Tensor) -> ModuleType:
     if x.dtype not in FUSED_DTYPES:
         return reference
@@ -114,6 +170,11 @@ def _backend(x: Tensor) -> ModuleType:
 def _cpu() -> ModuleType:
     """Imported on first use, since Numba takes longer to import than all the rest."""
     return importlib.import_module("qat.kernels.cpu")
+
+
+@functools.cache
+def _rounding() -> ModuleType:
+    return importlib.import_module("qat.kernels.cpu_rounding")
 
 
 def _allocate(

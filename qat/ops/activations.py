@@ -19,7 +19,7 @@ from qat.core.op import (
     UnsupportedOp,
 )
 from qat.core.registry import register_op
-from qat.kernels.fake_quant import straight_through
+from qat.kernels.fake_quant import attached
 from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, QuantParams
 from qat.ops.block_scaling import of_row_means, unit_rows, up_to
 from qat.ops.float32 import float32_softmax, may_use_float32
@@ -62,7 +62,7 @@ class FixedRange(Op):
         if self.clips or not quantizer.is_fixed:
             return quantizer.fake_quantize(result)
         # Where nothing is clipped, the backward pass needs no mask beside the function's output.
-        return straight_through(quantizer.fake_quantize(result.detach()), result)
+        return attached(quantizer.fake_quantize(result.detach()), result)
 
     def lower(self, builder: Builder, job: Lowering) -> Value:
         (x,) = job.operands

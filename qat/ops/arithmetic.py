@@ -82,6 +82,7 @@ class Sum(Binary):
     """Before a softmax, a term of it is a mask or a bias."""
 
     effect: Effect
+    owns_result = True
 
     def affine_role(self, settings: Scalar | None, position: int) -> str:
         return "offset"
@@ -131,7 +132,7 @@ class Sub(Sum):
 
 class Mul(Binary):
     operator = runtime.Mul()
-    saves_operands = takes_widened = True
+    saves_operands = owns_result = takes_widened = True
 
     def combine(self, first: Any, second: Any) -> Tensor:
         return first * second

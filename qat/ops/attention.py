@@ -26,7 +26,7 @@ from qat.tflite.ops.activations import INT16_UNIT
 
 
 class Matmul(Op):
-    saves_operands = has_own_batch_axis = takes_widened = True
+    saves_operands = owns_result = has_own_batch_axis = takes_widened = True
 
     def compute(self, call: Call[None]) -> Tensor:
         return torch.matmul(*call.operands)

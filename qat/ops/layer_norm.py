@@ -45,7 +45,7 @@ class LayerNorm(Op):
     """Parameters are the weight and the bias."""
 
     absorbs_clamp = False
-    has_weights = True
+    has_weights = owns_result = True
 
     def __init__(self, name: str, centres: bool) -> None:
         super().__init__(name)

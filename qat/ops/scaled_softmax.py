@@ -42,6 +42,9 @@ class ScaledSoftmax(Softmax):
     def as_planned(self, call: Call, settings: ScaledDim) -> Call:
         return Call(self, (call.operands[0] / settings.gain,), settings)
 
+    def as_trained(self, call: Call, settings: ScaledDim) -> Call:
+        return call  # whose operand has the gain already
+
     def compute(self, call: Call) -> Tensor:
         return (call.operands[0] * call.settings.gain).softmax(call.settings.dim)
 

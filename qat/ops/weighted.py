@@ -70,7 +70,7 @@ def for_weight(values: Tensor, weight: Tensor) -> Tensor:
 class Weighted(Op):
     """Parameters are the weight and the bias."""
 
-    has_weights = has_weight_matrix = True
+    has_weights = has_weight_matrix = owns_result = True
     operator: type[Operator]
 
     def specialize(self, spec: FusedOpSpec, config: Config) -> FusedOpSpec:

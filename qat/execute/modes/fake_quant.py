@@ -78,7 +78,12 @@ class FakeQuantMode(Mode):
         return quantizer
 
     def fake_quantize(
-        self, node: PlanNode, x: Tensor, bounds: Bounds = UNBOUNDED, observe: bool = True
+        self,
+        node: PlanNode,
+        x: Tensor,
+        bounds: Bounds = UNBOUNDED,
+        observe: bool = True,
+        may_overwrite: bool = False,
     ) -> Tensor:
         if node.index in self.new:
             self.init_range(node, min_max_of([x.detach().clamp(*bounds)]))
@@ -86,7 +91,9 @@ class FakeQuantMode(Mode):
         qparams = self.qparams_of(node.index).to(x.device)
         if node.spec is not None and node.spec.form == ROOTS:  # its roots lose too little to learn
             qparams = torch.zeros_like(qparams)
-        result, min_max = fake_quantize(x, qparams, None, bounds, log_scale, self.blanks)
+        # A selective checkpoint may hold `x` for its second run.
+        in_place = may_overwrite and not (self.is_checkpointed or self.observations.reads_values)
+        result, min_max = fake_quantize(x, qparams, None, bounds, log_scale, self.blanks, in_place)
         if observe:
             self.observations.add_values(node, min_max, x, bounds)
         return result
@@ -136,6 +143,9 @@ class _NodeQuantizer:
     def fake_quantize_operand(self, x: Tensor, bounds: Bounds = UNBOUNDED) -> Tensor:
         is_saved = self.mode.learned is not None and torch.is_grad_enabled()  # for its gradient
         return self.mode.fake_quantize(self.node, x.clone() if is_saved else x, bounds)
+
+    def fake_quantize_result(self, x: Tensor) -> Tensor:
+        return self.mode.fake_quantize(self.node, x, may_overwrite=True)
 
     def cover(self, x: Tensor) -> None:
         min_max = min_max_of([x])
