@@ -1,5 +1,7 @@
 """From float to integers and back, directly or through a table. All tensors lie alike in memory."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,6 +10,36 @@ from qat_triton_kernels.rounding import block_offsets, clamp, nearest
 from qat_triton_kernels.sizes import cdiv
 
 BLOCK_SIZE = 2048
+
+
+@triton.jit
+def raw_values(
+    pointers: tl.tensor,
+    inside: tl.tensor,
+    scale: tl.tensor,
+    zero_point: tl.tensor,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """Integers as they are, or floats quantized to int32. Outside, it gives the zero point."""
+    if pointers.dtype.element_ty == tl.float32:
+        steps = tl.div_rn(tl.load(pointers, inside, other=0.0), scale)
+        zero = tl.full((), 0, tl.int32) + zero_point
+        lowest = (-(1 << (BITS - 1)) - zero).to(tl.float32)
+        highest = ((1 << (BITS - 1)) - 1 - zero).to(tl.float32)
+        return nearest(clamp(steps, lowest, highest)).to(tl.int32) + zero
+    else:
+        return tl.load(pointers, inside, other=zero_point)
+
+
+@triton.jit
+def store_raw_values(
+    pointers: tl.tensor, raw: tl.tensor, inside: tl.tensor, scale: tl.tensor, zero_point: tl.tensor
+) -> None:
+    """As they are, or dequantized if the pointers are to floats."""
+    if pointers.dtype.element_ty == tl.float32:
+        tl.store(pointers, (raw.to(tl.int32) - zero_point).to(tl.float32) * scale, inside)
+    else:
+        tl.store(pointers, raw, inside)
 
 
 @triton.jit
@@ -41,21 +73,34 @@ def dequantize_kernel(
     tl.store(result + offset, level * scale, offset < count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_zero", "second_zero"])
 def look_up_kernel(
     table: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
     result: tl.tensor,
     count: tl.tensor,
-    entries: tl.tensor,
+    width: tl.tensor,
+    first_stride: tl.tensor,
+    first_scale: tl.tensor,
+    first_zero: tl.tensor,
+    second_scale: tl.tensor,
+    second_zero: tl.tensor,
+    BITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """With `width`, `first` has gaps: runs of that many elements are `first_stride` apart."""
     offset = block_offsets(tl.program_id(0), result, BLOCK)
-    row = tl.load(first + offset, offset < count, other=0).to(tl.int32) + 128
-    column = tl.load(second + offset, offset < count, other=0).to(tl.int32) + 128
-    entry = tl.load(table + ((256 * row + column) & (entries - 1)))
-    tl.store(result + offset, entry, offset < count)
+    inside = offset < count
+    place = offset if width is None else offset // width * first_stride + offset % width
+    index = raw_values(first + place, inside, first_scale, first_zero, BITS).to(tl.int32)
+    index += 1 << (BITS - 1)
+    if second is not None:
+        column = raw_values(second + offset, inside, second_scale, second_zero, BITS)
+        index = 256 * index + column.to(tl.int32) + 128
+    # The mask keeps even NaN inside the table.
+    entries: tl.constexpr = 256 if second is None and BITS == 8 else 65536
+    tl.store(result + offset, tl.load(table + (index & (entries - 1))), inside)
 
 
 def launch_quantize(
@@ -74,8 +119,17 @@ def launch_dequantize(integers: Tensor, result: Tensor, scale: float, zero_point
     )
 
 
-def launch_look_up(table: Tensor, first: Tensor, second: Tensor, result: Tensor) -> None:
-    count = result.numel()
+def launch_look_up(
+    table: Tensor,
+    operands: Sequence[Tensor],
+    result: Tensor,
+    qparams: Sequence[tuple[float, int]],
+    bits: int,
+    runs: tuple[int, int] | None,
+) -> None:
+    """One or two operands, each with its scale and zero point. `runs` are of the first."""
+    count, second = result.numel(), operands[1] if len(operands) > 1 else None
     look_up_kernel[(cdiv(count, BLOCK_SIZE),)](
-        table, first, second, result, count, table.numel(), BLOCK_SIZE
+        *(table, operands[0], second, result, count, *(runs or (None, None))),
+        *(*qparams[0], *qparams[-1], bits, BLOCK_SIZE),
     )

@@ -1,14 +1,18 @@
 """Whole sequences of the plain integer LSTM and GRU, with a program for each row of the batch.
 
 Weights are int8, transposed. Terms are rows of bias, mantissa and exponent. A table has an int16
-entry for each int16.
+entry for each int16. Initial states that are floats are quantized. If there is room for them, the
+outputs and the final states are also stored as floats.
 """
+
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from qat_triton_kernels.conversion import raw_values, store_raw_values
 from qat_triton_kernels.fixed_point import (
     apply_multiplier,
     apply_short_multiplier,
@@ -59,6 +63,22 @@ def _rescaled(
 
 
 @triton.jit
+def _begin(
+    state: tl.tensor,
+    given: tl.tensor,
+    scale: tl.tensor,
+    zero_point: tl.tensor,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The barrier before the first product orders this with what reads it."""
+    BITS: tl.constexpr = state.dtype.element_ty.primitive_bitwidth
+    for start in range(0, H, BLOCK):
+        j = start + tl.arange(0, BLOCK)
+        tl.store(state + j, raw_values(given + j, j < H, scale, zero_point, BITS), j < H)
+
+
+@triton.jit
 def _lstm_gate(
     pointers: tl.tuple, inside: tl.tensor, max_abs: tl.tensor, GATE: tl.constexpr, H: tl.constexpr
 ) -> tl.tensor:
@@ -73,6 +93,11 @@ def integer_lstm_kernel(
     sums: tl.tensor,
     ys: tl.tensor,
     cells: tl.tensor,
+    first_h: tl.tensor,
+    first_c: tl.tensor,
+    reals: tl.tensor,
+    last_h: tl.tensor,
+    last_c: tl.tensor,
     weights: tl.tensor,
     terms: tl.tensor,
     output_terms: tl.tensor,
@@ -80,6 +105,8 @@ def integer_lstm_kernel(
     scratch: tl.tensor,
     steps: tl.tensor,
     batch: tl.tensor,
+    scale: tl.tensor,
+    cell_scale: tl.tensor,
     zero_point: tl.tensor,
     max_abs: tl.tensor,
     clip: tl.tensor,
@@ -90,6 +117,8 @@ def integer_lstm_kernel(
 ) -> None:
     b = tl.program_id(0).to(tl.int64)
     u = scratch + b * 4 * H
+    _begin(ys + b * H, first_h + b * H, scale, zero_point, H, BLOCK)
+    _begin(cells + b * H, first_c + b * H, cell_scale, 0, H, BLOCK)
     for t in range(steps):
         row = t * batch + b
         multiply_row(u, ys + row * H, zero_point, weights, H, 4 * H, 4 * H)
@@ -103,8 +132,13 @@ def integer_lstm_kernel(
             c = within(_saturated(kept + _shifted(new, 30 - cell_bits, TWICE)), -clip, clip)
             tl.store(cells + (row + batch) * H + j, c, inside)
             h = _lstm_gate(pointers, inside, max_abs, 3, H) * _look_up(tables, 2, c)
-            h = _rescaled(h, output_terms + j, inside, H, False) + zero_point
-            tl.store(ys + (row + batch) * H + j, within(h, -128, 127), inside)
+            h = within(_rescaled(h, output_terms + j, inside, H, False) + zero_point, -128, 127)
+            tl.store(ys + (row + batch) * H + j, h, inside)
+            if reals is not None:
+                is_last = inside & (t == steps - 1)
+                store_raw_values(reals + row * H + j, h, inside, scale, zero_point)
+                store_raw_values(last_h + b * H + j, h, is_last, scale, zero_point)
+                store_raw_values(last_c + b * H + j, c, is_last, cell_scale, 0)
 
 
 @triton.jit
@@ -118,17 +152,22 @@ def _gru_product(
 def integer_gru_kernel(
     sums: tl.tensor,
     ys: tl.tensor,
+    first_h: tl.tensor,
+    reals: tl.tensor,
+    last_h: tl.tensor,
     weights: tl.tensor,
     terms: tl.tensor,
     tables: tl.tensor,
     scratch: tl.tensor,
     steps: tl.tensor,
     batch: tl.tensor,
+    scale: tl.tensor,
     H: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     b = tl.program_id(0).to(tl.int64)
     u = scratch + b * 3 * H
+    _begin(ys + b * H, first_h + b * H, scale, 0, H, BLOCK)
     for t in range(steps):
         row = t * batch + b
         multiply_row(u, ys + row * H, 0, weights, H, 3 * H, 3 * H)
@@ -141,29 +180,38 @@ def integer_gru_kernel(
             n = _look_up(tables, 1, _wide(x + 2 * H, inside) + n)
             admitted = _saturated(n - _shifted(z * n, 15, True))
             kept = _shifted(z * _wide(ys + row * H + j, inside), 15, True)
-            tl.store(ys + (row + batch) * H + j, _saturated(admitted + kept), inside)
+            h = _saturated(admitted + kept)
+            tl.store(ys + (row + batch) * H + j, h, inside)
+            if reals is not None:
+                store_raw_values(reals + row * H + j, h, inside, scale, 0)
+                store_raw_values(last_h + b * H + j, h, inside & (t == steps - 1), scale, 0)
 
 
 def launch_integer_lstm(
-    sums: Tensor, ys: Tensor, cells: Tensor, constants: tuple[Tensor, ...], numbers: tuple[int, ...]
+    sums: Tensor,
+    states: Sequence[Tensor | None],
+    constants: Sequence[Tensor],
+    numbers: Sequence[float],
 ) -> None:
-    """`ys` and `cells` begin with the initial states. The rest is in the kernel's order."""
-    (steps, batch, width), units = sums.shape, ys.shape[2]
+    """All are in the kernel's order. `ys` and `cells` have a step more, for the initial states."""
+    steps, batch, width = sums.shape
     scratch = sums.new_empty((batch, width), dtype=torch.int32)
     integer_lstm_kernel[(batch,)](
-        *(sums, ys, cells, *constants, scratch, steps, batch, *numbers),
-        H=units,
-        BLOCK=min(32 * WARPS, next_power_of_2(units)),
+        *(sums, *states, *constants, scratch, steps, batch, *numbers),
+        H=width // 4,
+        BLOCK=min(32 * WARPS, next_power_of_2(width // 4)),
         num_warps=WARPS,
     )
 
 
-def launch_integer_gru(sums: Tensor, ys: Tensor, constants: tuple[Tensor, ...]) -> None:
-    (steps, batch, width), units = sums.shape, ys.shape[2]
+def launch_integer_gru(
+    sums: Tensor, states: Sequence[Tensor | None], constants: Sequence[Tensor], scale: float
+) -> None:
+    steps, batch, width = sums.shape
     scratch = sums.new_empty((batch, width), dtype=torch.int64)
     integer_gru_kernel[(batch,)](
-        *(sums, ys, *constants, scratch, steps, batch),
-        H=units,
-        BLOCK=min(32 * WARPS, next_power_of_2(units)),
+        *(sums, *states, *constants, scratch, steps, batch, scale),
+        H=width // 3,
+        BLOCK=min(32 * WARPS, next_power_of_2(width // 3)),
         num_warps=WARPS,
     )

@@ -1,23 +1,30 @@
-"""Exact sums of products of int8 weights with int8 or int16 values: convolutions and dense layers.
+"""Convolutions and dense layers with int8 weights, on int8 or int16 values, in one kernel each.
 
 Inputs and results are [batch, height, width, channels], and a dense layer is a 1x1 convolution.
-Padding is filled with the zero point, whose products are then taken from every sum.
+A float32 input is quantized as it is read. The exact sums are rescaled, unless ROUNDING is None,
+and then dequantized if the result is float32. Padding is filled with the zero point.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from qat_triton_kernels.conversion import raw_values, store_raw_values
+from qat_triton_kernels.fixed_point import within
+from qat_triton_kernels.rescale import rescaled
 from qat_triton_kernels.sizes import cdiv
 
 MOST_TERMS = 2**16  # whose products an int32 can hold, whatever they are
+TILE = 64  # pixels, and channels, of a program that is not depthwise
 Pair = tuple[int, int]
 
 # Triton would otherwise compile a kernel for each of these that is 1, or divides by 16.
-_GEOMETRY = [
-    *("pixels", "zero_point", "height", "width", "out_height", "out_width"),
-    *("kernel_height", "kernel_width", "padding_h", "padding_w"),
-    *("stride_h", "stride_w", "dilation_h", "dilation_w"),
+_NUMBERS = [
+    *("pixels", "height", "width", "out_height", "out_width", "kernel_height", "kernel_width"),
+    *("padding_h", "padding_w", "stride_h", "stride_w", "dilation_h", "dilation_w"),
+    *("zero_point", "gain", "out_zero_point", "low", "high"),
 ]
 
 
@@ -29,14 +36,40 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, HAS_INT8: tl.constexpr) -
         return total + tl.dot(a.to(tl.float16), b.to(tl.float16)).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=_GEOMETRY)
+@triton.jit
+def _finish(
+    result: tl.tensor,
+    sums: tl.tensor,
+    exists: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    rescaling: tl.tuple,
+    ROUNDING: tl.constexpr,
+) -> None:
+    if ROUNDING is None:
+        tl.store(result, sums, exists)
+    else:
+        multipliers, terms, gain, scale, zero_point, low, high = rescaling
+        if ROUNDING == 1:
+            sums = sums.to(tl.int64) * gain
+        c = tl.minimum(channel, channels - 1)
+        level = rescaled(sums, multipliers, terms, c, channels, ROUNDING)
+        store_raw_values(result, within(level + zero_point, low, high), exists, scale, zero_point)
+
+
+@triton.jit(do_not_specialize=_NUMBERS)
 def products_kernel(
     x: tl.tensor,
+    result: tl.tensor,
     weights: tl.tensor,
     weight_sums: tl.tensor,
-    result: tl.tensor,
+    multipliers: tl.tensor,
+    terms: tl.tensor,
+    image_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    channel_stride: tl.tensor,
     pixels: tl.tensor,
-    zero_point: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     out_height: tl.tensor,
@@ -49,9 +82,18 @@ def products_kernel(
     stride_w: tl.tensor,
     dilation_h: tl.tensor,
     dilation_w: tl.tensor,
+    scale: tl.tensor,
+    zero_point: tl.tensor,
+    gain: tl.tensor,
+    out_scale: tl.tensor,
+    out_zero_point: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     groups: tl.tensor,
-    inputs: tl.tensor,
     outputs: tl.tensor,
+    inputs: tl.tensor,
+    BITS: tl.constexpr,
+    ROUNDING: tl.constexpr,
     HAS_INT8: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
@@ -64,7 +106,8 @@ def products_kernel(
     top = place.to(tl.int32) // out_width * stride_h - padding_h
     left = place.to(tl.int32) % out_width * stride_w - padding_w
     depth, channel = kernel_height * kernel_width * inputs, group * outputs + n
-    corner = x + ((image * height + top) * width + left) * (groups * inputs) + group * inputs
+    corner = x + image * image_stride + top.to(tl.int64) * row_stride
+    corner += left.to(tl.int64) * column_stride + group.to(tl.int64) * inputs * channel_stride
     columns = weights + channel.to(tl.int64) * depth
 
     total, upper = tl.zeros((M, N), tl.int32), tl.zeros((M, N), tl.int32)
@@ -74,29 +117,38 @@ def products_kernel(
         down, across = tap // kernel_width * dilation_h, tap % kernel_width * dilation_w
         inside = (top + down >= 0) & (top + down < height) & (pixel < pixels)
         inside &= (left + across >= 0) & (left + across < width) & (k[None, :] < depth)
-        offset = (down.to(tl.int64) * width + across) * (groups * inputs) + c
-        a = tl.load(corner + offset, inside, other=zero_point)
+        offset = down.to(tl.int64) * row_stride + across.to(tl.int64) * column_stride
+        offset += c.to(tl.int64) * channel_stride
+        a = raw_values(corner + offset, inside, scale, zero_point, BITS)
         b = tl.load(columns + k[:, None], (k[:, None] < depth) & (n < outputs), other=0)
-        if x.dtype.element_ty == tl.int16:  # as 256 * upper + lower + 128, with both in int8
+        if BITS == 16:  # as 256 * upper + lower + 128, with both in int8
             upper = _dot((a >> 8).to(tl.int8), b, upper, HAS_INT8)
-            a = ((a & 255) - 128).to(tl.int8)
-        total = _dot(a, b, total, HAS_INT8)
+            a = (a & 255) - 128
+        total = _dot(a.to(tl.int8), b, total, HAS_INT8)
 
     of_ones = tl.load(weight_sums + channel, n < outputs, other=0)
-    if x.dtype.element_ty == tl.int16:
+    if BITS == 16:
         sums = 256 * upper.to(tl.int64) + total + (128 - zero_point) * of_ones.to(tl.int64)
     else:
         sums = total - zero_point * of_ones
-    tl.store(result + pixel * (groups * outputs) + channel, sums, (pixel < pixels) & (n < outputs))
+    channels, exists = groups * outputs, (pixel < pixels) & (n < outputs)
+    rescaling = multipliers, terms, gain, out_scale, out_zero_point, low, high
+    target = result + pixel * channels + channel
+    _finish(target, sums, exists, channel, channels, rescaling, ROUNDING)
 
 
-@triton.jit(do_not_specialize=_GEOMETRY)
+@triton.jit(do_not_specialize=_NUMBERS)
 def depthwise_kernel(
     x: tl.tensor,
-    weights: tl.tensor,
     result: tl.tensor,
+    weights: tl.tensor,
+    multipliers: tl.tensor,
+    terms: tl.tensor,
+    image_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    channel_stride: tl.tensor,
     pixels: tl.tensor,
-    zero_point: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     out_height: tl.tensor,
@@ -109,8 +161,17 @@ def depthwise_kernel(
     stride_w: tl.tensor,
     dilation_h: tl.tensor,
     dilation_w: tl.tensor,
+    scale: tl.tensor,
+    zero_point: tl.tensor,
+    gain: tl.tensor,
+    out_scale: tl.tensor,
+    out_zero_point: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     groups: tl.tensor,
     outputs: tl.tensor,
+    BITS: tl.constexpr,
+    ROUNDING: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
@@ -120,52 +181,69 @@ def depthwise_kernel(
     image, place = pixel // (out_height * out_width), pixel % (out_height * out_width)
     top = place.to(tl.int32) // out_width * stride_h - padding_h
     left = place.to(tl.int32) % out_width * stride_w - padding_w
-    exists, total = (pixel < pixels) & (n < channels), tl.zeros((M, N), result.dtype.element_ty)
+    exists = (pixel < pixels) & (n < channels)
+    origin = x + image * image_stride + (n // outputs).to(tl.int64) * channel_stride
+    total = tl.zeros((M, N), tl.int64 if BITS == 16 else tl.int32)
     for tap in range(kernel_height * kernel_width):
         row, column = top + tap // kernel_width * dilation_h, left + tap % kernel_width * dilation_w
         inside = exists & (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        offset = ((image * height + row) * width + column) * groups + n // outputs
-        a = tl.load(x + offset, inside, other=zero_point).to(tl.int32) - zero_point
+        offset = row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
+        a = raw_values(origin + offset, inside, scale, zero_point, BITS).to(tl.int32) - zero_point
         total += a * tl.load(weights + tap * channels + n, n < channels, other=0).to(tl.int32)
-    tl.store(result + pixel * channels + n, total, exists)
+    rescaling = multipliers, terms, gain, out_scale, out_zero_point, low, high
+    _finish(result + pixel * channels + n, total, exists, n, channels, rescaling, ROUNDING)
 
 
-def _geometry(x: Tensor, result: Tensor, zero_point: int, window: tuple[Pair, ...]) -> list[int]:
-    """`window` is the kernel's size, the padding, the stride and the dilation."""
-    pairs = x.shape[1:3], result.shape[1:3], *window
-    return [result.numel() // result.shape[3], zero_point, *(n for pair in pairs for n in pair)]
+class Ends(NamedTuple):
+    """How values come in and go out. A scale matters only where they are floats."""
+
+    scale: float
+    zero_point: int
+    gain: int = 1  # a factor on sums that are rounded as 64-bit ones
+    out_scale: float = 1.0
+    out_zero_point: int = 0
+    low: int = 0
+    high: int = 0
 
 
-def launch_products(
-    x: Tensor,
-    weights: Tensor,
-    weight_sums: Tensor,
-    result: Tensor,
-    zero_point: int,
-    window: tuple[Pair, ...],
-    groups: int,
-    has_int8: bool,
-) -> None:
-    """The weights are OHWI. `has_int8` says whether the tensor cores take that type."""
-    geometry, outputs = _geometry(x, result, zero_point, window), result.shape[3] // groups
-    products_kernel[(cdiv(geometry[0], 64), cdiv(outputs, 64), groups)](
-        *(x, weights, weight_sums, result, *geometry, groups, x.shape[3] // groups, outputs),
-        HAS_INT8=has_int8,
-        M=64,
-        N=64,
-        K=32,
-        num_warps=4 if has_int8 else 8,
-    )
+class Launch:
+    """A layer on inputs of one shape, with all but its input and result worked out once.
 
+    `weights` are OHWI and their sums, or [taps, channels] alone for a depthwise layer. `rescaling`
+    is the multipliers, the terms and the rounding. `window` is the kernel's size, the padding
+    before each axis, the stride and the dilation.
+    """
 
-def launch_depthwise(
-    x: Tensor, weights: Tensor, result: Tensor, zero_point: int, window: tuple[Pair, ...]
-) -> None:
-    geometry, groups, channels = (
-        _geometry(x, result, zero_point, window),
-        x.shape[3],
-        result.shape[3],
-    )
-    depthwise_kernel[(cdiv(geometry[0], 32), cdiv(channels, 32))](
-        x, weights, result, *geometry, groups, channels // groups, M=32, N=32
-    )
+    def __init__(
+        self,
+        shapes: tuple[tuple[int, ...], tuple[int, ...]],
+        weights: tuple[Tensor, ...],
+        rescaling: tuple[Tensor, Tensor, int] | None,
+        window: tuple[Pair, ...],
+        ends: Ends,
+        groups: int,
+        bits: int,
+        has_int8: bool,
+    ) -> None:
+        (images, *sizes, inputs), (_, height, width, channels) = shapes
+        pixels, outputs = images * height * width, channels // groups
+        *terms, rounding = rescaling or (None, None, None)
+        geometry = pixels, *sizes, height, width, *(n for pair in window for n in pair)
+        self._constants = *weights, *terms
+        self._numbers: tuple[Any, ...] = *geometry, *ends, groups, outputs
+        if len(weights) == 1:
+            self._kernel = depthwise_kernel[(cdiv(pixels, 32), cdiv(channels, 32))]
+            self._numbers += bits, rounding, 32, 32
+            self._warps = 4
+        else:
+            self._kernel = products_kernel[(cdiv(pixels, TILE), cdiv(outputs, TILE), groups)]
+            self._numbers += inputs // groups, bits, rounding, has_int8, TILE, TILE, 32
+            self._warps = 8
+
+    def __call__(self, x: Tensor, result: Tensor) -> None:
+        """`x` may have any strides, and `result` is contiguous."""
+        self._kernel(
+            *(x, result, *self._constants, *x.stride(), *self._numbers),
+            num_warps=self._warps,
+            enable_fp_fusion=False,
+        )

@@ -16,25 +16,20 @@ def _signed_level(magnitude: tl.tensor, real: tl.tensor) -> tl.tensor:
     return tl.where(real < 0, -level, level)
 
 
-@triton.jit(do_not_specialize=["zero_point", "low", "high"])
-def rescale_kernel(
+@triton.jit
+def rescaled(
     sums: tl.tensor,
-    result: tl.tensor,
     multipliers: tl.tensor,
     terms: tl.tensor,
-    count: tl.tensor,
+    c: tl.tensor,
     channels: tl.tensor,
-    zero_point: tl.tensor,
-    low: tl.tensor,
-    high: tl.tensor,
     ROUNDING: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """ROUNDING is a value of `qat.kernels.integer.Rounding`."""
-    start = tl.program_id(0).to(tl.int64) * BLOCK
-    offset = start + tl.arange(0, BLOCK)
-    c = ((start % channels).to(tl.int32) + tl.arange(0, BLOCK)) % channels  # in 32 bits, for speed
-    total = tl.load(sums + offset, offset < count, other=0).to(tl.int64) + tl.load(terms + c)
+) -> tl.tensor:
+    """Levels in int64, for sums of the channels `c`. Launch it with `enable_fp_fusion=False`.
+
+    ROUNDING is a value of `qat.kernels.integer.Rounding`.
+    """
+    total = sums.to(tl.int64) + tl.load(terms + c)
     if ROUNDING < 2:
         mantissa, exponent = tl.load(terms + channels + c), tl.load(terms + 2 * channels + c)
         if ROUNDING == 0:
@@ -49,6 +44,28 @@ def rescale_kernel(
         real = total.to(tl.float32) * tl.load(multipliers + c).to(tl.float32)
         size = tl.abs(real)  # from 2**23 a float32 has no fraction, so adding that rounds to even
         level = _signed_level(tl.where(size < 2.0**23, size + 2.0**23 - 2.0**23, size), real)
+    return level
+
+
+@triton.jit(do_not_specialize=["zero_point", "low", "high"])
+def rescale_kernel(
+    sums: tl.tensor,
+    result: tl.tensor,
+    multipliers: tl.tensor,
+    terms: tl.tensor,
+    count: tl.tensor,
+    channels: tl.tensor,
+    zero_point: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    ROUNDING: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    offset = start + tl.arange(0, BLOCK)
+    c = ((start % channels).to(tl.int32) + tl.arange(0, BLOCK)) % channels  # in 32 bits, for speed
+    total = tl.load(sums + offset, offset < count, other=0)
+    level = rescaled(total, multipliers, terms, c, channels, ROUNDING)
     tl.store(result + offset, within(level + zero_point, low, high), offset < count)
 
 

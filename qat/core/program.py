@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from qat.core.masks import ConstantMasks
-from qat.core.op import FusedOpSpec, Lowering, Program, ScaleRule
+from qat.core.op import REQUANTIZE, FusedOpSpec, Lowering, Program, ScaleRule
 from qat.core.powers import ROOTS, roots_of, takes_roots
+from qat.core.short_cuts import LoneLayer, Table
 from qat.core.widening import gives_int16, subdivided
 from qat.kernels import fast_paths
-from qat.kernels.integer import integers_of, look_up, reals_of
+from qat.kernels.integer import integers_of, reals_of
 from qat.numerics.scales import QuantParams
 from qat.tflite.builder import Builder
 from qat.tflite.executor import execute
@@ -116,32 +116,26 @@ class GraphProgram:
         self._takes_roots, self._gives_roots = takes_roots(job.spec), job.spec.form == ROOTS
         qparams = [q and roots_of(q) for q in qparams] if self._takes_roots else qparams
         builder.scope, self._takes_integers, self._qparams = op.name, op.takes_integers, qparams
-        # Every input, or pair of inputs, is computed once, if they are fewer than the elements.
-        tabulates = (
-            fast_paths.ENABLED
-            and is_reused
-            and op.is_elementwise
-            and all(q is not None and q.bits == 8 for q in qparams)
-            and all(x.shape == operands[0].shape for x in operands)
-            and operands[0].numel() >= 256 ** len(operands)
-        )
+        takes_short_cuts = fast_paths.ENABLED and is_reused and not op.takes_integers
+        is_elementwise = takes_short_cuts and (op.is_elementwise or op is REQUANTIZE)
+        entries = Table.length(operands, qparams) if is_elementwise else None
         values: list[Value | Tensor] = []
         for x, q in zip(operands, qparams, strict=True):
             if q is None and not op.takes_integers:
                 values.append(with_float64(x))
             else:
-                shape = (256 ** len(operands),) if tabulates else tuple(x.shape)
+                shape = (entries,) if entries else tuple(x.shape)
                 values.append(Value.stored(builder.input(str(len(values)), shape, q, "int32")))
         results = lower_node(builder, job, values)
         self._graph, self._shapes = builder.graph, [value.shape for value in results]
         self._graph.outputs = {str(i): builder.arrange(value) for i, value in enumerate(results)}
         self.output = (self._gives_roots and job.output) or self._graph.outputs["0"].q
-        self._table: Tensor | None = None
-        if tabulates:
-            device = with_float64(operands[0]).device
-            levels = torch.arange(-128, 128, dtype=torch.int8, device=device)
-            every = torch.meshgrid([levels] * len(operands), indexing="ij")
-            self._table = self([x.flatten() for x in every])[0].view(-1, 256)
+        self._short_cut: Table | LoneLayer | None = None
+        device = with_float64(operands[0]).device
+        if entries:
+            self._short_cut = Table(cast(list[QuantParams], qparams), device, self)
+        elif takes_short_cuts and len(operands) == 1 and not self._gives_roots:
+            self._short_cut = LoneLayer.find(self._graph, self._shapes[0], device)
 
     def integers(
         self, operands: Sequence[Tensor], are_finite: Sequence[bool] = ()
@@ -149,13 +143,16 @@ class GraphProgram:
         if self._takes_integers:
             return list(map(with_float64, operands))
         operands = [x.float().sqrt() for x in operands] if self._takes_roots else operands
-        each = itertools.zip_longest(operands, self._qparams, are_finite)
-        found = [integers_of(with_float64(x), q, bool(known)) for x, q, known in each if q]
+        if self._short_cut is not None:
+            found = self._short_cut.inputs(list(map(with_float64, operands)), are_finite)
+        else:
+            each = itertools.zip_longest(operands, self._qparams, are_finite)
+            found = [integers_of(with_float64(x), q, bool(known)) for x, q, known in each if q]
         return None if any(x is None for x in found) else cast(list[Tensor], found)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self._table is not None:
-            return [look_up(self._table, inputs[0], inputs[-1])]
+        if self._short_cut is not None:
+            return [self._short_cut(inputs)]
         folded = [x.data for x in self._graph.outputs.values() if x.data is not None]
         results = execute(self._graph, inputs) if inputs else [x.contiguous() for x in folded]
         reals = [

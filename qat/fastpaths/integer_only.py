@@ -1,7 +1,8 @@
 """`eval()` with no gradients: the integer ops alone, with nothing in float beside them."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,11 +18,10 @@ from qat.execute.modes.integer import IntegerMode
 from qat.execute.opaque import dynamic_tensors
 from qat.fastpaths.channels_last import ChannelsLast
 from qat.fastpaths.program_cache import ProgramCache
-from qat.fastpaths.readback import Readback
+from qat.fastpaths.readback import Readback, memory_of
 from qat.graph.plan import CallSite, PlanNode
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.tags import READS_METADATA
-from qat.kernels.memory import placeholder
 from qat.numerics.scales import QuantParams
 from qat.ops.weighted import Weighted
 
@@ -33,9 +33,14 @@ class IntegerOnly(FastPath):
         self.mode, self.layout, self.programs = mode, layout, programs
         self._results: dict[int, Tensor] = {}  # of the nodes whose last op is still to come
         self._known = Readback()
+        self._operands: weakref.WeakSet[_Operand] = weakref.WeakSet()  # that placeholders may need
+        self._nan: Tensor | None = None
+        self._has_lowered = False
 
     def run(self, site: CallSite, call: Call, lazy: LazyTensors) -> Any:
         node, x = site.node, call.operands[0]
+        if call.inplace:
+            self._keep_operands([x])
         if node.spec and node.spec.is_rescaled:
             return self._run_rescaled(site, call, lazy) if site.last else None
         if site.first:
@@ -46,11 +51,12 @@ class IntegerOnly(FastPath):
         if node.index not in self._results:
             return None
         if site.last:
-            return self._laid_out(self._results.pop(node.index).reshape(x.shape), x)
+            result = self._results.pop(node.index)
+            return self._laid_out(result if result.shape == x.shape else result.reshape(x.shape), x)
         if (before := lazy.get(x)) is None:
             return None
         compute = functools.partial(_on_result_of, before.compute, call._replace(operands=()))
-        return lazy.watch(placeholder(x), node.index, compute)
+        return lazy.watch(self._placeholder(x), node.index, compute)
 
     def _run_rescaled(self, site: CallSite, call: Call, lazy: LazyTensors) -> Tensor | None:
         layer = self.mode.rescalings.to_lower(site, call)
@@ -60,10 +66,34 @@ class IntegerOnly(FastPath):
         return result.reshape(torch.broadcast_shapes(*(x.shape for x in call.operands)))
 
     def before_other(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
-        is_watched = self._known.is_read and function not in READS_METADATA
-        if is_watched and not _only_reads(function, args, kwargs):
-            self._known.distrust(tensors_in((args, kwargs)))
+        if function in READS_METADATA or not (self._known.is_read or self._operands):
+            return args
+        if not _only_reads(function, args, kwargs):
+            tensors = tensors_in((args, kwargs))
+            self._keep_operands(tensors)
+            self._known.distrust(tensors)
         return args
+
+    def finish(self, result: Any) -> Any:
+        if self._has_lowered:
+            self._known.prepare_next(self.programs.originals())
+        return result
+
+    def _keep_operands(self, written: Sequence[Tensor]) -> None:
+        """Copy those that share memory with tensors which may be about to change."""
+        if self._operands:
+            memories = set(map(memory_of, written))
+            for operand in list(self._operands):
+                if None in memories or memory_of(operand.x) in memories:
+                    operand.x = operand.x.clone()
+                    self._operands.discard(operand)
+
+    def _placeholder(self, like: Tensor) -> Tensor:
+        """It takes no memory, and a read that comes before its values finds NaN."""
+        nan = self._nan
+        if nan is None or nan.device != like.device or nan.is_inference() != like.is_inference():
+            nan = self._nan = like.new_full((), torch.nan)
+        return nan.expand(like.shape).detach()
 
     def _are_finite(self, node: PlanNode, call: Call) -> list[bool]:
         """For each operand, whether it is known to be. On the CPU it costs nothing to look."""
@@ -71,7 +101,7 @@ class IntegerOnly(FastPath):
         if known.is_read or call.operands[0].is_cpu or not node.program_key:
             return [index in known.finite for index in node.inputs]
         rows = (row for row in self.mode.qparams if row is not None)
-        return known.read(rows, self.programs.pairs(), call.operands)
+        return known.read(rows, self.programs.originals(), call.operands)
 
     def _run_first(self, site: CallSite, call: Call, lazy: LazyTensors) -> Any:
         node, x, known = site.node, call.operands[0], self._known
@@ -100,8 +130,9 @@ class IntegerOnly(FastPath):
         if not (self.layout.is_allowed and isinstance(call.op, Weighted)):
             # A hook may read it unseen. Or it is cheap, and its operands may yet be overwritten.
             return self._in_float(node, call)
-        compute = self._from_integers(node, call._replace(operands=()), inputs[0], x.device)
-        return lazy.watch(placeholder(result), node.index, compute)
+        self._operands.add(operand := _Operand(x))
+        compute = functools.partial(self._in_float_later, node, call._replace(operands=()), operand)
+        return lazy.watch(self._placeholder(result), node.index, compute)
 
     def _program(self, node: PlanNode, call: Call) -> Program | None:
         mode, spec, operands = self.mode, node.spec, call.operands
@@ -118,6 +149,7 @@ class IntegerOnly(FastPath):
         parameters, weight_state = mode.parameters(node, call), mode.weight_state(node)
 
         def make() -> Program:
+            self._has_lowered = True
             qparams = [None if row is None else QuantParams.from_row(row) for row in rows]
             job = make_job(spec, call.settings, parameters, qparams[len(operands) :], weight_state)
             return make_program(job, operands, qparams[: len(operands)], is_reused=True)
@@ -136,17 +168,8 @@ class IntegerOnly(FastPath):
         """The result of the node's first op, which the file never computes."""
         return call.op.compute_safely(self.mode.fake_quant.fake_quantize_inputs(node, call))
 
-    def _from_integers(
-        self, node: PlanNode, call: Call, integers: Tensor, device: torch.device
-    ) -> Callable[[], Tensor]:
-        """`_in_float` for later, when the model may have overwritten the operand."""
-        row = self.mode.fake_quant.qparams_of(node.inputs[0])
-
-        def compute() -> Tensor:
-            x = QuantParams.from_row(row.tolist()).dequantize(integers).to(device)
-            return self._in_float(node, call._replace(operands=(x,)))
-
-        return compute
+    def _in_float_later(self, node: PlanNode, call: Call, operand: "_Operand") -> Tensor:
+        return self._in_float(node, call._replace(operands=(operand.x,)))
 
     def _laid_out(self, result: Tensor, operand: Tensor) -> Tensor:
         result = result.to(operand.device).detach()
@@ -154,6 +177,13 @@ class IntegerOnly(FastPath):
             return result
         self.layout.is_used |= self.layout.is_allowed
         return result if self.layout.is_allowed else result.contiguous()
+
+
+class _Operand:
+    """A layer's input as it was, for as long as the layer's inner values may be asked for."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
 
 
 def _only_reads(function: Any, args: tuple[Any, ...], kwargs: Any) -> bool:

@@ -123,14 +123,52 @@ def dequantize(threads: int, x: ndarray, result: ndarray, scale: float, zero: in
         _dequantize_run(x[start:stop], result[start:stop], float32(scale), float32(zero))
 
 
+@threaded
+def rescale_to_reals(
+    threads: int,
+    sums: ndarray,
+    result: ndarray,
+    multipliers: ndarray,
+    terms: ndarray,
+    rounding: int,
+    low: int,
+    high: int,
+    scale: float,
+) -> None:
+    """`low` and `high` are levels. The result may be the sums."""
+    wide, reals = repeated(terms), repeated(multipliers.reshape(1, -1))[0]
+    rows, room = in_32_bits(wide), np.empty((threads, len(reals) + 32), int32)  # a cache line apart
+    for thread in numba.prange(threads):
+        first, stop = share(len(sums), threads, thread, len(reals))
+        for start in range(first, stop, len(reals)):
+            end = min(start + len(reals), stop)
+            part, levels = sums[start:end], room[thread][: end - start]
+            if rounding == 0:
+                round_twice(part, levels, rows, int32(0), int32(low), int32(high))
+            else:
+                _rescale_row(part, levels, reals, wide, rounding, int64(0), low, high)
+            _dequantize_run(levels, result[start:end], float32(scale), float32(0))
+
+
 @inner
-def _look_up_run(table: ndarray, first: ndarray, second: ndarray, out: ndarray) -> None:
+def _look_up_run(
+    table: ndarray, first: ndarray, second: ndarray, out: ndarray, factor: int, origin: int
+) -> None:
     for j in range(len(out)):
-        out[j] = table[np.uint64(((first[j] + 128) * 256 + second[j] + 128) & (len(table) - 1))]
+        out[j] = table[np.uint64(first[j] * factor + second[j] + origin)]
 
 
 @threaded
-def look_up(threads: int, table: ndarray, first: ndarray, second: ndarray, result: ndarray) -> None:
+def look_up(
+    threads: int,
+    table: ndarray,
+    first: ndarray,
+    second: ndarray,
+    result: ndarray,
+    factor: int,
+    origin: int,
+) -> None:
     for thread in numba.prange(threads):
         start, stop = share(len(result), threads, thread)
-        _look_up_run(table, first[start:stop], second[start:stop], result[start:stop])
+        parts = first[start:stop], second[start:stop], result[start:stop]
+        _look_up_run(table, parts[0], parts[1], parts[2], factor, origin)

@@ -1,5 +1,6 @@
 """The steps around every integer op: into integers, from sums to a result, and back to float."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -69,6 +70,25 @@ class Rescaling(NamedTuple):
         cpu_integer.rescale(sums.numel(), *arrays, *options, *self.limits)
         return result
 
+    def reals(self, sums: Tensor, scale: float) -> Tensor:
+        """The dequantized result, which may take the place of `sums`."""
+        if not (on_cpu(sums) and sums.numel()) or self.rounding is Rounding.TIES_UP:
+            return reals_of(self(sums), scale, self.zero_point)
+        from qat.kernels import cpu_integer
+
+        sums = sums.contiguous()
+        result = (
+            sums if sums.dtype == torch.float32 else torch.empty_like(sums, dtype=torch.float32)
+        )
+        arrays = flat_array(sums), flat_array(result), self.multipliers.numpy(), self.terms.numpy()
+        options = (
+            int(self.rounding),
+            self.limits[0] - self.zero_point,
+            self.limits[1] - self.zero_point,
+        )
+        cpu_integer.rescale_to_reals(sums.numel(), *arrays, *options, scale)
+        return result
+
     def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         return resident(self.multipliers, device), resident(self.terms, device)
 
@@ -106,6 +126,16 @@ def integers_of(x: Tensor, q: QuantParams, is_finite: bool = False) -> Tensor | 
     )
 
 
+def levels_of(x: Tensor, q: QuantParams) -> Tensor | None:
+    """`integers_of` a float32 tensor on the CPU, less the zero point and in float32."""
+    from qat.kernels import cpu_integer
+
+    result = torch.empty_like(x)
+    arrays = flat_array(laid_out_as(result, x)), flat_array(result)
+    low, high = (limit - q.zero_point for limit in q.limits)
+    return None if cpu_integer.quantize(x.numel(), *arrays, q.scale, 0, low, high) else result
+
+
 def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
     """`scale * (integers - zero_point)` in float32."""
     if on_gpu(integers) and integers.numel():
@@ -120,15 +150,24 @@ def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
     return result
 
 
-def look_up(table: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """Entries of a [256, 256] table, or of a [1, 256] one, by two int8 tensors of one shape."""
+def look_up(table: Tensor, operands: Sequence[Tensor], qparams: Sequence[QuantParams]) -> Tensor:
+    """Entries of a flat table, by one operand or by two int8 ones of one shape.
+
+    On a GPU an operand may be finite float32 values, which are then quantized.
+    """
+    first = operands[0]
     if on_gpu(first):
-        return gpu_integer().look_up(table, first, second)
+        return gpu_integer().look_up(table, operands, qparams)
     if not on_cpu(first):
-        return table[(first.long() + 128) % len(table), second.long() + 128]
+        index = first.long() - qparams[0].limits[0]
+        return table[256 * index + operands[1] + 128 if len(operands) > 1 else index]
     from qat.kernels import cpu_integer
 
     result = torch.empty_like(first, dtype=table.dtype)
-    arrays = (flat_array(laid_out_as(result, x)) for x in (first, second))
-    cpu_integer.look_up(result.numel(), flat_array(table), *arrays, flat_array(result))
+    arrays = [flat_array(laid_out_as(result, x)) for x in operands]
+    factor = 256 * (len(operands) - 1)
+    numbers = factor, len(table) // 2 + factor // 2
+    cpu_integer.look_up(
+        result.numel(), flat_array(table), arrays[0], arrays[-1], flat_array(result), *numbers
+    )
     return result

@@ -5,7 +5,6 @@ pass 2**24; but on a GPU it may mean TF32, and outside oneDNN's direct convoluti
 """
 
 import platform
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +30,7 @@ class Products:
 
     def __post_init__(self) -> None:
         self._pieces: list[Tensor] | None = None
-        self._kernel: Callable[[Tensor], Tensor] | None = None
+        self._kernel: Any = None
 
     def __call__(self, x: Tensor) -> Tensor:
         """Whole numbers in some type. A convolution pads with real zero."""
@@ -39,13 +38,13 @@ class Products:
             return self._on_gpu(x)
         # The steps of a recurrent layer are int16, and too small to gain by two passes.
         is_small = x.dtype == torch.int16 and not self.geometry
-        if is_small or not (on_cpu(x) and (_HAS_DIRECT or not self.geometry) and self._split()):
+        if is_small or not (on_cpu(x) and self.takes_levels):
             return self.reference(x)
         if x.dtype == torch.int8:
-            return self._in_float32(reals_of(x, 1.0, self.zero_point))
+            return self.in_float32(reals_of(x, 1.0, self.zero_point))
         low = x.to(torch.int8)  # so that both bytes lie from -128 to 128
         high = (x.float() - low) / 256
-        return self._in_float32(low.float()).double().add_(self._in_float32(high), alpha=256)
+        return self.in_float32(low.float()).double().add_(self.in_float32(high), alpha=256)
 
     def reference(self, x: Tensor) -> Tensor:
         operands = x.double() - self.zero_point, self.weights.to(x.device, torch.float64)
@@ -59,10 +58,18 @@ class Products:
         if self._kernel is None:
             weights = self.weights.to(x.device, torch.int8)
             oihw = weights if self.geometry else weights[:, :, None, None]
-            self._kernel = gpu_integer().Convolution(oihw, self.zero_point, self.geometry or _DENSE)
+            (rows, columns), *rest = self.geometry or _DENSE
+            self._kernel = gpu_integer().Convolution(oihw, ((rows,) * 2, (columns,) * 2), *rest)
+        dtype = torch.int32 if x.dtype == torch.int8 else torch.int64
+        options = 8 * x.itemsize, gpu_integer().Ends(1.0, self.zero_point), dtype
         if self.geometry:
-            return self._kernel(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-        return self._kernel(x.reshape(-1, 1, 1, x.shape[-1])).view(*x.shape[:-1], -1)
+            return self._kernel(x.permute(0, 2, 3, 1), *options).permute(0, 3, 1, 2)
+        return self._kernel(x.reshape(-1, 1, 1, x.shape[-1]), *options).view(*x.shape[:-1], -1)
+
+    @property
+    def takes_levels(self) -> bool:
+        """Whether `in_float32` is exact on the CPU, for the levels of an int8 input."""
+        return (_HAS_DIRECT or not self.geometry) and bool(self._split())
 
     def _split(self) -> list[Tensor]:
         """The weights in as few parts, by input channel, as keep each part's sums exact."""
@@ -78,9 +85,10 @@ class Products:
                     break
         return self._pieces
 
-    def _in_float32(self, x: Tensor) -> Tensor:
+    def in_float32(self, x: Tensor) -> Tensor:
         pieces = self._split()
-        parts = x.split([piece.shape[1] for piece in pieces], 1) if len(pieces) > 1 else [x]
+        axis = 1 if self.geometry else -1
+        parts = x.split([piece.shape[1] for piece in pieces], axis) if len(pieces) > 1 else [x]
         first, *others = (
             torch.mkldnn_convolution(part, piece, None, *self.geometry)
             if self.geometry

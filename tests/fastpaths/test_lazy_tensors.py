@@ -88,6 +88,27 @@ def test_a_value_inside_a_fused_layer_is_there_when_it_is_first_wanted(forward, 
         assert torch.autograd.grad(second.square().sum(), model.norm.weight)[0].all()
 
 
+@pytest.mark.parametrize("write", [torch.Tensor.relu_, lambda y: y.data.view(-1).zero_()])
+def test_such_a_value_is_of_the_layers_input_as_it_was(write):
+    def forward(m, x):
+        y = x + 1
+        first = m.conv(y)
+        result = m.norm(first).relu()
+        if m.writes:
+            write(y)
+        if m.keeps:
+            m.kept = first
+        return result
+
+    model, x, kept = calibrated(block(forward, keeps=False, writes=False), images()), images(), []
+    for writes in False, True:
+        model.keeps, model.writes = True, writes
+        with torch.no_grad():
+            model(x)
+        kept.append(model.kept)
+    assert kept[0].equal(kept[1])
+
+
 class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -16,7 +16,7 @@ from qat.kernels import fast_paths, reference
 from qat.kernels.dampening import dampened
 from qat.kernels.extremes import Blanks
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
-from qat.kernels.integer import Rescaling, Rounding, integers_of, look_up, reals_of
+from qat.kernels.integer import Rescaling, Rounding, integers_of, reals_of
 from qat.kernels.norm import normalize
 from qat.kernels.products import Products
 from qat.kernels.recurrent import exact
@@ -226,13 +226,6 @@ def test_into_integers_and_back_in_any_layout(gpu, q, monkeypatch):
         )
     x[2, 5] = math.nan
     assert integers_of(x, q) is None
-
-
-@pytest.mark.parametrize("rows", [1, 256])
-def test_look_up(gpu, rows):
-    table, (a, b) = torch.randn(rows, 256), torch.randint(-128, 128, (2, 50, 50))
-    found = look_up(table.to(gpu), a.char().to(gpu), b.char().to(gpu).T)
-    assert_equal(found, table[(a + 128) % rows, b.T + 128])
 
 
 @pytest.mark.parametrize(

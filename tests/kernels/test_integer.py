@@ -27,6 +27,8 @@ def test_rescaling_agrees_with_its_reference(rounding, dtype, held, channels, oc
     bias, sums = (torch.randint(-max_abs, max_abs, shape) for shape in ([channels], [70, channels]))
     rescale = Rescaling.make(rounding, multipliers, bias, -3, (limits.min + 9, limits.max), dtype)
     assert rescale(sums.to(held)).equal(rescale.reference(sums))
+    reals = (rescale.reference(sums).float() + 3) * 0.1
+    assert rescale.reals(sums.to(held), 0.1).equal(reals)
 
 
 @pytest.mark.parametrize("q", [QuantParams((0.1,), -7), QuantParams((0.003,), bits=16)])
@@ -41,10 +43,36 @@ def test_into_integers_and_back_in_any_layout(q):
     assert integers_of(x, q) is None
 
 
-@pytest.mark.parametrize("rows", [1, 256])
-def test_look_up(rows):
-    table, (a, b) = torch.randn(rows, 256), torch.randint(-128, 128, (2, 30, 30))
-    assert look_up(table, a.char(), b.char().T).equal(table[(a + 128) % rows, b.T + 128])
+INT8, OTHER_INT8, INT16 = (
+    QuantParams((0.1,), -7),
+    QuantParams((0.3,), 90),
+    QuantParams((0.003,), bits=16),
+)
+TABLES = pytest.mark.parametrize("qparams", [[INT8], [INT16], [INT8, OTHER_INT8]])
+
+
+def table_case(qparams, device):
+    """A table, operands in several layouts, and the entries that each set of them should find."""
+    table = torch.randn([2**q.bits for q in qparams])
+    reals = [(torch.randn(50, 50) * q.scale * 2 ** (q.bits - 2)).to(device) for q in qparams]
+    for first in reals[0], reals[0].T, reals[0].repeat(1, 2)[:, 3:53]:
+        operands = [first, *reals[1:]]
+        integers = [q.quantize(x) for x, q in zip(operands, qparams, strict=True)]
+        index = tuple(x.cpu().long() - q.limits[0] for x, q in zip(integers, qparams, strict=True))
+        yield table.flatten().to(device), operands, integers, table[index]
+
+
+@TABLES
+def test_look_up(qparams):
+    for table, _, integers, expected in table_case(qparams, "cpu"):
+        assert look_up(table, integers, qparams).equal(expected)
+
+
+@TABLES
+def test_look_up_on_a_gpu_takes_floats_too(gpu, qparams):
+    for table, reals, integers, expected in table_case(qparams, gpu):
+        for operands in reals, integers:
+            assert look_up(table, operands, qparams).cpu().equal(expected)
 
 
 @pytest.mark.parametrize("zero_point", [-128, 0, 127])

@@ -13,11 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qat.kernels import gpu
+from qat.kernels import gpu, gpu_integer
 from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
 from qat.numerics.scales import QuantParams
-from qat_triton_kernels import probe, steps
+from qat_triton_kernels import checking, probe, steps
 
 TARGETS = {
     "sm_75": GPUTarget("cuda", 75, 32),
@@ -62,19 +62,30 @@ def recurrent(batch, units, has_options):
 
 def integers(has_int8):
     bytes_, terms = empty(4, 8, 8, 64, dtype=torch.int8), empty(3, 64, dtype=torch.int64)
-    shorts, sums = bytes_.short(), bytes_.int()
-    gpu.dequantize(gpu.quantize(bytes_.float(), QuantParams((0.1,), -3)), 0.1, -3)
-    gpu.look_up(empty(256, 256), bytes_, bytes_)
+    shorts, sums, reals, q = bytes_.short(), bytes_.int(), bytes_.float(), QuantParams((0.1,), -3)
+    gpu_integer.dequantize(gpu_integer.quantize(reals, q), 0.1, -3)
+    gpu_integer.look_up(empty(2**16), [reals, reals], [q, q])
+    gpu_integer.look_up(empty(2**16), [shorts[:, 0, 0]], [QuantParams((0.1,), bits=16)])
+    checking.launch_check(reals, terms, [reals], 1)
     for rounding in range(4):
-        gpu.rescale(sums, bytes_, terms.double(), terms, rounding, -3, (-128, 127))
-    for x, groups in (bytes_, 1), (shorts, 1), (bytes_, 64):
+        gpu_integer.rescale(sums, bytes_, terms.double(), terms, rounding, -3, (-128, 127))
+    for x, bits, groups, rounding, dtype in (
+        (bytes_, 8, 1, None, torch.int32),
+        (reals, 8, 1, 0, torch.float32),
+        (reals, 16, 1, 1, torch.int16),
+        (reals, 8, 1, 2, torch.float32),
+        (reals, 8, 64, 3, torch.float32),
+    ):
         weights = empty(64, 64 // groups, 3, 3, dtype=torch.int8)
-        convolution = gpu.Convolution(weights, -3, ((1, 1), (1, 1), (1, 1), groups))
-        convolution.has_int8 = has_int8
-        convolution(x)
+        rescaling = None if rounding is None else (terms.double(), terms, rounding)
+        layer = gpu_integer.Convolution(weights, ((1, 1),) * 2, (1, 1), (1, 1), groups, rescaling)
+        layer.has_int8 = has_int8
+        layer(x, bits, gpu_integer.Ends(0.1, -3), dtype)
     ys, sums = empty(3, 2, 256, dtype=torch.int16), empty(2, 2, 1024, dtype=torch.int16)
-    gpu.integer_lstm(sums, ys.char(), ys, (bytes_, terms, terms, shorts), (-3, 2**15, 2**15, 11, 1))
-    gpu.integer_gru(sums, ys, (bytes_, terms, shorts))
+    numbers = 0.1, 2.0**-11, -3, 2**15, 2**15, 11, 1
+    states = ys.char(), ys, *[reals] * 5
+    gpu_integer.integer_lstm(sums, states, (bytes_, terms, terms, shorts), numbers)
+    gpu_integer.integer_gru(sums[..., :768], (ys, *[reals] * 3), (bytes_, terms, shorts), 0.1)
 
 
 def compiled_for(target, *jobs):

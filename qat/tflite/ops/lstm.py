@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -11,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from qat.kernels.integer import Rescaling, Rounding
-from qat.kernels.products import Products
+from qat.kernels.layer import Layer
 from qat.kernels.recurrent import exact
 from qat.numerics import functions, tables
 from qat.numerics.fixed_point import (
@@ -135,7 +134,7 @@ class LstmCell:
             y, c = cls(node, values).run_step_by_step(x, h, c)
         else:
             node.memo = node.memo or cls(node, values).in_one_kernel()
-            y, c = node.memo(x, h, c)
+            y, c = node.memo.steps(node.memo.projection(x), h, c)
         return [y if is_time_major else y.transpose(0, 1), y[-1], c]
 
     def run_step_by_step(
@@ -158,7 +157,7 @@ class LstmCell:
         sums = F.linear(x.double(), self.data[weights], offsets)
         return rescale(sums, self._ratio(self.q[weights].scale, scale, result_scale))
 
-    def in_one_kernel(self) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
+    def in_one_kernel(self) -> exact.WholeLayer:
         """Every step of a cell with four gates and nothing more, in one kernel."""
         source, hidden, size = (
             self.q[Slot.X],
@@ -176,7 +175,6 @@ class LstmCell:
             limits = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
             return Rescaling.make(Rounding.TWICE, real, bias, 0, limits, torch.int16)
 
-        products = Products(joined(Slot.INPUT_WEIGHTS).to(torch.int8), source.zero_point)
         rescale_input = rescaling(Slot.INPUT_WEIGHTS, source.scale, joined(Slot.BIASES), 16)
         ratio = self._ratio(2.0**-15, 2.0**-15, hidden.scale)
         real = torch.full([size], ratio, dtype=torch.float64, device="cpu")
@@ -190,13 +188,13 @@ class LstmCell:
             joined(Slot.RECURRENT_WEIGHTS),
             rescalings,
             (self.logistic_table(), self.tanh_table(12), self.tanh_table(self.cell_bits)),
+            hidden.scale,
             _clip_level(self.options.cell_clip, self.q[Slot.CELL].scale, 32767),
             self.cell_bits,
             self.rounds_products_twice,
         )
-        return lambda x, h, c: steps(
-            rescale_input(products(x.flatten(0, 1))).view(len(x), len(h), -1), h, c
-        )
+        projection = Layer(joined(Slot.INPUT_WEIGHTS).to(torch.int8), source, rescale_input)
+        return exact.WholeLayer(projection, steps)
 
     def project_input(self, gate: int, x: torch.Tensor) -> torch.Tensor:
         q, bias = self.q[Slot.X], None if self.normalizes else Slot.BIASES + gate
@@ -263,6 +261,17 @@ class LstmCell:
         h = saturate(h + hidden.zero_point, 8)
         limit = _clip_level(self.options.proj_clip, hidden.scale, 127)
         return h.clamp(-limit, limit) if limit else h, c
+
+
+def whole_layer(node: Node, device: torch.device) -> exact.WholeLayer | None:
+    """The kernels for a node with four gates and nothing more, in its target's arithmetic."""
+    run = node.target.kernels.get(SequenceLstm.code, LstmCell.run)
+    cell = getattr(run, "__self__", None)  # the class whose method that is
+    if cell is None or node.operator.features(node):
+        return None
+    unused = torch.empty(0, device=device)
+    values = tuple(unused if x.data is None else x.data.to(device) for x in node.inputs)
+    return cell(node, values).in_one_kernel()
 
 
 def _divide(x: torch.Tensor, divisor: int) -> torch.Tensor:

@@ -1,14 +1,14 @@
 """Convolutions and the dense layer."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from qat.kernels.integer import Rescaling, Rounding
-from qat.kernels.products import Products
+from qat.kernels.layer import Layer, Pair, Window
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import Fusing, Padding, Windowed, centered, same_padding
 from qat.tflite.target import GROUPS, INT4_WEIGHTS
@@ -26,7 +26,7 @@ def multipliers(node: Node) -> torch.Tensor:
     return torch.from_numpy(real(source.q.scale) * scales / real(node.output.q.scale))
 
 
-def _rescaling(operator: Fusing, node: Node, bias: torch.Tensor | None) -> Rescaling:
+def rescaling_of(operator: Fusing, node: Node, bias: torch.Tensor | None) -> Rescaling:
     rounding, q, limits = node.target.sum_rounding(node), node.output.q, operator.limits(node)
     return Rescaling.make(rounding, multipliers(node), bias, q.zero_point, limits, q.dtype)
 
@@ -36,9 +36,10 @@ def _weight_features(node: Node) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Convolution(Windowed):
+class Convolution(Windowed):
     int8_version = 3
     int16_version = 4
+    to_oihw: ClassVar[tuple[int, ...]]  # from the order of its weights
 
     dilation_h_factor: int = 1
     dilation_w_factor: int = 1
@@ -63,42 +64,43 @@ class _Convolution(Windowed):
                 bool(multipliers(node).max() < 128), "a multiplier below 128 with int16 input"
             )
 
-    def convolve(
-        self, node: Node, x: torch.Tensor, oihw: torch.Tensor, bias: torch.Tensor
-    ) -> torch.Tensor:
-        zero, strides = node.inputs[0].q.zero_point, (self.stride_h, self.stride_w)
+    def layer(
+        self,
+        node: Node,
+        weights: torch.Tensor,
+        bias: torch.Tensor,
+        padded: tuple[Pair, Pair] = ((0, 0), (0, 0)),
+    ) -> Layer:
+        """`padded` is what a PAD before the node adds, for a layer that stands for both."""
+        source, oihw = node.inputs[0], weights.permute(self.to_oihw)
+        strides = self.stride_h, self.stride_w
         dilations = self.dilation_h_factor, self.dilation_w_factor
-        rows, columns = (
-            same_padding(size, (taps - 1) * dilation + 1, stride)
-            if self.padding == Padding.SAME
-            else (0, 0)
-            for size, taps, dilation, stride in zip(
-                x.shape[1:3], oihw.shape[2:], dilations, strides, strict=True
-            )
-        )
-        if rows[0] != rows[1] or columns[0] != columns[1]:
-            x = F.pad(x, (0, 0, 0, columns[1] - columns[0], 0, rows[1] - rows[0]), value=zero)
-        if node.memo is None:
-            geometry = (rows[0], columns[0]), strides, dilations, x.shape[3] // oihw.shape[1]
-            is_dense = oihw.shape[1:] == (x.shape[3], 1, 1) and strides == (1, 1)
-            products = (
-                Products(oihw.flatten(1), zero)
-                if is_dense and x.dtype == torch.int16
-                else Products(oihw, zero, geometry)
-            )
-            node.memo = products, _rescaling(self, node, bias)
-        products, rescale = node.memo
-        if not products.geometry:
-            return rescale(products(x.flatten(0, 2)))
-        return rescale(products(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1))
+
+        def padding(axis: int) -> Pair:
+            extent = (oihw.shape[2 + axis] - 1) * dilations[axis] + 1
+            own = same_padding(source.shape[1 + axis], extent, strides[axis])
+            before, after = own if self.padding == Padding.SAME else (0, 0)
+            return before + padded[axis][0], after + padded[axis][1]
+
+        groups = source.shape[3] // oihw.shape[1]
+        window = Window((padding(0), padding(1)), strides, dilations, groups)
+        rescaling = rescaling_of(self, node, bias)
+        if window == Window() and oihw.shape[2:] == (1, 1) and source.dtype == "int16":
+            return Layer(oihw.flatten(1), source.q, rescaling)
+        return Layer(oihw, source.q, rescaling, window)
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        node.memo = node.memo or self.layer(node, *values[1:])
+        return node.memo(values[0])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conv2d(_Convolution):
+class Conv2d(Convolution):
     """Weights are OHWI. Fewer weight channels than input channels make it grouped."""
 
     code = "CONV_2D"
     options_table = "Conv2DOptions"
+    to_oihw = 0, 3, 1, 2
 
     def version(self, node: Node) -> int:
         return max(super().version(node), 6 if self.is_grouped(node) else 1)
@@ -108,25 +110,22 @@ class Conv2d(_Convolution):
         if x.is_floating_point() and self == Conv2d() and weights.shape[1:3] == (1, 1):
             # Of whole numbers. float64 keeps a GPU from taking them for TF32.
             return F.linear(x.double(), weights.flatten(1).double(), bias.double()).float()
-        return self.convolve(node, x, weights.permute(0, 3, 1, 2), bias)
+        return super().run(node, *values)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DepthwiseConv2d(_Convolution):
+class DepthwiseConv2d(Convolution):
     """Weights are 1HWO."""
 
     code = "DEPTHWISE_CONV_2D"
     options_table = "DepthwiseConv2DOptions"
+    to_oihw = 3, 0, 1, 2
     int16_version = 5
 
     depth_multiplier: int = 1
 
     def is_grouped(self, node: Node) -> bool:
         return True
-
-    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        x, weights, bias = values
-        return self.convolve(node, x, weights.permute(3, 0, 1, 2), bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,13 +150,12 @@ class FullyConnected(Fusing):
     def features(self, node: Node) -> tuple[str, ...]:
         return _weight_features(node)
 
+    def layer(self, node: Node, weights: torch.Tensor, bias: torch.Tensor | None = None) -> Layer:
+        return Layer(weights, node.inputs[0].q, rescaling_of(self, node, bias))
+
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        x, weights, *bias = values
-        if node.memo is None:
-            products = Products(weights, node.inputs[0].q.zero_point)
-            node.memo = products, _rescaling(self, node, bias[0] if bias else None)
-        products, rescale = node.memo
-        return rescale(products(x.reshape(-1, weights.shape[1])))
+        node.memo = node.memo or self.layer(node, *values[1:])
+        return node.memo(values[0].reshape(-1, values[1].shape[1]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,4 +185,4 @@ class TransposeConv(Windowed):
             before, _ = same_padding(size, weights.shape[axis], strides[axis - 1])
             before *= self.padding == Padding.SAME
             amounts += [-before, before + size - sums.shape[axis + 1]]
-        return _rescaling(self, node, bias)(F.pad(sums, amounts).permute(0, 2, 3, 1).round())
+        return rescaling_of(self, node, bias)(F.pad(sums, amounts).permute(0, 2, 3, 1).round())
