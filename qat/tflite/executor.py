@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
+from qat.kernels.fast_paths import on_cpu, on_gpu
 from qat.numerics.resident import resident
+from qat.tflite.fusion import fused
 from qat.tflite.graph import Graph, Tensor
 
 
 def trace(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Tensor, torch.Tensor]:
     """The last value of every input and computed tensor, on the device of the first input.
 
-    Variable tensors start at real zero, as after a reset.
+    Operators run one by one. Variable tensors start at real zero, as after a reset.
     """
     device = inputs[0].device
     values = dict(zip(graph.inputs.values(), inputs, strict=True))
@@ -32,5 +34,9 @@ def trace(graph: Graph, inputs: Sequence[torch.Tensor]) -> dict[Tensor, torch.Te
 
 
 def execute(graph: Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The outputs that `trace` would give, in fewer passes."""
+    if on_gpu(inputs[0]) or on_cpu(inputs[0]):
+        graph.fused = graph.fused or fused(graph)
+        graph = graph.fused
     values = trace(graph, inputs)
     return [values[tensor] for tensor in graph.outputs.values()]

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from qat.errors import QatError
+from qat.kernels.expressions import Expression
 from qat.numerics.scales import QuantParams
 from qat.tflite.target import Kernel, Target
 
@@ -95,6 +96,13 @@ class Operator:
         """The values of `results`."""
         return [self.run(node, *values)]
 
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        """What `run` gives, for `fusion.py`, or None if it cannot be written so.
+
+        The operands leave out `host_inputs`. If there are two, they come broadcast.
+        """
+        return None
+
 
 @dataclass(eq=False)
 class Node:
@@ -146,6 +154,8 @@ class Graph:
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
     name: str = "main"
+    # What the executor runs in its place. So a graph must not be edited once it has been executed.
+    fused: Graph | None = field(default=None, init=False, repr=False, compare=False)
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:

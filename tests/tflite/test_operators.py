@@ -15,7 +15,7 @@ from qat.numerics.scales import QuantParams
 from qat.targets import TARGETS
 from qat.tflite import ops
 from qat.tflite.builder import Builder
-from qat.tflite.executor import execute
+from qat.tflite.executor import execute, trace
 from qat.tflite.ops.activations import INT16_UNIT, PROBABILITY
 from qat.tflite.ops.common import Padding
 from qat.tflite.reader import parse
@@ -433,8 +433,8 @@ def test_operator_equals_the_runtime(code, bits, target, device):
         inputs = list(map(random_input, case.graph.inputs.values()))
         (expected,) = open_on(TARGETS[target], content)(inputs)
         assert_same_on_arm(target, content, inputs, [expected])
-        for graph in case.graph, parse(content).graph(TARGETS[target]):
-            (actual,) = execute(graph, [x.to(device) for x in inputs])
+        inputs, parsed = [x.to(device) for x in inputs], parse(content).graph(TARGETS[target])
+        for actual in trace(case.graph, inputs)[case.graph.outputs["y"]], *execute(parsed, inputs):
             assert actual.cpu().equal(expected), f"seed {seed}"
     assert compared >= 10
 

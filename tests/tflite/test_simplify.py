@@ -171,7 +171,7 @@ def test_a_pass_changes_no_integer_and_costs_nothing(run_pass):
         graph = RandomGraph(seed).build(10, OFTEN[run_pass.__name__])
         simplify(graph)
         inputs, before, ends = levels(graph), costs(graph), forms(graph)
-        wanted, nodes = execute(graph, inputs), wiring(graph)
+        wanted, nodes = execute(replace(graph), inputs), wiring(graph)
         run_pass(graph, Constraints())
         validate(graph)
         assert all(map(torch.equal, execute(graph, inputs), wanted)), seed
@@ -190,7 +190,7 @@ def test_the_runtime_gives_the_same_integers_after_all_passes(target):
         graph = RandomGraph(seed, target).build(20)
         simplify(graph)
         inputs, (count, peak) = levels(graph), costs(graph)
-        wanted = execute(graph, inputs)
+        wanted = execute(replace(graph), inputs)
         optimize(graph, Constraints(RUNTIMES))
         assert costs(graph)[0] <= count, seed
         assert costs(graph)[1] <= peak, seed

@@ -14,8 +14,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from qat.kernels import gpu, gpu_integer
+from qat.kernels.expressions import Expression
 from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
+from qat.kernels.rows import WIDEST_ROW, RowKernel
 from qat.numerics.scales import QuantParams
 from qat_triton_kernels import checking, probe, steps
 
@@ -88,6 +90,19 @@ def integers(has_int8):
     gpu_integer.integer_gru(sums[..., :768], (ys, *[reals] * 3), (bytes_, terms, shorts), 0.1)
 
 
+def rows():
+    """Every kind of step, on rows of a usual width and of the greatest."""
+    for width in 128, WIDEST_ROW:
+        size = 64 * width
+        x, y = Expression.input("x", size), Expression.input("y", 64)
+        x = (x - x.row_maxima(width).spread(width)).look_up(empty(256), -255).rescale(0.3)
+        y = (x.row_sums(width) // y).bit_length().maximum(3).spread(width)
+        x = (x * Expression.vector(empty(width), size) >> y).high_multiply(x + y)
+        kernel = RowKernel(x.to_levels(3, (-128, 127)), (size,), torch.int8)
+        integers = [empty(count, dtype=torch.int8) for count in (size, 64, size, size)]
+        kernel._on_gpu(integers[:3], integers[3])
+
+
 def compiled_for(target, *jobs):
     """The kernels that the jobs would launch."""
     kernels, run = {}, triton.JITFunction.run
@@ -126,6 +141,7 @@ if __name__ == "__main__":
     kernels = compiled_for(
         TARGETS[sys.argv[1]],
         training,
+        rows,
         lambda: recurrent(64, 1024, True),
         lambda: recurrent(512, 128, False),
         lambda: integers(sys.argv[1] != "sm_75"),

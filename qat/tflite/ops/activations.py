@@ -6,9 +6,10 @@ from typing import ClassVar
 
 import torch
 
+from qat.kernels.expressions import Expression
 from qat.numerics import fixed_point, functions, tables
 from qat.numerics.resident import resident
-from qat.numerics.scales import QuantParams
+from qat.numerics.scales import INT16_MIN, QuantParams
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import centered, to_output
 
@@ -110,6 +111,30 @@ class Softmax(FixedRange):
         shares = terms * tables.look_up(reciprocal, fraction) + (1 << (bits - 2))
         return to_output(node, shares >> (bits - 1))
 
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        (x,), width, q = operands, node.output.shape[-1], node.output.q
+        peaks, scale = x.row_maxima(width).spread(width), node.inputs[0].q.scale
+        if q.bits == 16:
+            return self._int16_expression(x - peaks, width, scale)
+        if self.may_abort(node):
+            return None
+        below_peak = peaks - x
+        total = below_peak.look_up(_short_exponentials(self, scale), 0).row_sums(width)
+        bits, exponentials = total.bit_length(), below_peak.look_up(_exponentials(self, scale), 0)
+        shares = exponentials.high_multiply(_reciprocal(total.normalized(bits)).spread(width))
+        # The last bit is shifted out by a multiplier, which rounds it.
+        return (shares >> (bits + 2).spread(width)).rescale(0.5, q.zero_point, q.limits)
+
+    def _int16_expression(self, from_peak: Expression, width: int, scale: float) -> Expression:
+        (exp, reciprocal), limits = tables.int16_softmax(False), INT16_UNIT.limits
+        scaled = from_peak.rescale(self.beta * scale / (10 / 65535), 32767, limits)
+        terms = scaled.look_up(exp, INT16_MIN)
+        total = terms.row_sums(width)
+        bits = total.bit_length()
+        fraction = (total.normalized(bits) >> 13).rescale(0.5, -98304, limits)
+        shares = terms * fraction.look_up(reciprocal, INT16_MIN).spread(width)
+        return (shares >> (bits - 2).spread(width)).rescale(0.5, 0, limits)
+
     def _scaled(self, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Each distance below the peak with 26 fraction bits, and whether the kernel keeps it."""
         distance = torch.arange(256, device="cpu")
@@ -123,6 +148,19 @@ class Softmax(FixedRange):
 def _exponentials(softmax: Softmax, scale: float) -> torch.Tensor:
     scaled, kept = softmax._scaled(scale)
     return functions.exp_of_negative(scaled, 5) * kept
+
+
+@functools.lru_cache(maxsize=256)
+def _short_exponentials(softmax: Softmax, scale: float) -> torch.Tensor:
+    return fixed_point.shift_right(_exponentials(softmax, scale), 12)
+
+
+def _reciprocal(half: Expression) -> Expression:
+    """`functions.reciprocal_of_one_plus(a)`, from (1 + a) / 2. Only its last step can saturate."""
+    x = half.high_multiply(round(-8 / 17 * 2**31)) + round(12 / 17 * 2**31)
+    for _ in range(3):
+        x += x.high_multiply(2**29 - half.high_multiply(x)) * 4
+    return x + x.minimum(fixed_point.INT32_MAX - x)
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,18 @@ from typing import ClassVar
 
 import torch
 
+from qat.kernels.expressions import Expression
 from qat.kernels.integer import Rounding
 from qat.kernels.products import matrix_product
 from qat.numerics.fixed_point import (
     apply_multiplier,
-    rescale,
     split_number,
 )
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import (
     Fusing,
     centered,
+    less_zero_points,
     require_one_quantization,
     rescaling,
     to_output,
@@ -60,6 +61,20 @@ class Add(Fusing):
         total = first.add(second, alpha=self.sign)
         return self.activate(node, rescaling(multiplier, node.output.q)(total))
 
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        combine = Expression.__add__ if self.sign > 0 else Expression.__sub__
+        if not (q := node.output.quantization):
+            return self.activate_int32(node, combine(*operands))
+        terms, ends = less_zero_points(node, operands), (q.zero_point, self.limits(node))
+        if all(tensor.q.scale == q.scale for tensor in node.inputs):
+            return combine(*terms).to_levels(*ends)
+        common, headroom = _common_scale(node), ADD_HEADROOM_BITS[q.bits]
+        first, second = (
+            (x * 2**headroom).rescale(tensor.q.scale / common)
+            for x, tensor in zip(terms, node.inputs, strict=True)
+        )
+        return combine(first, second).rescale(common / (2**headroom * q.scale), *ends)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sub(Add):
@@ -93,6 +108,12 @@ class Mul(Fusing):
         product = centered(node, 0, values[0]) * centered(node, 1, values[1])
         return self.activate(node, rescaling(self.multiplier(node), node.output.q)(product))
 
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        if not (q := node.output.quantization):
+            return self.activate_int32(node, operands[0] * operands[1])
+        first, second = less_zero_points(node, operands)
+        return (first * second).rescale(self.multiplier(node), q.zero_point, self.limits(node))
+
 
 @dataclass(frozen=True)
 class Maximum(Operator):
@@ -109,6 +130,9 @@ class Maximum(Operator):
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return torch.maximum(*values)
 
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        return operands[0].maximum(operands[1])
+
 
 @dataclass(frozen=True)
 class Minimum(Maximum):
@@ -116,6 +140,9 @@ class Minimum(Maximum):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return torch.minimum(*values)
+
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        return operands[0].minimum(operands[1])
 
 
 @dataclass(frozen=True)
@@ -142,12 +169,24 @@ class Mean(Operator):
         zero = self.count(node) * node.inputs[0].q.zero_point
         return x.sum(dim=axes.reshape(-1).tolist()) - zero
 
-    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        sums, count = self.sums(node, *values), self.count(node)
+    def multiplier(self, node: Node) -> tuple[int, int]:
+        """From the sums to the result, as a mantissa and an exponent."""
         mantissa, exponent = split_number(node.inputs[0].q.scale / node.output.q.scale)
-        shift = min(31 + exponent, count.bit_length() - 1, 32)
-        levels = apply_multiplier(sums, (mantissa << shift) // count, exponent - shift)
-        return to_output(node, levels)
+        shift = min(31 + exponent, self.count(node).bit_length() - 1, 32)
+        return (mantissa << shift) // self.count(node), exponent - shift
+
+    def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
+        return to_output(node, apply_multiplier(self.sums(node, *values), *self.multiplier(node)))
+
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        source, axes = node.inputs
+        if axes.data is None or axes.data.flatten().tolist() not in ([-1], [len(source.shape) - 1]):
+            return None
+        return self.of_rows(node, operands[0], source.shape[-1])
+
+    def of_rows(self, node: Node, x: Expression, width: int) -> Expression:
+        sums, q = x.row_sums(width) - width * node.inputs[0].q.zero_point, node.output.q
+        return sums.rescale(self.multiplier(node), q.zero_point, q.limits)
 
 
 @dataclass(frozen=True)
@@ -155,11 +194,18 @@ class Sum(Mean):
     code = "SUM"
     int16_version = 2
 
+    def multiplier(self, node: Node) -> tuple[int, int]:
+        return split_number(node.inputs[0].q.scale / node.output.q.scale)
+
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         if not node.output.quantization:
             return values[0].sum(dim=values[1].reshape(-1).tolist(), dtype=values[0].dtype)
-        sums = self.sums(node, *values)
-        return to_output(node, rescale(sums, node.inputs[0].q.scale / node.output.q.scale))
+        return super().run(node, *values)
+
+    def of_rows(self, node: Node, x: Expression, width: int) -> Expression:
+        if node.output.quantization:
+            return super().of_rows(node, x, width)
+        return x.row_sums(width).wrapped_to(torch.iinfo(getattr(torch, node.output.dtype)).bits)
 
 
 @dataclass(frozen=True)
@@ -172,6 +218,9 @@ class ReduceMax(Mean):
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0].amax(values[1].reshape(-1).tolist())
 
+    def of_rows(self, node: Node, x: Expression, width: int) -> Expression:
+        return x.row_maxima(width)
+
 
 @dataclass(frozen=True)
 class ReduceMin(ReduceMax):
@@ -179,6 +228,9 @@ class ReduceMin(ReduceMax):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0].amin(values[1].reshape(-1).tolist())
+
+    def of_rows(self, node: Node, x: Expression, width: int) -> Expression:
+        return ~(~x).row_maxima(width)
 
 
 @dataclass(frozen=True)

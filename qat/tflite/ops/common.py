@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 import torch
 import torch.nn.functional as F
 
+from qat.kernels.expressions import Expression
 from qat.kernels.integer import Rescaling, Rounding
 from qat.numerics.fixed_point import INT32_MAX
 from qat.numerics.scales import QuantParams
@@ -45,6 +47,11 @@ def to_output(node: Node, levels: torch.Tensor) -> torch.Tensor:
     return (levels + q.zero_point).clamp_(*q.limits).to(q.dtype)
 
 
+def less_zero_points(node: Node, operands: Sequence[Expression]) -> list[Expression]:
+    """`centered`, for expressions."""
+    return [x - tensor.q.zero_point for x, tensor in zip(operands, node.inputs, strict=False)]
+
+
 @functools.lru_cache(maxsize=1024)
 def rescaling(
     multiplier: float, q: QuantParams | None, rounding: Rounding = Rounding.TWICE
@@ -77,8 +84,16 @@ class Fusing(Operator):
             return output
         return output.clamp(*self.limits(node))
 
+    def activate_int32(self, node: Node, x: Expression) -> Expression | None:
+        """None for narrower plain integers, which wrap sooner than an expression does."""
+        if node.output.dtype != "int32":
+            return None
+        return x.to_levels(0, self.limits(node)) if self.fused_activation_function else x
+
     def limits(self, node: Node) -> tuple[int, int]:
         node.require(self.fused_activation_function in ACTIVATION_BOUNDS, "a clamp as activation")
+        if node.output.quantization and not self.fused_activation_function:
+            return node.output.q.limits
         bounds = ACTIVATION_BOUNDS[Activation(self.fused_activation_function)]
         if not node.output.quantization:
             return int(max(bounds[0], -INT32_MAX - 1)), int(min(bounds[1], INT32_MAX))

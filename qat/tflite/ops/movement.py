@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 
+from qat.kernels.expressions import Expression
 from qat.numerics.scales import QuantParams
 from qat.tflite.graph import Node, Operator
 from qat.tflite.ops.common import require_one_quantization
@@ -53,6 +54,9 @@ class Reshape(_Copying):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0].reshape(node.output.shape)
+
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        return operands[0]
 
 
 @dataclass(frozen=True)

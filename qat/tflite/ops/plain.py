@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from qat.kernels.expressions import Expression
 from qat.tflite.graph import Node, Operator
 
 
@@ -54,6 +55,9 @@ class FloorDiv(Operator):
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0] // values[1]
 
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        return operands[0] // operands[1] if node.output.dtype == "int32" else None
+
 
 @dataclass(frozen=True)
 class Cast(Operator):
@@ -64,6 +68,9 @@ class Cast(Operator):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return values[0].to(getattr(torch, node.output.dtype))
+
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        return operands[0].wrapped_to(torch.iinfo(getattr(torch, node.output.dtype)).bits)
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,10 @@ class ShiftedCast(Operator):
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         return (values[0] >> self.shift).to(node.output.q.dtype)
+
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        x, bits = operands[0] >> self.shift, node.output.q.bits
+        return x if self.shift + bits >= 32 else x.wrapped_to(bits)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from qat.kernels.expressions import Expression
 from qat.numerics import functions, tables
 from qat.numerics.fixed_point import (
     apply_multiplier,
@@ -17,7 +18,7 @@ from qat.numerics.fixed_point import (
     split_number,
 )
 from qat.tflite.graph import Node, Operator
-from qat.tflite.ops.common import centered, to_output
+from qat.tflite.ops.common import centered, less_zero_points, to_output
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,15 @@ class Abs(Pointwise):
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         ratio = node.inputs[0].q.scale / node.output.q.scale
         return to_output(node, rescale(centered(node, 0, values[0]).abs(), ratio))
+
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        (x,), q = less_zero_points(node, operands), node.output.q
+        size, ratio, ends = (
+            x.maximum(0 - x),
+            node.inputs[0].q.scale / q.scale,
+            (q.zero_point, q.limits),
+        )
+        return size.to_levels(*ends) if ratio == 1 else size.rescale(ratio, *ends)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from qat.kernels.expressions import Expression
 from qat.tflite.graph import Node
-from qat.tflite.ops.common import Windowed, require_one_quantization
+from qat.tflite.ops.common import Padding, Windowed, require_one_quantization
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,12 @@ class MaxPool2d(Pool2d):
         is_small = self.filter_height * self.filter_width <= 25  # where `amax` is far slower
         peaks = functools.reduce(torch.maximum, taps) if is_small else windows.amax(dim=(4, 5))
         return self.activate(node, peaks)
+
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        width, window = self.filter_width, (self.filter_height, self.stride_h, self.padding)
+        if node.inputs[0].shape[2:] != (width, 1) or window != (1, 1, Padding.VALID):
+            return None
+        return operands[0].row_maxima(width).to_levels(0, self.limits(node))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,145 @@
+"""The Numba back end of `rows.py`. Each step is a loop over a few rows, which stay in the cache."""
+
+import numba
+import numpy as np
+from numpy import int32, int64, ndarray, uint32
+
+from qat.kernels.cpu_scalars import shift_right_32
+from qat.kernels.cpu_threads import inner, share, threaded
+from qat.kernels.expressions import NUMBERS_PER_STEP, Code
+
+BLOCK_SIZE = 2048
+
+
+@inner
+def _copy(source: ndarray, out: ndarray, count: int) -> None:
+    for j in range(count):
+        out[j] = source[j]
+
+
+@inner
+def _load(memory: ndarray, size: int, out: ndarray) -> None:
+    if size == 1:
+        _copy(memory.view(np.int8), out, len(out))
+    elif size == 2:
+        _copy(memory.view(np.int16), out, len(out))
+    else:
+        _copy(memory.view(int32), out, len(out))
+
+
+@inner
+def _store(x: ndarray, memory: ndarray, size: int) -> None:
+    if size == 1:
+        _copy(x, memory, len(x))
+    elif size == 2:
+        _copy(x, memory.view(np.int16), len(x))
+    else:
+        _copy(x, memory.view(int32), len(x))
+
+
+@inner
+def _along_rows(code: int, a: ndarray, out: ndarray, rows: int, width: int) -> None:
+    for row in range(rows):
+        start = row * width
+        if code == Code.VECTOR:
+            _copy(a, out[start:], width)
+        elif code == Code.SPREAD:
+            part, value = out[start:], a[row]
+            for j in range(width):
+                part[j] = value
+        elif code == Code.ROW_SUM:
+            part, total = a[start:], int32(0)
+            for j in range(width):
+                total = int32(total + part[j])
+            out[row] = total
+        else:
+            part, peak = a[start:], a[start]
+            for j in range(width):
+                peak = max(peak, part[j])
+            out[row] = peak
+
+
+@inner
+def _elementwise(
+    code: int, a: ndarray, b: ndarray, out: ndarray, numbers: ndarray, tables: ndarray
+) -> None:
+    # The casts let the compiler keep all but the high products in 32-bit lanes.
+    count, low, high, zero = len(out), numbers[0], numbers[1], numbers[2]
+    if code == Code.NUMBER:
+        for j in range(count):
+            out[j] = low
+    elif code == Code.ADD:
+        for j in range(count):
+            out[j] = a[j] + b[j]
+    elif code == Code.SUBTRACT:
+        for j in range(count):
+            out[j] = a[j] - b[j]
+    elif code == Code.MULTIPLY:
+        for j in range(count):
+            out[j] = a[j] * b[j]
+    elif code == Code.HIGH_MULTIPLY:
+        for j in range(count):
+            out[j] = (int64(a[j]) * int64(b[j]) + 2**30) >> 31
+    elif code == Code.FLOOR_DIVIDE:
+        for j in range(count):
+            out[j] = int64(a[j]) // int64(b[j])
+    elif code == Code.SHIFT_RIGHT:
+        for j in range(count):
+            out[j] = shift_right_32(a[j], int32(b[j] & 31))
+    elif code == Code.MAXIMUM:
+        for j in range(count):
+            out[j] = max(a[j], b[j])
+    elif code == Code.BIT_LENGTH:
+        for j in range(count):
+            out[j] = (np.float64(a[j]).view(int64) >> 52) - 1022
+    elif code == Code.LOOK_UP:
+        first, mask, table = numbers[0], numbers[1], tables[numbers[2] :]
+        for j in range(count):
+            out[j] = table[uint32((a[j] - first) & mask)]
+    elif code == Code.CLAMP:
+        for j in range(count):
+            out[j] = min(max(a[j], low), high) + zero
+    else:
+        mantissa, left, right = int64(numbers[3]), numbers[4], numbers[5]
+        factor, mask = int32(1 << left), int32((1 << right) - 1)
+        for j in range(count):
+            x = int32((int64(int32(a[j] * factor)) * mantissa + 2**30) >> 31)
+            is_over_half = int32(x & mask) > int32(int32(mask >> 1) + (x < 0))
+            out[j] = min(max(int32(shift_right_32(x, right) + is_over_half), low), high) + zero
+
+
+@threaded
+def evaluate(
+    threads: int,
+    memory: tuple[ndarray, ...],
+    sizes: tuple[int, ...],
+    steps: ndarray,
+    numbers: ndarray,
+    tables: ndarray,
+    rows: int,
+    width: int,
+) -> None:
+    """`memory` is the bytes of the inputs and then of the result, whose elements have `sizes`.
+
+    A step is its code, whether it has a value for each element, and the buffers of its two
+    operands and its result.
+    """
+    block = max(BLOCK_SIZE // width, 1)
+    all_buffers = np.empty((threads, len(steps), block * width + 16), int32)
+    for thread in numba.prange(threads):
+        buffers, (begin, end) = all_buffers[thread], share(rows, threads, thread)
+        for row in range(begin, end, block):
+            height = min(block, end - row)
+            for index in range(len(steps)):
+                code, a, b = steps[index, 0], steps[index, 2], steps[index, 3]
+                length, own = width if steps[index, 1] else 1, numbers[NUMBERS_PER_STEP * index :]
+                out = buffers[steps[index, 4]][: height * length]
+                if code == Code.INPUT:
+                    _load(memory[a][row * length * sizes[a] :], sizes[a], out)
+                elif Code.VECTOR <= code <= Code.ROW_MAX:
+                    source = numbers[own[0] :] if code == Code.VECTOR else buffers[a]
+                    _along_rows(code, source, out, height, width)
+                else:
+                    _elementwise(code, buffers[a], buffers[b], out, own, tables)
+                if index == len(steps) - 1:
+                    _store(out, memory[-1][row * length * sizes[-1] :], sizes[-1])
