@@ -93,6 +93,8 @@ def _holds_complex(x: Any) -> bool:
 
 
 def decomposes(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if function not in DECOMPOSITIONS and function not in ON_COMPLEX:
+        return False
     if not (found := decomposition_of(function, args)) or kwargs.get("out") is not None:
         return False
     applies = found.applies
@@ -110,10 +112,12 @@ def parse(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Ca
     parser does not take.
     """
     parser, inplace = SPELLINGS[function]
-    if kwargs.get("out") is not None:
-        raise UnsupportedOp("with out=")
-    call = parser(*args, **torch_keywords(kwargs))
-    return call._replace(inplace=True) if inplace else call
+    if "out" in kwargs or "axis" in kwargs or "keepdims" in kwargs:
+        if kwargs.get("out") is not None:
+            raise UnsupportedOp("with out=")
+        kwargs = torch_keywords(kwargs)
+    call = parser(*args, **kwargs)
+    return Call(call.op, call.operands, call.settings, call.parameters, True) if inplace else call
 
 
 def parser_takes(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

@@ -25,6 +25,7 @@ from qat.intercept.forward import Arguments, Interceptor, PatchedForward
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.snapshot import on_copies
 from qat.intercept.stand_ins import StandIns
+from qat.intercept.tags import READS_METADATA
 from qat.intercept.views import ViewWrites
 from qat.torch_compat.checkpointing import open_regions
 from qat.torch_compat.dynamo import as_registered
@@ -167,14 +168,20 @@ class Interpreter(Interceptor):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        func = as_registered(func) if torch.compiler.is_compiling() else func
-        if self.is_outside:
+        is_compiling = torch.compiler.is_compiling()
+        func = as_registered(func) if is_compiling else func
+        if self.passage is not None and self.passage.is_outside:
             return self._run_outside(func, args, kwargs)
+        if not is_compiling and func in READS_METADATA:
+            return self.mode.run_other(func, args, kwargs)
+        if not is_compiling and func is Tensor.add_ and self._is_counting(args):
+            self._note_no_site()
+            return self.mode.run_other(func, args, kwargs)
         if self.mode.is_strict and is_autocast_on(self._device_type):  # by `forward` itself
             return without_autocast(
                 self._device_type, self.__torch_function__, func, types, args, kwargs
             )
-        if is_mask_shortcut(func):
+        if func is Tensor.__bool__ and is_mask_shortcut(func):
             return False
         if self._stand_ins is not None:
             self._stand_ins.before_op(func, args, kwargs)
@@ -196,6 +203,19 @@ class Interpreter(Interceptor):
         elif self._cursor is None and call is not None:
             self.matcher.inherit(result, call.operands[0])
         return result
+
+    def _is_counting(self, args: tuple[Any, ...]) -> bool:
+        """Whether `add_` steps a counter that no input has reached, as each batch norm does."""
+        if len(args) != 2 or type(args[1]) is not int or self._cursor is not None:
+            return False
+        is_counter = args[0].dtype is torch.int64 and not args[0].dim()
+        is_replaced = (self.path, Tensor.add_) in self.plan.fallbacks
+        return is_counter and not is_replaced and self.matcher.tags.get(args[0]) is None
+
+    def _note_no_site(self) -> None:
+        """For a repeated run, which takes the call for a covered op."""
+        self._note_regions()
+        self._log.append(None)
 
     def _run_outside(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As written. Its results are followed, since training may lead them back to a site."""
@@ -224,9 +244,8 @@ class Interpreter(Interceptor):
     def _run_plain(
         self, tag: Tag, call: Call | None, func: Any, args: tuple[Any, ...], kwargs: Any
     ) -> Any:
-        if call is not None and not call.op.is_alias:  # a repeated run takes it for a covered op
-            self._note_regions()
-            self._log.append(None)
+        if call is not None and not call.op.is_alias:
+            self._note_no_site()
         result = self._run_other(func, args, kwargs)
         for tensor in tensors_in(args[0] if result is None else result):
             self.matcher.tags.set(tensor, tag)
@@ -238,8 +257,8 @@ class Interpreter(Interceptor):
         if self.model.ignores_lengths:
             call = call.op.at_full_length(call)
         site, match = self._find_site(call)
-        lazy = self._lazy.get(call.operands[0])
-        if not (lazy and site and not site.first and lazy.node == site.node.index):
+        lazy = None if site is None or site.first else self._lazy.get(call.operands[0])
+        if not (lazy and site and lazy.node == site.node.index):
             self._lazy.materialize(func, (args, kwargs))
         if site is not None and self._lacks_earlier_call(site):
             result = self._run_other(func, args, kwargs)
@@ -263,8 +282,10 @@ class Interpreter(Interceptor):
         for fast_path in self.fast_paths:
             call = fast_path.adapt(site, call)
             if (result := fast_path.run(site, call, self._lazy)) is not None:
-                return self._watched(site, result)
-        return self._watched(site, self.mode.run_site(site, call))
+                break
+        else:
+            result = self.mode.run_site(site, call)
+        return result if self.watch is None else self._watched(site, result)
 
     def _run_other(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for fast_path in self.fast_paths:
@@ -272,8 +293,10 @@ class Interpreter(Interceptor):
         return self.mode.run_other(function, args, kwargs)
 
     def _lacks_earlier_call(self, site: CallSite) -> bool:
-        is_alone = site.node.merges is not None and site.node.merges not in self._merged
-        return is_alone or self._normalizations.is_unknown_at(site)
+        node = site.node
+        if node.merges is not None and node.merges not in self._merged:
+            return True
+        return node.affine_from is not None and self._normalizations.is_unknown_at(site)
 
     def _as_planned(self, site: CallSite, call: Call) -> Call:
         """The call as its node takes it, after any nodes that the plan puts before the operands."""

@@ -39,11 +39,8 @@ class Match(NamedTuple):
     site: CallSite
     tag: Tag  # for the result
     distance: int
+    key: tuple[Any, ...]  # the site's index and the tag's route
     is_guess: bool = False
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        return self.site.index, self.tag.route
 
 
 class Matcher:
@@ -122,27 +119,36 @@ class Matcher:
         ]
 
     def match(self, call: Call, path: str) -> Match | None:
-        found = [self.tags.get(operand) for operand in call.operands]
-        tags = [tag for tag in found if tag is not None]
-        if not tags or any(tag.is_loss or not tag.origins for tag in tags):
+        found: list[Tag | None] = []
+        operands: list[int | str] = []
+        path_taken = None
+        for x in call.operands:
+            found.append(tag := self.tags.get(x))
+            if tag is None:
+                operands.append(constant_kind(x))
+                continue
+            if tag.is_loss or not tag.origins:
+                return None
+            operands.append(-1 if tag.site is None else tag.site)
+            if path_taken is None or tag.divergences > path_taken.divergences:
+                path_taken = tag
+        if path_taken is None:
             return None
-        operands = [
-            constant_kind(x) if tag is None else -1 if tag.site is None else tag.site
-            for x, tag in zip(call.operands, found, strict=True)
-        ]
         key = path, call.op.name, call.op.static_settings(call.settings), tuple(operands)
-        if key in self.plan.by_key:
-            match = self._exact(key, _furthest(tags))
+        if (sites := self.plan.by_key.get(key)) is not None:
+            match = self._exact(sites, path_taken)
         else:
+            self._unplanned.add(key[:2])
             match = None if self.strict else self._nearest(key, found, bool(call.parameters))
-        if match is not None and not self.strict and _has_other_weights(call, match.site):
+        if match is None:
+            return None
+        site = match.site
+        if call.parameters and site.first and not self.strict and _has_other_weights(call, site):
             divergences = match.tag.divergences + 1
             tag = match.tag._replace(route=(*key[:2], divergences), divergences=divergences)
-            match = match._replace(tag=tag, distance=match.distance + _OTHER_WEIGHTS)
-        if match is not None:
-            self.matches.setdefault(match.site.index, []).append(match)
-        if key not in self.plan.by_key:
-            self._unplanned.add(key[:2])
+            distance = match.distance + _OTHER_WEIGHTS
+            match = Match(site, tag, distance, (site.index, tag.route), match.is_guess)
+        self.matches.setdefault(site.index, []).append(match)
         return match
 
     def divergences(self) -> set[Any]:
@@ -171,18 +177,18 @@ class Matcher:
             if len(matches) > 1 and len({m.distance >= _OTHER_WEIGHTS for m in matches}) > 1
         ]
 
-    def _exact(self, key: SiteKey, path_taken: Tag) -> Match | None:
-        sites = self.plan.by_key[key]
-        live = [site for site in sites if site is not None]
-        key = live[0].key  # calls that differ only in their masks take turns too
-        turn = self._calls.get((key, path_taken.route), 0)
-        self._calls[key, path_taken.route] = turn + 1
-        site = sites[turn] if turn < len(sites) else live[-1]
+    def _exact(self, sites: Sequence[CallSite | None], path_taken: Tag) -> Match | None:
+        site, route = sites[0], path_taken.route
+        if len(sites) > 1:
+            live = [each for each in sites if each is not None]
+            key = live[0].key  # calls that differ only in their masks take turns too
+            turn = self._calls.get((key, route), 0)
+            self._calls[key, route] = turn + 1
+            site = sites[turn] if turn < len(sites) else live[-1]
         if site is None:
             return None
-        return Match(
-            site, Tag(site.index, (site.index,), path_taken.route, path_taken.divergences), _EXACT
-        )
+        tag = Tag(site.index, (site.index,), route, path_taken.divergences)
+        return Match(site, tag, _EXACT, (site.index, route))
 
     def _nearest(self, key: SiteKey, found: list[Tag | None], has_weights: bool) -> Match | None:
         ranked = []
@@ -210,12 +216,14 @@ class Matcher:
         else:  # this may be no site at all, so what follows must still find the true origins
             path_taken = _divergence(tags, *key[:2])
             tag = Tag(None, (index, *path_taken.origins), path_taken.route, path_taken.divergences)
-        return Match(self.plan.sites[index], tag, distance, is_guess)
+        return Match(self.plan.sites[index], tag, distance, (index, tag.route), is_guess)
 
     def rejected(self) -> list[tuple[Any, ...]]:
         """The keys of the matches for which the same site has a closer one."""
         rejected = []
         for matches in self.matches.values():
+            if len(matches) == 1 and not matches[0].is_guess:
+                continue
             best = min([(match.distance, match.tag.divergences) for match in matches])
             closest = [c for c in matches if (c.distance, c.tag.divergences) == best]
             if any(c.is_guess or c.key != closest[0].key for c in closest):
@@ -241,7 +249,7 @@ class Matcher:
 
 def _has_other_weights(call: Call, site: CallSite) -> bool:
     """Whether they differ in shape from the site's, as those of an adapter do."""
-    weight = call.parameters[0] if call.parameters and site.first else None
+    weight = call.parameters[0]
     return weight is not None and tuple(weight.shape) != site.node.traced[0].weight_shape
 
 

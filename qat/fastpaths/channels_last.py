@@ -42,9 +42,10 @@ class ChannelsLast(FastPath):
             # With one channel, `contiguous` would keep strides that PyTorch reads as channels-last.
             x = x.clone(memory_format=torch.contiguous_format) if self.is_used else x
         elif self.is_allowed and isinstance(call.op, Convolution) and x.dim() == weight.dim() == 4:
-            self.is_used |= not (_is_channels_last(x) or _is_channels_last(weight))  # by the user
-            x = x.to(memory_format=torch.channels_last)
-        return Call(call.op, (x,), call.settings, call.parameters)
+            # If either lies so already, the user has chosen it.
+            self.is_used = self.is_used or not (_is_channels_last(x) or _is_channels_last(weight))
+            x = x if _is_channels_last(x) else x.to(memory_format=torch.channels_last)
+        return call if x is call.operands[0] else call._replace(operands=(x,))
 
     def before_other(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
         if not self.is_used or function in _IGNORES_LAYOUT:
@@ -91,10 +92,10 @@ def _restore(tensors: Iterable[Tensor]) -> None:
 
 
 def _attribute_tensors(modules: Iterable[nn.Module]) -> list[Tensor]:
-    return [
-        x
+    held = [
+        value
         for module in modules
-        for name in vars(module).keys() - _BUILT_IN
-        if type(value := vars(module)[name]) in _HOLDERS
-        for x in tensors_in(value)
+        for name, value in vars(module).items()
+        if name not in _BUILT_IN and type(value) in _HOLDERS
     ]
+    return tensors_in(held)

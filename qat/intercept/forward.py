@@ -209,10 +209,12 @@ class Interceptor(TorchFunctionMode):
         return forward.owner is self.owner
 
     def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
-        self.settled(arguments)
+        if self.views is not None:
+            self.views.settle(arguments)
         outer, self.path = self.path, forward.path
         try:
-            return self.settled(forward.call_original(arguments))
+            result = forward.call_original(arguments)
+            return result if self.views is None else self.settled(result)
         finally:
             self.path = outer
 

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from qat.intercept.containers import (
     DEEPEST_OBJECT,
     NAMESPACES,
+    PLAIN,
     Items,
     is_dataclass,
     is_plain_object,
@@ -67,12 +68,18 @@ def _holds_data(tree: Any, owners: _Owners) -> bool:
 
 
 def tensors_in(tree: Any, owners: _Owners = ()) -> list[Tensor]:
-    if type(tree) in (tuple, list) and len(owners) == 0:  # the usual cases come first
-        return [tensor for child in tree for tensor in tensors_in(child)]
-    if type(tree) in (int, bool, float, str, type(None)):
-        return []
-    if isinstance(tree, Tensor):
+    if isinstance(tree, Tensor):  # the usual cases come first
         return [tree]
+    if (kind := type(tree)) in PLAIN:
+        return []
+    if kind in (tuple, list, dict) and len(owners) == 0:
+        found = []
+        for child in tree.values() if kind is dict else tree:
+            if isinstance(child, Tensor):
+                found.append(child)
+            elif type(child) not in PLAIN:
+                found += tensors_in(child)
+        return found
     children, owners = _children(tree, owners)
     return [tensor for _, child in children or () for tensor in tensors_in(child, owners)]
 

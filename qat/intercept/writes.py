@@ -1,5 +1,6 @@
 """Which tensors a call of a PyTorch function writes to."""
 
+import functools
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ _COMPILED_NAMES = {
 def written_by(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     if "out" in kwargs:
         return tensors_in(kwargs["out"])
-    if _is_in_place(function) or kwargs.get("inplace"):
+    is_in_place = _is_in_place if torch.compiler.is_compiling() else _is_known_in_place
+    if is_in_place(function) or kwargs.get("inplace"):
         return tensors_in(args[0] if args else kwargs.get("input", kwargs.get("tensor")))
     return []
 
@@ -38,3 +40,6 @@ def _is_in_place(function: Any) -> bool:
     if not name.endswith("__"):
         return name.endswith("_") and name not in _LEAVES_VALUES
     return name in _SPECIAL_WRITES or (name == "__set__" and function.__self__.__name__ == "data")
+
+
+_is_known_in_place = functools.lru_cache(maxsize=1024)(_is_in_place)

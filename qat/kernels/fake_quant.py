@@ -66,7 +66,7 @@ def is_eager(x: Tensor) -> bool:
 
 def _takes_bits(x: Tensor, qparams: Tensor) -> bool:
     is_row = qparams.shape in ((3,), (1, 3)) and qparams.dtype is torch.float32 and qparams.is_cpu
-    return on_cpu(x) and is_row and x.dtype in FUSED_DTYPES and x.numel() > 0
+    return on_cpu(x) and not on_gpu(x) and is_row and x.dtype in FUSED_DTYPES and x.numel() > 0
 
 
 class _WithBits(torch.autograd.Function):
