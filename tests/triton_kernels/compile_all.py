@@ -19,7 +19,7 @@ from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
 from qat.kernels.rows import WIDEST_ROW, RowKernel
 from qat.numerics.scales import QuantParams
-from qat_triton_kernels import checking, probe, steps
+from qat_triton_kernels import batch_matmul, checking, probe, steps
 
 TARGETS = {
     "sm_75": GPUTarget("cuda", 75, 32),
@@ -90,6 +90,13 @@ def integers(has_int8):
     gpu_integer.integer_gru(sums[..., :768], (ys, *[reals] * 3), (bytes_, terms, shorts), 0.1)
 
 
+def matrix_products(has_int8):
+    terms = empty(3, 1, dtype=torch.int64)
+    for dtype, rounding in (torch.int8, 0), (torch.int16, 1):
+        x, rescaling = empty(2, 4, 64, 64, dtype=dtype), (terms.double(), terms, rounding)
+        batch_matmul.launch_batch_matmul(x, x.mT, x, (3, 4, 5), (-128, 127), rescaling, has_int8)
+
+
 def rows():
     """Every kind of step, on rows of a usual width and of the greatest."""
     for width in 128, WIDEST_ROW:
@@ -142,6 +149,7 @@ if __name__ == "__main__":
         TARGETS[sys.argv[1]],
         training,
         rows,
+        lambda: matrix_products(sys.argv[1] != "sm_75"),
         lambda: recurrent(64, 1024, True),
         lambda: recurrent(512, 128, False),
         lambda: integers(sys.argv[1] != "sm_75"),

@@ -46,7 +46,7 @@ def test_kernels_compile_to_wide_loads_exact_division_tensor_cores_and_no_spills
     assert having(r"div\.rn\.f32|v_div_fixup_f32") >= DIVIDE
     if target != "sm_75":
         assert having(r"mma\.sync|v_mfma") >= steps
-        assert having(r"mma.*\.s8\.s8|v_mfma_i32") == {"products"}
+        assert having(r"mma.*\.s8\.s8|v_mfma_i32") == {"products", "batch_matmul"}
 
 
 @pytest.mark.skipif(

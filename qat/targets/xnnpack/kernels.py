@@ -63,8 +63,8 @@ def mul(
 
 @_int8("BATCH_MATMUL")
 def _matmul(operator: Any, node: Node, first: Tensor, second: Tensor) -> Tensor:
-    sums = operator.sums(node, first, second)
-    return rescaling(_product_multiplier(node), node.output.q, Rounding.FLOAT32)(sums)
+    rescale = rescaling(_product_multiplier(node), node.output.q, Rounding.FLOAT32)
+    return operator.product(node, first, second, rescale)
 
 
 @_int8("MEAN")

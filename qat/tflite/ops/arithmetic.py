@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import torch
 
+from qat.kernels.batch_matmul import rescaled_product
 from qat.kernels.expressions import Expression
-from qat.kernels.integer import Rounding
-from qat.kernels.products import matrix_product
+from qat.kernels.integer import Rescaling, Rounding
 from qat.numerics.fixed_point import (
     apply_multiplier,
     split_number,
@@ -246,10 +246,13 @@ class BatchMatMul(Operator):
     def check(self, node: Node) -> None:
         node.require(len(node.output.shape) <= 5, "at most five axes")
 
-    def sums(self, node: Node, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        zeros = [tensor.q.zero_point for tensor in node.inputs]
-        return matrix_product(a, zeros[0], b.mT if self.adj_y else b, zeros[1])
+    def product(
+        self, node: Node, a: torch.Tensor, b: torch.Tensor, rescale: Rescaling
+    ) -> torch.Tensor:
+        zeros, b = [tensor.q.zero_point for tensor in node.inputs], b.mT if self.adj_y else b
+        return rescaled_product(a, zeros[0], b, zeros[1], rescale, node.output.shape)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         rounding = Rounding.SHORT if node.output.dtype == "int16" else Rounding.TWICE
-        return rescaling(Mul.multiplier(node), node.output.q, rounding)(self.sums(node, *values))
+        rescale = rescaling(Mul.multiplier(node), node.output.q, rounding)
+        return self.product(node, values[0], values[1], rescale)
