@@ -5,7 +5,8 @@ CUDA kernel gets a stand-in that runs the CPU kernel, so composites, autograd, a
 ops dispatch as on a GPU. The stand-in refuses mixed devices and integer types that CUDA lacks,
 divides by a number as CUDA does, and counts kernels and waits for the device.
 
-Triton kernels run in the interpreter. Importing this module changes PyTorch for the whole process.
+Triton kernels run in the interpreter, and `as_mps()` takes them and float64 away.
+Importing this module changes PyTorch for the whole process.
 
     python -m tests.simulated_cuda [MODEL ...]   counts for the benchmark's models; see --help
     pytest -p tests.simulated_cuda -k cuda       the tests that need a GPU
@@ -29,6 +30,7 @@ import tempfile
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -116,6 +118,21 @@ def interpreting(choice):
         _is_interpreted = before
 
 
+_is_mps = False
+
+
+@contextlib.contextmanager
+def as_mps():
+    """The device as Apple's: with no float64 and no Triton. It is still called `cuda:0`."""
+    with (
+        mock.patch(f"{__name__}._is_mps", True),
+        mock.patch("torch.Tensor.is_mps", torch.Tensor.is_cuda),
+        mock.patch("qat.core.program.HAVE_FLOAT64", ("cpu",)),
+        mock.patch("qat.kernels.fast_paths._triton_runs", return_value=False),
+    ):
+        yield
+
+
 def launched(name):
     if _counts:
         _counts.note(_counts.kernels, name)
@@ -164,7 +181,11 @@ def to_host(x):
 
 
 def to_device(x):
-    return alias(x, CUDA) if isinstance(x, torch.Tensor) else x
+    if not isinstance(x, torch.Tensor):
+        return x
+    if _is_mps and x.dtype in (torch.float64, torch.complex128):
+        raise TypeError("the MPS framework doesn't support float64")
+    return alias(x, CUDA)
 
 
 def check(op, name, args, kwargs):

@@ -13,6 +13,7 @@ from torch import Tensor
 from qat.checks.isolation import isolated
 from qat.checks.rows import copied
 from qat.core.op import UnsupportedOp
+from qat.core.program import with_float64
 from qat.core.registry import SPELLINGS, parse
 from qat.intercept.forward import Arguments, Interceptor
 from qat.intercept.pytrees import plain_tensors
@@ -44,6 +45,7 @@ class Noise:
     elements: int = 0
 
     def add(self, real: Tensor, quantized: Tensor) -> None:
+        real = with_float64(real)
         quantized = quantized.to(real.device)
         usable = real.isfinite() & ~(masked(real) & (quantized < real / 2))
         real, quantized = real[usable].double(), quantized[usable].double()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qat.checks.distance import Noise, masked
 from qat.core.op import WHOLE, Call, InnerValues
+from qat.core.program import with_float64
 from qat.execute.mode import Mode, Model
 from qat.execute.modes.fake_quant import FakeQuantMode
 from qat.execute.modes.integer import IntegerMode
@@ -57,7 +58,7 @@ class Evidence:
 
     def add(self, real: Tensor, exact: Tensor, qparams: Tensor) -> None:
         usable = real.isfinite()
-        real, exact = real[usable].double(), exact[usable]
+        real, exact = with_float64(real[usable]).double(), exact[usable]
         if not len(real):
             return
         self.scale, lowest, highest = qparams.tolist()

@@ -157,7 +157,7 @@ class TermBuilder:
         """The least tensor that broadcasts to `x`, with at least `rank` axes."""
         shape = (1,) * (max(rank, 1) - len(x.shape)) + tuple(x.shape)
         if isinstance(x, Tensor):
-            if dtype == "int32" and x.numel() and x.double().abs().max() >= 2**31:
+            if dtype == "int32" and x.numel() and x.cpu().double().abs().max() >= 2**31:
                 raise UnsupportedOp("an integer beyond 32 bits")
             return self.constant(compact(x.reshape(shape), kept).to(getattr(torch, dtype)))
         x = Term(x.source, x.places.reshape(shape), tuple(c.reshape(shape) for c in x.cases))

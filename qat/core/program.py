@@ -20,6 +20,7 @@ from qat.tflite.layout import Value
 
 # A `torch.library` op can be handed text, but not an object.
 SPECS: dict[str, FusedOpSpec] = {}
+HAVE_FLOAT64 = "cpu", "cuda"  # types of device
 
 
 def spec_key(spec: FusedOpSpec) -> str:
@@ -53,7 +54,7 @@ def lower_node(builder: Builder, job: Lowering, operands: Sequence[Value | Tenso
         job = job._replace(plain=plain, masks=job.masks or ConstantMasks(builder))
         operands = operands[:count]
     values = [
-        x if isinstance(x, Value) else op.lower_constant(builder, job, position, x)
+        x if isinstance(x, Value) else op.lower_constant(builder, job, position, with_float64(x))
         for position, x in enumerate(operands)
     ]
     if not job.spec.quantized:
@@ -89,7 +90,7 @@ def _lower_in_int16(builder: Builder, job: Lowering) -> Value:
 
 def with_float64(x: Tensor) -> Tensor:
     """`x` on a device that has float64 and int64 arithmetic."""
-    return x if x.device.type in ("cpu", "cuda") else x.cpu()
+    return x if x.device.type in HAVE_FLOAT64 else x.cpu()
 
 
 def make_program(

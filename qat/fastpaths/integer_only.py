@@ -118,7 +118,7 @@ class IntegerOnly(FastPath):
         qparams = self.mode.fake_quant.qparams_of(node.index)
         if program.output.row != known.row(qparams):  # lowering has widened it
             self.mode.qparams[node.index] = known.new_row(program.output.row, qparams.device)
-        result, *states = program(inputs)
+        result, *states = (each.to(x.device) for each in program(inputs))
         if isinstance(call.op, Weighted):
             self.layout.is_used |= self.layout.is_allowed and x.dim() > 2
         if states:

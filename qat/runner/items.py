@@ -63,7 +63,7 @@ def check_split(split: Any, name: str, dtype: torch.dtype, logits: Tensor, class
 
 
 def _check_labels(labels: Tensor, logits: Tensor, class_axis: int) -> None:
-    classes, values = logits.shape[class_axis], labels.double()
+    classes, values = logits.shape[class_axis], labels.cpu().double()
     if labels.dim() == logits.dim() and labels.shape[class_axis] == classes > 1:
         # The slack is for probabilities that were rounded to half precision.
         if (values < 0).any() or ((values.sum(class_axis) - 1).abs() > 0.01).any():

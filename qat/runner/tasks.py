@@ -61,7 +61,7 @@ class Classification:
     def scores(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
         targets = as_targets(labels, logits)
         classes = targets.argmax(1) if targets.is_floating_point() else targets
-        return {"accuracy": float((logits.argmax(1) == classes).double().mean())}
+        return {"accuracy": float((logits.argmax(1) == classes).cpu().double().mean())}
 
 
 class LanguageModel(Classification):

@@ -231,7 +231,11 @@ class Builder:
         data = [tensor.data for tensor in inputs if tensor.data is not None]
         if len(data) == len(inputs) and (quantization or operator.only_moves):
             node = Node(operator, list(inputs), [output], self.target)
-            output.data = node.run(*data)[0].reshape(output.shape)
+            # Those that come from weights may be on a GPU, and the others are not.
+            device = next((x.device for x in data if not x.is_cpu), data[0].device)
+            on_host = operator.host_inputs
+            values = (x if i in on_host else x.to(device) for i, x in enumerate(data))
+            output.data = node.run(*values)[0].reshape(output.shape)
         else:
             self.add(operator, inputs, [output])
         return output
