@@ -1,10 +1,14 @@
+import ctypes
+import gc
 import os
+import platform
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.sweeps import RUNTIMES, mark_cases_out_of_turn
 from tests.triton_interpreter import patch_the_language_once_a_launch
 
 if not torch.cuda.is_available():
@@ -13,6 +17,24 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    # Collections took a thirteenth of the time, mostly to look through imported modules again.
+    gc.set_threshold(20_000)
+    if platform.libc_ver()[0] == "glibc":  # and so did page faults in memory that was just freed
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**28)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    mark_cases_out_of_turn(items)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +55,7 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(params=["reference", "xnnpack", "micro"])
+@pytest.fixture(params=RUNTIMES)
 def target(request):
     if request.param == "micro":
         pytest.importorskip("tflite_micro", reason="there is no wheel for this platform")

@@ -1,9 +1,11 @@
+import contextlib
 import copy
 import os
 import subprocess
 import sys
 import tempfile
 import warnings
+import weakref
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -110,11 +112,35 @@ def without_measuring_the_arena():
     return mock.patch("qat.deploy.export_report.measure_arena", return_value=None)
 
 
-def exported(model, *args, check=False, **options):
-    with tempfile.TemporaryDirectory() as folder, without_measuring_the_arena():
+@contextlib.contextmanager
+def _lowering_once():
+    """Without the second lowering, on other data, and without asking XNNPACK what it takes."""
+    with (
+        mock.patch("qat.deploy.exporting._check_constants"),
+        mock.patch("qat.deploy.export_report._delegation", return_value=()),
+    ):
+        yield
+
+
+_options_exported_with = weakref.WeakKeyDictionary()
+
+
+def _export(model, *args, check=False, **options):
+    """The file and the report. A model's later exports with the same options lower it once."""
+    earlier = _options_exported_with.setdefault(model, [])
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        without_measuring_the_arena(),
+        _lowering_once() if repr(options) in earlier and not check else contextlib.nullcontext(),
+    ):
         path = Path(folder, "model.tflite")
-        qat.export(model, path, *args, check=check, **options)
-        return path.read_bytes()
+        report = qat.export(model, path, *args, check=check, **options)
+        earlier.append(repr(options))
+        return path.read_bytes(), report
+
+
+def exported(model, *args, **options):
+    return _export(model, *args, **options)[0]
 
 
 def op_counts(content):
@@ -161,13 +187,17 @@ def litert_outputs(content, inputs, target="reference"):
 
 def assert_exact(model, *inputs, **options):
     """`eval()` equals its target on these inputs. Returns the file."""
-    content = exported(model, inputs, **options)
+    content, report = _export(model, inputs, **options)
+    _assert_equals_file(model, inputs, content, report.target)
+    return content
+
+
+def _assert_equals_file(model, inputs, content, target):
     with torch.no_grad():
         ours = tensors_in(model.eval()(*copy.deepcopy(inputs)))
-    theirs = litert_outputs(content, tensors_in(inputs), parse(content).metadata["target"])
+    theirs = litert_outputs(content, tensors_in(inputs), target)
     for expected, actual in zip(theirs, ours, strict=True):
         torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0)
-    return content
 
 
 def output_scales(model, *inputs, **named):
@@ -175,7 +205,7 @@ def output_scales(model, *inputs, **named):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore", qat.QatWarning)
         path = Path(folder, "model.tflite")
-        with without_measuring_the_arena():
+        with without_measuring_the_arena(), _lowering_once():
             report = qat.export(copy.deepcopy(model), path, named or inputs, check=False)
     return [output.scale for output in report.outputs]
 
@@ -215,8 +245,9 @@ def check_model(model, *inputs, config=None, steps=2):
         expected = copy.deepcopy(model).eval()(*copy.deepcopy(inputs))
         calibrated(model, *inputs, config=config)
         actual = model(*inputs)
-    assert_exact(model, *map_tensors(_louder, inputs))
-    content = assert_exact(model, *inputs)
+    content, report = _export(model, inputs)
+    for each in map_tensors(_louder, inputs), inputs:
+        _assert_equals_file(model, each, content, report.target)
     assert_within(steps, actual, expected, _planned_steps(model, content))
     return content
 

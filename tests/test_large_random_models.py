@@ -14,6 +14,7 @@ from torch import nn
 
 import qat
 from tests.helpers import Net, assert_exact, calibrated, interpreter
+from tests.sweeps import targets_take_turns
 
 SEEDS = range(int(os.environ.get("QAT_RANDOM_MODELS", 20)) // 10)
 
@@ -46,6 +47,7 @@ BRANCHES = {  # how to make one, how many, their type, and the powers of ten of 
 }
 
 
+@targets_take_turns(seed=0)
 @pytest.mark.filterwarnings("ignore::qat.QatWarning")
 @pytest.mark.parametrize("family", BRANCHES)
 @pytest.mark.parametrize("seed", SEEDS)

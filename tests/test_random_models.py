@@ -12,6 +12,7 @@ from torch import nn
 import qat
 from tests.helpers import assert_exact, output_scales, randomize_norms, steps_apart, trained
 from tests.simulation import rounding_errors
+from tests.sweeps import targets_take_turns
 
 UNARY = [
     F.relu,
@@ -85,6 +86,7 @@ class RandomModel(nn.Module):
         return [values[index] for index in self.outputs]
 
 
+@targets_take_turns
 @pytest.mark.filterwarnings("ignore:.*aborts the process")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QAT_RANDOM_MODELS", 100))))
 def test_random_model(seed, target, device):

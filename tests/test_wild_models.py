@@ -16,6 +16,7 @@ from torch import nn
 import qat
 from tests.helpers import Net, assert_exact, output_scales, randomize_norms, steps_apart
 from tests.simulation import rounding_errors
+from tests.sweeps import targets_take_turns
 
 
 def resize_linearly(x):
@@ -214,6 +215,7 @@ def error_bounds(model, x, config):
     return [3 * error for error in errors]
 
 
+@targets_take_turns
 @pytest.mark.filterwarnings("ignore::qat.QatWarning")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QAT_RANDOM_MODELS", 40))))
 def test_wild_model(seed, target, record_property):

@@ -152,6 +152,9 @@ ZOO = {
     ),
 }
 
+# Export's own check lowers the weights several times more, and `verify` compares these anyway.
+UNCHECKED = "resnet18", "mobilenet_v2", "efficientnet_b0"
+
 
 def assert_trains_and_exports(model, batch, path, **options):
     """Returns the counts of the file's ops."""
@@ -191,9 +194,8 @@ def without_forms_that_follow_the_ranges(counts, graph):
 def test_model(name, tmp_path):
     make, shape, expected = ZOO[name]
     path = tmp_path / "m.tflite"
-    counts = Counter(
-        assert_trains_and_exports(make(), torch.randn(8, *shape), path, channels_last=True)
-    )
+    options = {"channels_last": True, "check": name not in UNCHECKED}
+    counts = Counter(assert_trains_and_exports(make(), torch.randn(8, *shape), path, **options))
     counts = without_forms_that_follow_the_ranges(counts, read(path).graph(TARGETS["reference"]))
     found = ", ".join(
         f"{count} {code}" for code, count in sorted(counts.items()) if code != "RESHAPE"

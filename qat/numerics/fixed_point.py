@@ -11,7 +11,7 @@ INT32_MAX = 2**31 - 1
 def round_away(x: Tensor) -> Tensor:
     """Round floats to the nearest integer, ties away from zero, as C's `round` does."""
     whole = x.trunc()
-    return whole + (x - whole).mul(2).trunc()
+    return (x - whole).mul_(2).trunc_().add_(whole)
 
 
 def split_multiplier(multiplier: Tensor) -> tuple[Tensor, Tensor]:

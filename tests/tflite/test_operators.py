@@ -31,7 +31,7 @@ class Case(Builder):
         self.scope, self.ties = "op", seed % 2 == 0
         self.random = random.Random(seed)
         self.int = self.random.randint
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # seeding every device takes a millisecond
 
     def scale(self, around=0.05, octaves=3):
         exponent = math.log2(around) + self.random.uniform(-octaves, octaves)

@@ -10,6 +10,7 @@ import torch
 
 import qat_triton_kernels
 from qat.kernels.fake_quant import fake_quantize
+from tests.sweeps import in_the_sweep
 
 pytest.importorskip("triton")
 
@@ -23,7 +24,7 @@ DIVIDE = {"fake_quantize", "scale_gradient", "round_rows", "normalize", "quantiz
 STREAM = {*DIVIDE, "mask_gradient", "moments", "gradient_sums", "input_gradient"}
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", *map(in_the_sweep, ["sm_75", "sm_80", "gfx942"])])
 def test_kernels_compile_to_wide_loads_exact_division_tensor_cores_and_no_spills(target):
     # In a process of its own, since a kernel defined for the interpreter cannot be compiled.
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}

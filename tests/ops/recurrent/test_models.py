@@ -25,6 +25,7 @@ from tests.helpers import (
     ranges,
     trained,
 )
+from tests.sweeps import targets_take_turns
 
 KINDS = [(nn.LSTM, "fused"), (nn.LSTM, "loop"), (nn.GRU, "auto")]
 each_kind = pytest.mark.parametrize(("kind", "form"), KINDS)
@@ -34,6 +35,7 @@ def states_for(kind, *shape):
     return (torch.randn(shape), 2 * torch.randn(shape)) if kind is nn.LSTM else torch.randn(shape)
 
 
+@targets_take_turns(batch=(3,))
 @each_kind
 @pytest.mark.parametrize("batch", [(), (3,)], ids=["unbatched", "batched"])
 def test_given_states_come_back_at_the_scale_they_go_in(kind, form, batch, target):
@@ -80,6 +82,7 @@ HEADS = {
 }
 
 
+@targets_take_turns
 @each_kind
 @pytest.mark.parametrize("head", HEADS)
 def test_between_other_layers(kind, form, head, target):

@@ -9,6 +9,7 @@ import qat
 from qat.intercept.pytrees import tensors_in
 from qat.tflite.reader import parse
 from tests.helpers import assert_exact, calibrated, op_counts, trained
+from tests.sweeps import targets_take_turns
 
 LSTMS = {
     "plain": {},
@@ -96,6 +97,7 @@ def test_variant(kind, name, form, target, device):
         assert not [t for t in part.tensors if t.dtype.startswith("float")]
 
 
+@targets_take_turns(name="plain")
 @pytest.mark.parametrize(
     ("kind", "name"), [*(("LSTM", name) for name in LSTMS), *(("GRU", name) for name in GRUS)]
 )
