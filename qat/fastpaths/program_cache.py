@@ -35,7 +35,7 @@ class Original:
         is_plain = is_eager(x) and x.layout == torch.strided and not x.is_neg()
         if is_plain and x.dtype == torch.float32 and x.stride() == self.copy.stride():  # no gaps
             self._place, self._storage = _place_of(x), weakref.ref(x.untyped_storage())
-            self._start = x.storage_offset() * x.itemsize
+            self._start = int(x.storage_offset()) * x.itemsize
             self._stop = self._start + x.nbytes
 
     def memory(self) -> tuple[torch.UntypedStorage, int] | None:

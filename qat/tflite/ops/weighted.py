@@ -90,8 +90,9 @@ class Convolution(Windowed):
         return Layer(oihw, source.q, rescaling, window)
 
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
-        node.memo = node.memo or self.layer(node, *values[1:])
-        return node.memo(values[0])
+        x, weights, bias = values
+        node.memo = node.memo or self.layer(node, weights, bias)
+        return node.memo(x)
 
 
 @dataclass(frozen=True, kw_only=True)
