@@ -64,11 +64,13 @@ def lookers_for(operands: Sequence[Tensor]) -> int:
     return min(256, 1 + max(x.numel() for x in operands) // PIECE)
 
 
-def launch_check(answers: Tensor, pieces: Tensor, operands: Sequence[Tensor], lookers: int) -> None:
-    """It fills the end of `answers`. `pieces` are rows of two addresses and a count of words."""
-    programs, spare = lookers + len(pieces), MOST_OPERANDS - len(operands)
-    check_kernel[(programs,)](
+def launch_check(
+    answers: Tensor, start: int, lookers: int, operands: Sequence[Tensor], pieces: Tensor
+) -> None:
+    """It fills `answers` from `start`. `pieces` are rows of two addresses and a count of words."""
+    spare = MOST_OPERANDS - len(operands)
+    check_kernel[(lookers + len(pieces),)](
         *(answers, pieces, *operands, *[operands[0]] * spare),
         *(*(x.numel() for x in operands), *[0] * spare),
-        *(len(answers) - programs, lookers, BLOCK_SIZE),
+        *(start, lookers, BLOCK_SIZE),
     )

@@ -25,6 +25,15 @@ from qat.intercept.tags import READS_METADATA
 from qat.numerics.scales import QuantParams
 from qat.ops.weighted import Weighted
 
+_READS_NO_MEMORY = {
+    *READS_METADATA,
+    *(Tensor.is_contiguous, Tensor.stride, Tensor.is_complex, Tensor.__len__),
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("is_nested", "is_cuda", "is_cpu", "requires_grad")
+    ),
+}
+
 
 class IntegerOnly(FastPath):
     """A node that meets NaN, or anything else unusual, is left to the mode."""
@@ -47,6 +56,8 @@ class IntegerOnly(FastPath):
             result = self._run_first(site, call, lazy)
             if call.inplace and node.inputs[0] is None:
                 self._known.distrust([x])
+            elif call.inplace and self._known.is_read:
+                self._known.note_write(x)
             return result
         if node.index not in self._results:
             return None
@@ -66,7 +77,7 @@ class IntegerOnly(FastPath):
         return result.reshape(torch.broadcast_shapes(*(x.shape for x in call.operands)))
 
     def before_other(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
-        if function in READS_METADATA or not (self._known.is_read or self._operands):
+        if function in _READS_NO_MEMORY or not (self._known.is_read or self._operands):
             return args
         if not _only_reads(function, args, kwargs):
             tensors = tensors_in((args, kwargs))
@@ -98,17 +109,17 @@ class IntegerOnly(FastPath):
     def _are_finite(self, node: PlanNode, call: Call) -> list[bool]:
         """For each operand, whether it is known to be. On the CPU it costs nothing to look."""
         known = self._known
-        if known.is_read or call.operands[0].is_cpu or not node.program_key:
-            return [index in known.finite for index in node.inputs]
-        rows = (row for row in self.mode.qparams if row is not None)
-        return known.read(rows, self.programs.originals(), call.operands)
+        if not known.is_read and node.program_key and not call.operands[0].is_cpu:
+            rows = (row for row in self.mode.qparams if row is not None)
+            known.read(rows, self.programs.originals(), (*call.operands, *self.mode.inputs))
+        return list(map(known.is_finite, node.inputs, call.operands)) if known.is_read else []
 
     def _run_first(self, site: CallSite, call: Call, lazy: LazyTensors) -> Any:
         node, x, known = site.node, call.operands[0], self._known
         self._results.pop(node.index, None)
         known.finite.discard(node.index)
         are_finite = self._are_finite(node, call)
-        if isinstance(node.op, Movement) and are_finite[0]:
+        if isinstance(node.op, Movement) and any(are_finite[:1]):
             known.finite.add(node.index)
         program = self._program(node, call)
         if program is None or (inputs := program.integers(call.operands, are_finite)) is None:

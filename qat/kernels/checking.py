@@ -29,13 +29,14 @@ class Span(NamedTuple):
 def faults_in(
     rows: Sequence[Tensor], operands: Sequence[Tensor], spans: Sequence[Span]
 ) -> tuple[list[float], list[bool], list[bool]]:
-    """The values of the `rows`, which operands are not finite, and which spans may differ."""
-    device = operands[0].device
-    if not (on_gpu(operands[0]) and _suit_kernel(operands)):
+    """The values of the `rows`, which operands are not finite, and which spans may differ.
+
+    All are on one device, and the operands are contiguous.
+    """
+    if not (rows and on_gpu(rows[0]) and all(x.dtype == torch.float32 for x in operands)):
         return _reference(rows, operands, spans)
-    pieces, owners = _pieces(_places(spans), device)
-    dense = [x if _is_dense(x) else x.contiguous() for x in operands]
-    values, not_finite, differ = gpu_integer().check(pieces, rows, dense)
+    pieces, owners = _pieces(_places(spans), rows[0].device)
+    values, not_finite, differ = gpu_integer().check(pieces, rows, operands)
     changed = [False] * len(spans)
     for owner, differs in zip(owners, differ, strict=True) if any(differ) else ():
         changed[owner] |= bool(differs)
@@ -50,17 +51,6 @@ def expect(spans: Sequence[Span]) -> None:
 
 def _places(spans: Sequence[Span]) -> tuple[tuple[int, int, int], ...]:
     return tuple((s.storage.data_ptr() + s.start, s.copy.data_ptr(), s.copy.numel()) for s in spans)
-
-
-def _suit_kernel(operands: Sequence[Tensor]) -> bool:
-    return len(operands) <= gpu_integer().MOST_CHECKED and all(
-        x.dtype == torch.float32 and x.device == operands[0].device and x.numel() for x in operands
-    )
-
-
-def _is_dense(x: Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, in any order."""
-    return x.is_contiguous() or x.permute(x.dim_order()).is_contiguous()
 
 
 @functools.lru_cache(maxsize=64)
@@ -88,15 +78,17 @@ def _reference(
             groups.append([])
             size = span.copy.numel()
         groups[-1].append(span)
-    flags = [x.isfinite().all().to(operands[0].device) for x in operands]
+    flags = [x.isfinite().all() for x in operands]
     for group in groups:
         now, before = _joined([s.view() for s in group]), _joined([s.copy for s in group])
         flags.append((now == before).all())
-    values = torch.cat([*rows, torch.stack(flags).float()]).tolist()
-    faults = [not flag for flag in values[-len(flags) :]]
+    parts = [*rows, torch.stack(flags).float()] if flags else list(rows)
+    values = torch.cat(parts).tolist() if parts else []
+    start = len(values) - len(flags)
+    faults = [not flag for flag in values[start:]]
     each = zip(groups, faults[len(operands) :], strict=True)
     changed = [fault for group, fault in each for _ in group]
-    return values[: -len(flags)], faults[: len(operands)], changed
+    return values[:start], faults[: len(operands)], changed
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from qat_triton_kernels.products import Ends, Pair
 from qat_triton_kernels.rescale import launch_rescale
 
 MOST_TERMS, MOST_UNITS = products.MOST_TERMS, integer_steps.MOST_UNITS
-MOST_CHECKED, CHECKED_PIECE = checking.MOST_OPERANDS, checking.PIECE
+CHECKED_PIECE = checking.PIECE
 
 rescale = on_its_device(launch_rescale)
 integer_lstm = on_its_device(integer_steps.launch_integer_lstm)
@@ -54,15 +54,20 @@ def check(
     pieces: Tensor, rows: Sequence[Tensor], operands: Sequence[Tensor]
 ) -> tuple[list[float], list[bool], list[float]]:
     """The values of the `rows`, which operands are not finite, and 1 for each changed piece."""
+    count, operands, most = len(operands), list(operands) or [rows[0]], checking.MOST_OPERANDS
+    groups = [operands[i : i + most] for i in range(0, len(operands), most)]
     lookers = checking.lookers_for(operands)
-    room = operands[0].new_empty(lookers + len(pieces))
+    room = rows[0].new_empty(len(groups) * lookers + len(pieces))
     answers = torch.cat([*rows, room])
-    checking.launch_check(answers, pieces, operands, lookers)
+    starts = [len(answers) - len(room) + i * lookers for i in range(len(groups))]
+    for start, group in zip(starts, groups, strict=True):
+        checking.launch_check(
+            answers, start, lookers, group, pieces if group is groups[-1] else pieces[:0]
+        )
     values = answers.tolist()
-    start = len(values) - len(room)
-    found = set(map(int, values[start : start + lookers]))
-    not_finite = [any(bits >> i & 1 for bits in found) for i in range(len(operands))]
-    return values[:start], not_finite, values[start + lookers :]
+    found = [set(map(int, values[start : start + lookers])) for start in starts]
+    not_finite = [any(bits >> (i % most) & 1 for bits in found[i // most]) for i in range(count)]
+    return values[: starts[0]], not_finite, values[starts[-1] + lookers :]
 
 
 class Convolution:

@@ -21,7 +21,8 @@ def test_it_answers_for_rows_operands_and_each_group_of_constants(monkeypatch):
     known, pairs, rows = Readback(), constants(5), torch.randn(2, 3).unbind()
     pairs[2][0].data[1, 1] += 1
     operands = [torch.ones(2), torch.tensor([1, math.inf])]
-    assert known.read(rows, [original for _, original in pairs], operands) == [True, False]
+    known.read(rows, [original for _, original in pairs], operands)
+    assert [known.is_finite(None, x) for x in operands] == [True, False]
     assert [known.is_unchanged(*pair) for pair in pairs] == [True, True, False, False, True]
     assert [known.row(row) for row in rows] == [tuple(row.tolist()) for row in rows]
 
@@ -32,6 +33,16 @@ def test_it_forgets_what_the_model_may_have_written_through_any_view():
     known.distrust([pairs[0][0].data[1:]])
     assert [known.is_unchanged(*pair) for pair in pairs] == [False, True]
     assert not known.finite
+
+
+def test_every_view_of_finite_memory_is_known_until_one_is_written():
+    known, states = Readback(), torch.zeros(2, 3)
+    known.read([], [], [states[0]])
+    assert known.is_finite(None, states[1])
+    assert not known.is_finite(None, states.clone())
+    assert not known.is_finite(None, states.view(torch.float16))
+    known.note_write(states[0])
+    assert not known.is_finite(None, states[1])
 
 
 def test_a_weight_whose_memory_was_freed_is_not_read():

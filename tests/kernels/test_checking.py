@@ -16,14 +16,14 @@ def test_the_kernel_finds_what_the_plain_code_does(gpu, fault, monkeypatch):
     monkeypatch.setattr(checking, "_MOST_AT_ONCE", 1)
     whole, long = torch.randn(4, 5, device=gpu), torch.randn(40_000, device=gpu)
     spans = [span_of(x) for x in (*whole[1:], whole.T, long, long[:-1])]
-    rows, operands = torch.randn(2, 3, device=gpu), [long.view(200, -1).T, whole[:, ::2], whole[0]]
+    rows, operands = torch.randn(2, 3, device=gpu), [long, whole[2], whole[0], whole[1], whole]
     values = rows.flatten().tolist()
-    assert faults_in(rows.unbind(), operands, spans) == (values, [False] * 3, [False] * 6)
+    assert faults_in(rows.unbind(), operands, spans) == (values, [False] * 5, [False] * 6)
     whole[2, 4] = long[-1] = fault
-    expected = values, [True, True, False], [False, True, False, True, True, False]
+    expected = values, [True, True, False, False, True], [False, True, False, True, True, False]
     assert faults_in(rows.unbind(), operands, spans) == expected
     assert checking._reference(rows.unbind(), operands, spans) == expected
-    assert faults_in([], operands[2:], []) == ([], [False], [])
+    assert faults_in(rows.unbind(), [], []) == (values, [], [])
 
 
 def test_the_plain_code_answers_for_each_group_of_constants(monkeypatch):

@@ -68,7 +68,7 @@ def integers(has_int8):
     gpu_integer.dequantize(gpu_integer.quantize(reals, q), 0.1, -3)
     gpu_integer.look_up(empty(2**16), [reals, reals], [q, q])
     gpu_integer.look_up(empty(2**16), [shorts[:, 0, 0]], [QuantParams((0.1,), bits=16)])
-    checking.launch_check(reals, terms, [reals], 1)
+    checking.launch_check(reals, 0, 1, [reals], terms)
     for rounding in range(4):
         gpu_integer.rescale(sums, bytes_, terms.double(), terms, rounding, -3, (-128, 127))
     for x, bits, groups, rounding, dtype in (

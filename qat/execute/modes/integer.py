@@ -31,10 +31,17 @@ class IntegerMode(Mode):
         self.qparams = self.fake_quant.qparams
         self._rounds_to_even = model.target.rounds_int8_input_to_even
         self._exact: dict[int, list[Tensor]] = {}
+        self.inputs: list[Tensor] = []  # as `forward` has got them, for a fast path to look through
         self._masks = MaskChains()
         self.rescalings = Rescalings()
 
     def run_input(self, node: PlanNode, x: Tensor) -> Tensor:
+        result = self._rounded_input(node, x)
+        if node.rounds and not torch.compiler.is_compiling():
+            self.inputs.append(result)
+        return result
+
+    def _rounded_input(self, node: PlanNode, x: Tensor) -> Tensor:
         approximate = self.fake_quant.run_input(node, x)
         if not (self._rounds_to_even and node.rounds and node.bits == 8):
             return approximate
