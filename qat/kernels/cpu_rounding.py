@@ -4,6 +4,7 @@ A block's extremes are found first. Most blocks lie within the range, and need n
 """
 
 import numba
+import numpy as np
 import torch
 from numpy import float32, int32, ndarray, uint32
 from torch import Tensor
@@ -31,7 +32,7 @@ _BLOCK = 32 * _WORDS
 
 def fake_quantize(
     x: Tensor, qparams: Tensor, low: float, high: float, in_place: bool
-) -> tuple[Tensor, Tensor, bool, Tensor]:
+) -> tuple[Tensor, ndarray, bool, Tensor]:
     """The result, where the gradient passes, whether that is everywhere, and the extremes.
 
     The result of `in_place` is `x` itself unless that has gaps. Autograd does not see the write.
@@ -42,8 +43,8 @@ def fake_quantize(
         prefer_huge_pages(result)
         values = values if x.stride() == result.stride() else as_array(laid_out_as(result, x))
         out = as_array(result)
-    bits = torch.empty(-(-len(out) // _BLOCK) * _WORDS, dtype=torch.uint32, device=x.device)
-    arrays = values, out, bits.numpy(), qparams.numpy(force=True).ravel()
+    bits = np.empty(-(-len(out) // _BLOCK) * _WORDS, uint32)
+    arrays = values, out, bits, np.array(qparams.tolist(), float32).ravel()
     min_max, all_pass = _quantize(len(out), *arrays, result is x, float(low), float(high))
     return result, bits, all_pass, torch.from_numpy(min_max)
 
@@ -68,7 +69,7 @@ def _all_pass(least: float32, most: float32, qparams: ndarray, low: float32, hig
     """Rounding keeps the order of values, so the extremes speak for all."""
     scale = qparams[0]
     is_inside = nearest(least / scale) >= qparams[1] and nearest(most / scale) <= qparams[2]
-    return is_inside and scale > 0 and least > low and most < high
+    return bool(is_inside and scale > 0 and least > low and most < high)
 
 
 @inner

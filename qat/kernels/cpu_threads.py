@@ -87,9 +87,8 @@ def launch(
     serial: Callable[..., Any], parallel: Callable[..., Any], elements: int, *arguments: Any
 ) -> Any:
     """Call `parallel(threads, *arguments)` where that pays and is safe, else `serial`."""
-    if elements < 2 * GRAIN:
+    if elements < 2 * GRAIN or (torch_threads := torch.get_num_threads()) == 1:
         return serial(*arguments)
-    torch_threads = torch.get_num_threads()
     threads = min(torch_threads, elements // GRAIN, numba.config.NUMBA_NUM_THREADS)
     if threads < 2 or not _pool.acquire(blocking=False):
         return serial(*arguments)

@@ -39,7 +39,7 @@ def fake_quantize(
     """
     learns = log_scale is not None and log_scale.requires_grad and x.numel()
     if not learns and axis is None and is_eager(x) and _takes_bits(x, qparams):
-        result, bits, all_pass, min_max = _rounding().fake_quantize(
+        result, bits, all_pass, min_max = _cpu_rounding().fake_quantize(
             x, qparams, *bounds, may_overwrite
         )
         if x.requires_grad and torch.is_grad_enabled() and not (all_pass and result is x):
@@ -55,7 +55,7 @@ def fake_quantize(
     else:
         result, passes, min_max = _forward(x.detach(), qparams, axis, *bounds, blanks)
         if x.requires_grad and torch.is_grad_enabled():
-            result = _Eager.apply(x, (result, passes))
+            result = _Eager.apply((result, passes), x)
     return result, min_max
 
 
@@ -73,9 +73,9 @@ class _WithBits(torch.autograd.Function):
     """As `_Eager`. It saves its mask even if all pass, as a checkpoint's second run may not."""
 
     @staticmethod
-    def forward(ctx: Any, _: Tensor, computed: tuple[Tensor, Tensor, bool]) -> Tensor:
+    def forward(ctx: Any, _: Tensor, computed: tuple[Tensor, Any, bool]) -> Tensor:
         result, bits, all_pass = computed
-        ctx.save_for_backward(bits)
+        ctx.save_for_backward(torch.from_numpy(bits).clone())  # where memory profilers can see it
         ctx.strides = None if all_pass else result.stride()
         return result
 
@@ -85,24 +85,45 @@ class _WithBits(torch.autograd.Function):
             return gradient, None
         (bits,) = ctx.saved_tensors
         if is_eager(gradient) and not torch.is_grad_enabled():
-            return _rounding().mask_gradient(gradient, bits, ctx.strides), None
-        passes = _rounding().unpacked(bits, gradient.shape, ctx.strides)
+            return _cpu_rounding().mask_gradient(gradient, bits, ctx.strides), None
+        passes = _cpu_rounding().unpacked(bits, gradient.shape, ctx.strides)
         return torch.ops.qat.mask_gradient(gradient, passes), None
 
 
+def serves_sum(first: Tensor, second: Tensor, qparams: Tensor) -> bool:
+    if not (on_gpu(first) and is_eager(first) and is_eager(second) and first.numel()):
+        return False
+    is_alike = first.shape == second.shape and first.dtype == second.dtype
+    is_there = first.device == second.device == qparams.device
+    return is_alike and is_there and first.dtype in FUSED_DTYPES
+
+
+def fake_quantize_sum(
+    first: Tensor, second: Tensor, qparams: Tensor, seen: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`fake_quantize(first + second, qparams)` in one launch, where `serves_sum`."""
+    terms = first.detach(), second.detach()
+    result, passes, min_max = _gpu_rounding().fake_quantize_sum(*terms, qparams.contiguous(), seen)
+    return _Eager.apply((result, passes), first, second), min_max
+
+
 class _Eager(torch.autograd.Function):
-    """Joins a result that is already computed to its input. One output costs less than three."""
+    """Joins a result that is already computed to its input, or to the terms of that.
+
+    One output costs less than three.
+    """
 
     @staticmethod
-    def forward(ctx: Any, _: Tensor, computed: tuple[Tensor, Tensor]) -> Tensor:
+    def forward(ctx: Any, computed: tuple[Tensor, Tensor], *terms: Tensor) -> Tensor:
         ctx.save_for_backward(computed[1])
+        ctx.count = len(terms)
         return computed[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         direct = is_eager(gradient) and not torch.is_grad_enabled()
         mask = _mask_gradient if direct else torch.ops.qat.mask_gradient
-        return mask(gradient, *ctx.saved_tensors), None
+        return None, *[mask(gradient, *ctx.saved_tensors)] * ctx.count
 
 
 class _Learning(torch.autograd.Function):
@@ -173,8 +194,13 @@ def _cpu() -> ModuleType:
 
 
 @functools.cache
-def _rounding() -> ModuleType:
+def _cpu_rounding() -> ModuleType:
     return importlib.import_module("qat.kernels.cpu_rounding")
+
+
+@functools.cache
+def _gpu_rounding() -> ModuleType:
+    return importlib.import_module("qat.kernels.gpu_rounding")
 
 
 def _allocate(
@@ -207,6 +233,9 @@ def _forward(
 
 def _mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     if gradient.stride() != passes.stride():
+        has_kernel = on_gpu(gradient) and gradient.dtype in FUSED_DTYPES and gradient.numel() > 1
+        if has_kernel and gradient.dim() <= _gpu_rounding().MOST_AXES:
+            return _gpu_rounding().mask_gradient(gradient, passes)
         gradient = torch.empty_like(passes, dtype=gradient.dtype).copy_(gradient)
     return _backend(gradient).mask_gradient(gradient, passes)
 

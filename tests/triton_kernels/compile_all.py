@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qat.kernels import gpu, gpu_integer
+from qat.kernels import gpu, gpu_integer, gpu_rounding
 from qat.kernels.expressions import Expression
 from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
@@ -47,6 +47,14 @@ def training():
     terms = gpu.norm_terms(x, [vector] * 4, 1e-5, True, 0.1)
     gpu.normalize(x, terms, row, row, 0.0, 6.0)
     gpu.norm_gradients(x, x, terms, row, (0.0, 6.0), True)
+
+
+def fused_rounding():
+    x = empty(8, 64, 4, 32)
+    for each in x, x.bfloat16():
+        passes = gpu_rounding.fake_quantize_sum(each, each, empty(3), None)[1]
+        gpu_rounding.mask_gradient(each.transpose(1, 2).contiguous().transpose(1, 2), passes)
+    gpu_rounding.mask_gradient(x.mT.contiguous().mT, passes)
 
 
 def recurrent(batch, units, has_options):
@@ -148,6 +156,7 @@ if __name__ == "__main__":
     kernels = compiled_for(
         TARGETS[sys.argv[1]],
         training,
+        fused_rounding,
         rows,
         lambda: matrix_products(sys.argv[1] != "sm_75"),
         lambda: recurrent(64, 1024, True),

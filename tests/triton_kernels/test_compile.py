@@ -20,8 +20,8 @@ KERNELS = {
     for path in Path(qat_triton_kernels.__file__).parent.glob("*.py")
     for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
 }
-DIVIDE = {"fake_quantize", "scale_gradient", "round_rows", "normalize", "quantize"}
-STREAM = {*DIVIDE, "mask_gradient", "moments", "gradient_sums", "input_gradient"}
+DIVIDE = {"fake_quantize", "scale_gradient", "round_rows", "normalize", "quantize", "rounded_sum"}
+STREAM = {*DIVIDE, "strided_mask", "mask_gradient", "moments", "gradient_sums", "input_gradient"}
 
 
 @pytest.mark.parametrize("target", ["sm_90", *map(in_the_sweep, ["sm_75", "sm_80", "gfx942"])])
