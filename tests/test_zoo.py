@@ -13,6 +13,7 @@ from qat.intercept.pytrees import tensors_in
 from qat.targets import TARGETS
 from qat.tflite.reader import read
 from tests.helpers import assert_within, output_scales
+from tests.sweeps import in_the_sweep
 
 
 def vision(name, **options):
@@ -153,7 +154,7 @@ ZOO = {
 }
 
 # Export's own check lowers the weights several times more, and `verify` compares these anyway.
-UNCHECKED = "resnet18", "mobilenet_v2", "efficientnet_b0"
+UNCHECKED = "resnet18", "efficientnet_b0"
 
 
 def assert_trains_and_exports(model, batch, path, **options):
@@ -190,7 +191,7 @@ def without_forms_that_follow_the_ranges(counts, graph):
     return +counts
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [in_the_sweep(n) if n == "mobilenet_v2" else n for n in ZOO])
 def test_model(name, tmp_path):
     make, shape, expected = ZOO[name]
     path = tmp_path / "m.tflite"

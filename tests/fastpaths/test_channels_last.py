@@ -17,6 +17,7 @@ from torch import nn
 import qat
 from qat.fastpaths.channels_last import is_safe_channels_last
 from tests.helpers import Net
+from tests.sweeps import in_the_sweep
 
 
 def strided_models():
@@ -62,7 +63,10 @@ def sweep():
             assert (actual - expected).norm() <= (0.03 if autocast else 0.002) * expected.norm()
 
 
-@pytest.mark.parametrize("instructions", ["ALL", "AVX2"])
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"  # or both run alike
+
+
+@pytest.mark.parametrize("instructions", ["ALL", "AVX2" if HAS_AVX512 else in_the_sweep("AVX2")])
 def test_strided_convolutions_have_the_gradients_of_the_contiguous_layout(instructions):
     child = subprocess.run(
         [sys.executable, "-m", __name__],

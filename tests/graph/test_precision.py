@@ -18,6 +18,7 @@ from tests.helpers import (
 )
 from tests.ops.test_attention import FROM_AN_ARGUMENT, attention
 from tests.ops.test_functions import FUNCTIONS, MODULES, after_a_convolution
+from tests.sweeps import targets_take_turns
 
 
 def types(content):
@@ -27,6 +28,7 @@ def types(content):
     }
 
 
+@targets_take_turns
 @pytest.mark.parametrize("name", [*FUNCTIONS, *MODULES])
 def test_each_op_in_int16_is_exact_and_far_closer_to_float(name, target):
     model, x = after_a_convolution(name), torch.randn(2, 4, 5, 6)

@@ -7,6 +7,7 @@ from torch import nn
 
 import qat
 from tests.helpers import Net, assert_exact, exported, ranges
+from tests.sweeps import in_the_sweep
 
 
 def fit(model, x, y, steps):
@@ -70,7 +71,7 @@ def test_ranges_that_training_does_not_reach_follow_the_weights(function, is_cal
     torch.testing.assert_close(ranges(model), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("function", [decoding, merging])
+@pytest.mark.parametrize("function", [decoding, in_the_sweep(merging)])
 def test_they_follow_under_the_compiler_too(function):
     torch.compiler.reset()
     model, x, y = head(function)

@@ -6,6 +6,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -30,6 +31,7 @@ def ranges_after_training(rank, mode):
     return ranges(model)
 
 
+@pytest.mark.ranks
 def test_eval_only_ranges_and_training_in_eval_mode(tmp_path):
     command = [sys.executable, "-m", __name__, str(tmp_path)]
     options = {"cwd": Path(__file__).parents[2], "env": {**os.environ, **LOOPBACK}}

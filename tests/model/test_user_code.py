@@ -21,6 +21,7 @@ from tests.helpers import (
     small_cnn,
     trained,
 )
+from tests.sweeps import in_the_sweep
 
 
 def mlp():
@@ -176,7 +177,7 @@ class Residual(nn.Module):
         return self.head(F.relu(self.block(x) + x).mean((2, 3))).softmax(1)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", [in_the_sweep("aot_eager"), "inductor"])
 def test_compiling_with_no_graph_break(backend, device):
     torch.compiler.reset()
     x = images(device=device)

@@ -14,6 +14,7 @@ from tests.helpers import (
     output_scales,
     trained,
 )
+from tests.sweeps import targets_take_turns
 
 LENGTHS = torch.tensor([7, 3, 5])
 KEEP = torch.arange(7) < LENGTHS[:, None]
@@ -49,6 +50,7 @@ CONSTANT_MASKS = [
 ]
 
 
+@targets_take_turns
 @pytest.mark.parametrize("function", CONSTANT_MASKS)
 def test_constant_masks(function, target):
     model, x = attention(function), torch.randn(3, 7, 8)
@@ -76,6 +78,7 @@ FROM_AN_ARGUMENT = {
 }
 
 
+@targets_take_turns(name="padding")
 @pytest.mark.parametrize("name", FROM_AN_ARGUMENT)
 def test_a_mask_from_an_argument_is_an_input_of_the_file(name, target, tmp_path):
     function, mask = FROM_AN_ARGUMENT[name]

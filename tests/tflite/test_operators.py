@@ -22,6 +22,7 @@ from qat.tflite.reader import parse
 from qat.tflite.runtime import open_on
 from qat.tflite.writer import serialize
 from tests.other_pythons import assert_same_on_arm
+from tests.sweeps import in_the_sweep
 
 
 class Case(Builder):
@@ -416,14 +417,15 @@ def random_input(tensor):
 @pytest.mark.parametrize(
     ("code", "bits"), [(c, b) for c in MAKERS for b in (8, 16) if b == 8 or c in INT16]
 )
-def test_operator_equals_the_runtime(code, bits, target, device):
+@pytest.mark.parametrize("seeds", [range(20), in_the_sweep(range(20, 40))], ids=["first", "more"])
+def test_operator_equals_the_runtime(code, bits, seeds, target, device):
     is_wide_extreme = code.startswith("REDUCE") and bits == 16
     if target == "micro" and (code in (*TABULATED, "FLOOR_DIV", "TOPK_V2") or is_wide_extreme):
         pytest.skip("there is no such kernel")
     if (target, code, bits) == ("xnnpack", "SOFTMAX", 8):
         pytest.skip("this target computes it in int16")
     compared = 0
-    for seed in range(40):
+    for seed in seeds:
         case = Case(seed, target, bits)
         case.graph.outputs["y"] = MAKERS[code](case, ops.OPERATORS[code])
         assert case.graph.nodes[-1].operator.code == code
@@ -436,7 +438,7 @@ def test_operator_equals_the_runtime(code, bits, target, device):
         inputs, parsed = [x.to(device) for x in inputs], parse(content).graph(TARGETS[target])
         for actual in trace(case.graph, inputs)[case.graph.outputs["y"]], *execute(parsed, inputs):
             assert actual.cpu().equal(expected), f"seed {seed}"
-    assert compared >= 10
+    assert compared >= len(seeds) // 4
 
 
 def is_avoided_on_xnnpack(node):

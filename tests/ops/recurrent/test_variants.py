@@ -69,6 +69,7 @@ def is_refused(name, form, target):
     return target == "micro" and form == "fused" and bool(extras)
 
 
+@targets_take_turns(name="plain")
 @pytest.mark.parametrize(("kind", "name", "form"), CASES)
 def test_variant(kind, name, form, target, device):
     layer = make(kind, name).to(device)
