@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qat.core.op import InnerValues
 from qat.graph.plan import Plan, PlanNode
-from qat.quantizers.observer import Observer, Summary, union
+from qat.quantizers.observer import Observer, Summary
 from qat.tflite.builder import Bounds
 
 
@@ -20,6 +20,25 @@ class Observations:
         self.match: tuple[Any, ...] | None = ()
         self.reads_values = False  # whether int8 ranges come from the observer's own estimate
         self.summaries: list[tuple[str, Summary]] | None = None  # a list, to estimate later
+        self.blanks: Tensor | None = None  # as `Opening` has them, for a GPU's kernels to widen
+        self._own_rows: dict[str, tuple[tuple[Any, ...], Tensor]] = {}  # with their first match
+        self._row_count, self._spare_rows = len(observer.rows), 0
+
+    def row_for(self, node: PlanNode | None, like: Tensor) -> Tensor | None:
+        """Where a kernel may put the extremes of `like`: if it can, in the range's own row."""
+        blanks, name = self.blanks, node and node.observes
+        if blanks is None or blanks.device != like.device:
+            return None
+        rows = self._observer.rows
+        if name and self.match is not None and not self.reads_values and not _is_given_cell(node):
+            if name not in self._own_rows:
+                self._own_rows[name] = self.match, blanks[rows[name] : rows[name] + 1]
+            match, row = self._own_rows[name]
+            if match == self.match:  # another one may yet be rejected, or this one
+                return row
+        self._spare_rows += 1
+        index = len(blanks) - self._spare_rows
+        return blanks[index : index + 1] if index >= self._row_count else None
 
     def add(self, node: PlanNode, min_max: Tensor) -> None:
         if node.observes is not None and self.match is not None:
@@ -29,7 +48,7 @@ class Observations:
         """The same for a tensor whose outliers the observer may give up."""
         if node.observes is None or self.match is None:
             return
-        if node.state == "given" and node.qscheme.is_cell:  # its layer says what must be covered
+        if _is_given_cell(node):
             return
         if self.reads_values and node.may_clip and x.numel():
             summary = Summary(self._observer.summarize(x, bounds), x.numel())
@@ -41,15 +60,42 @@ class Observations:
 
     def add_inner(self, plan: Plan, node: PlanNode, values: InnerValues) -> None:
         for name, index in node.inner:
-            self.add(plan.nodes[index], min_max_of(values[name]))
+            if name in values:
+                self.add(plan.nodes[index], min_max_of(values[name]))
 
     def by_range(self, rejected: Collection[tuple[Any, ...]] = ()) -> dict[str, Tensor]:
         """Each range's (min, max), without what the `rejected` matches saw."""
-        merged: dict[str, Tensor] = {}
-        for name, match, min_max in self._entries:
+        found: dict[str, dict[int, Tensor]] = {}
+        for position, (name, match, min_max) in enumerate(self._entries):
             if match not in rejected:
-                merged[name] = union(merged[name], min_max) if name in merged else min_max
-        return merged
+                key = position if self.blanks is None else min_max.data_ptr()
+                found.setdefault(name, {})[key] = min_max
+        return {name: _union_of(list(rows.values())) for name, rows in found.items()}
+
+    def in_table(self, ranges: dict[str, Tensor]) -> dict[str, Tensor] | Tensor:
+        """The ranges as the observer's rows, if kernels have put them there and nothing else."""
+        own = self._own_rows
+        if self.blanks is None or own.keys() != ranges.keys():
+            return ranges
+        if any(row.data_ptr() != ranges[name].data_ptr() for name, (_, row) in own.items()):
+            return ranges
+        return (
+            self.blanks[: self._row_count]
+            if self._row_count == len(self._observer.rows)
+            else ranges
+        )
+
+
+def _is_given_cell(node: PlanNode | None) -> bool:
+    """Its layer says what must be covered."""
+    return node is not None and node.state == "given" and node.qscheme.is_cell
+
+
+def _union_of(rows: list[Tensor]) -> Tensor:
+    if len(rows) == 1:
+        return rows[0]
+    low, high = torch.cat(rows).unbind(1)
+    return torch.stack([low.amin(), high.amax()])[None]
 
 
 def min_max_of(tensors: Sequence[Tensor]) -> Tensor:

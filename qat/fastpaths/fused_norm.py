@@ -52,6 +52,7 @@ class FusedNorm(FastPath):
             return self._fake_quantize(site.node, pending.payload, call.settings)
 
     def _fake_quantize(self, node: PlanNode, norm: Normalized, bounds: Bounds) -> Tensor:
-        result, min_max = norm.rounded(self.mode.qparams_of(node.index), bounds, self.mode.blanks)
-        self.mode.observations.add(node, min_max)
+        qparams, observations = self.mode.qparams_of(node.index), self.mode.observations
+        result, min_max = norm.rounded(qparams, bounds, observations.row_for(node, norm.x))
+        observations.add(node, min_max)
         return result

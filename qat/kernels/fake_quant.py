@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from qat.kernels import reference
-from qat.kernels.extremes import Blanks
 from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 
 UNBOUNDED = (-math.inf, math.inf)
@@ -23,7 +22,7 @@ def fake_quantize(
     axis: int | None = None,
     bounds: tuple[float, float] = UNBOUNDED,
     log_scale: Tensor | None = None,
-    blanks: Blanks | None = None,
+    seen: Tensor | None = None,
     may_overwrite: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Clamp `x` to `bounds` and fake-quantize it, as a whole or for each index of `axis`.
@@ -34,8 +33,8 @@ def fake_quantize(
     Values that are not finite, and all values where the scale is zero, are clamped only.
     The gradient passes where neither `bounds` nor the ends of the range were hit. `log_scale` is a
     scalar whose value is not read: it takes the gradient for the logarithm of the scales.
-    `blanks` spare a GPU the launches that clear the extremes. `may_overwrite` says that nothing
-    else will read `x`, not even the backward pass.
+    A GPU's kernel may widen the extremes in `seen`, and return that, to save clearing new ones.
+    `may_overwrite` says that nothing else will read `x`, not even the backward pass.
     """
     learns = log_scale is not None and log_scale.requires_grad and x.numel()
     if not learns and axis is None and is_eager(x) and _takes_bits(x, qparams):
@@ -53,7 +52,7 @@ def fake_quantize(
     elif not is_eager(x):
         result, _, min_max = torch.ops.qat.fake_quantize(x, qparams, axis, *bounds)
     else:
-        result, passes, min_max = _forward(x.detach(), qparams, axis, *bounds, blanks)
+        result, passes, min_max = _forward(x.detach(), qparams, axis, *bounds, seen)
         if x.requires_grad and torch.is_grad_enabled():
             result = _Eager.apply((result, passes), x)
     return result, min_max
@@ -216,7 +215,7 @@ def _forward(
     axis: int | None,
     low: float,
     high: float,
-    blanks: Blanks | None = None,
+    seen: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     # The kernels index raw memory, so a wrong table must not reach them.
     expected, device = (1 if axis is None else x.shape[axis], 3), x.device
@@ -227,7 +226,7 @@ def _forward(
     axis = None if axis is None else axis % x.dim()
     backend, arguments = _backend(x), (x, qparams.contiguous(), axis, low, high)
     if backend is not reference and on_gpu(x):
-        return backend.fake_quantize(*arguments, blanks)
+        return backend.fake_quantize(*arguments, seen)
     return backend.fake_quantize(*arguments)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from qat.kernels.extremes import Blanks, blank_rows
+from qat.kernels.extremes import blank_rows
 from qat.kernels.memory import elementwise_buffers, laid_out_as
 from qat.numerics import scales
 from qat_triton_kernels import norm, ranges
@@ -48,10 +48,10 @@ def fake_quantize(
     axis: int | None,
     low: float,
     high: float,
-    blanks: Blanks | None = None,
+    min_max: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, result, passes, run = elementwise_buffers(x, axis)
-    min_max = blanks.take(x) if blanks and axis is None else blank_rows(qparams.shape[0], x)
+    min_max = blank_rows(qparams.shape[0], x) if min_max is None else min_max
     launch_fake_quantize(x, result, passes, min_max, qparams, run, float(low), float(high))
     return result, passes, min_max
 
@@ -98,12 +98,24 @@ def round_rows(
 advance_ranges = _on_its_device(ranges.launch_advance)
 
 
+open_call = _on_its_device(ranges.launch_opening)
+
+
+@functools.cache
+def scheme_terms(qscheme: scales.QScheme) -> tuple[float, ...]:
+    """The least scale, whether it is balanced, the greatest level and its reciprocal if it is
+    symmetric, and the least and most bits of the fraction if its scale is a power of two.
+    """
+    is_balanced, bits = qscheme is scales.QScheme.INT8_BALANCED, qscheme.fraction_bits or [0]
+    is_symmetric = qscheme.bits == 16 or qscheme is scales.QScheme.INT8_SYMMETRIC
+    greatest = 2 ** (qscheme.bits - 1) - 1
+    terms = is_balanced, greatest * is_symmetric, 1 / greatest, bits[0], bits[-1]
+    return scales.ACTIVATION_SCALE_FLOOR, *map(float, terms)
+
+
 @_on_its_device
 def calculate_qparams(table: Tensor, qscheme: str) -> Tensor:
-    powers = 0, 0
-    if choices := scales.QScheme[qscheme].fraction_bits:
-        qscheme, powers = "INT16_POWER", (choices[0], choices[-1])
-    return ranges.launch_qparams(table.contiguous(), qscheme, scales.ACTIVATION_SCALE_FLOOR, powers)
+    return ranges.launch_qparams(table.contiguous(), scheme_terms(scales.QScheme[qscheme]))
 
 
 norm_terms = _on_its_device(norm.launch_terms)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.kernels.extremes import Blanks, blank_rows
+from qat.kernels.extremes import blank_rows
 from qat.kernels.fake_quant import FUSED_DTYPES, UNBOUNDED, fake_quantize, is_eager
 from qat.kernels.fast_paths import gpu, on_cpu, on_gpu
 from qat.kernels.memory import flat_array, laid_out_as, placeholder, prefer_huge_pages
@@ -34,10 +34,10 @@ class Normalized(NamedTuple):
         self,
         qparams: Tensor | None = None,
         bounds: tuple[float, float] = UNBOUNDED,
-        blanks: Blanks | None = None,
+        seen: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """What `fake_quantize` returns for the norm's result."""
-        return _Fused.apply(*self, self._on_its_device(qparams), bounds, blanks, True)
+        return _Fused.apply(*self, self._on_its_device(qparams), bounds, seen, True)
 
     def placeholder(self) -> Tensor:
         """The norm's result as autograd knows it, without the values."""
@@ -96,7 +96,7 @@ def _channels_last(x: Tensor) -> Tensor:
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        x, weight, bias, terms, *_, qparams, bounds, blanks, has_values = arguments
+        x, weight, bias, terms, *_, qparams, bounds, seen, has_values = arguments
         ctx.save_for_backward(x, weight, bias)
         ctx.set_materialize_grads(False)
         ctx.rest = arguments[3:8]
@@ -104,7 +104,7 @@ class _Fused(torch.autograd.Function):
             return placeholder(x), None
         x = _channels_last(x)
         if on_gpu(x):
-            min_max = blanks.take(x) if blanks else blank_rows(1, x)
+            min_max = blank_rows(1, x) if seen is None else seen.detach()
             ctx.mark_non_differentiable(min_max)
             return gpu().normalize(x, terms, min_max, qparams, *map(float, bounds)), min_max
         from qat.kernels import cpu_norm

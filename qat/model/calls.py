@@ -134,7 +134,7 @@ def _train(
             rejected = run.matcher.rejected()
     seen = run.mode.observations.by_range(rejected)
     cover = None if forward.path else eval_only.after_call(state, run, arguments, seen)
-    state.observer.update(seen, cover)
+    state.observer.update(run.mode.observations.in_table(seen), cover)
     unreached = run.mode.new if isinstance(run.mode, FakeQuantMode) else set()
     if not forward.path and not (history.is_trained and history.unreached == unreached):
         history.is_trained, history.unreached = True, unreached

@@ -80,18 +80,19 @@ class Observer:
         rows = [ranges[name].to(absent.device) if name in ranges else absent for name in self.rows]
         return torch.cat([absent[:0], *rows])
 
-    def update(self, batch_ranges: Mapping[str, Tensor], cover: Tensor | None = None) -> None:
-        """Take in one batch, widened to the rows of `cover`.
+    def update(self, seen: Mapping[str, Tensor] | Tensor, cover: Tensor | None = None) -> None:
+        """Take in one batch's ranges, by name or as rows, widened to the rows of `cover`.
 
         A frozen range takes only its first batch, and none takes NaN.
         """
-        batch, old, count = self.as_rows(batch_ranges).float(), self.table[:, :2], self.table[:, 2:]
+        batch = seen if isinstance(seen, Tensor) else self.as_rows(seen).float()
         if cover is not None:
             batch = torch.stack([batch[:, 0].fmin(cover[:, 0]), batch[:, 1].fmax(cover[:, 1])], 1)
         self.has_data = True
         has_windows = type(self).blend is Observer.blend
-        if has_windows and _is_on_gpu(self.table):
+        if has_windows and has_kernels(self.table):
             return gpu().advance_ranges(self.table, self.windows, batch, self.is_frozen, CONSTANTS)
+        old, count = self.table[:, :2], self.table[:, 2:]
         usable = batch.isfinite().all(dim=1, keepdim=True)
         if self.is_frozen:
             usable = usable & (count == 0)
@@ -219,7 +220,7 @@ def register_observer(name: str) -> Callable[[ObserverClass], ObserverClass]:
     return register
 
 
-def _is_on_gpu(table: Tensor) -> bool:
+def has_kernels(table: Tensor) -> bool:
     return is_eager(table) and on_gpu(table) and table.numel() > 0
 
 
@@ -239,7 +240,7 @@ def _join_if_alike(table: Tensor, learned: Tensor | None, rows: list[int]) -> No
 
 
 def _calculate_qparams(table: Tensor, qscheme: str, learned: Tensor | None) -> Tensor:
-    if learned is None and _is_on_gpu(table):
+    if learned is None and has_kernels(table):
         return gpu().calculate_qparams(table, qscheme)
     low, high, count = table.unbind(1)
     if learned is not None:

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import random
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +16,6 @@ from qat.core.op import FusedOpSpec
 from qat.errors import QatWarning
 from qat.kernels import fast_paths, reference
 from qat.kernels.dampening import dampened
-from qat.kernels.extremes import Blanks
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
 from qat.kernels.integer import Rescaling, Rounding, integers_of, reals_of
 from qat.kernels.norm import normalize
@@ -27,6 +28,7 @@ from qat.ops.recurrent import simulation
 from qat.ops.recurrent.cell import Matrix
 from qat.ops.weighted import LINEAR
 from qat.quantizers.observer import Observer
+from qat.quantizers.opening import open_call
 from qat.quantizers.weights import WeightQuantizer
 from qat.quantizers.windows import advance
 from qat.targets import TARGETS
@@ -47,12 +49,12 @@ def assert_equal(actual, expected):
 @pytest.mark.parametrize("offset", [-9, 0, 9])
 @pytest.mark.parametrize("bad", [None, 0, 2500, -1])
 def test_extremes_are_merged_whichever_program_meets_them(gpu, offset, bad):
-    x, blanks = torch.randn(3 * 2048) + offset, Blanks(1, torch.empty(0, device=gpu))
+    x, seen = torch.randn(3 * 2048) + offset, None
     if bad is not None:
         x[bad] = math.inf
-    for _ in range(2):  # the second time, no blank row is left
-        min_max = fake_quantize(x.to(gpu), QPARAMS.to(gpu), blanks=blanks)[1]
-        assert_equal(min_max, reference.fake_quantize(x, QPARAMS[None], None, *UNBOUNDED)[2])
+    for part in x[:5000], x[5000:]:
+        seen = fake_quantize(part.to(gpu), QPARAMS.to(gpu), seen=seen)[1]
+    assert_equal(seen, reference.fake_quantize(x, QPARAMS[None], None, *UNBOUNDED)[2])
 
 
 @pytest.mark.parametrize("shape", [(5, 1), (5, 130, 3, 3), *on_a_gpu((512, 512, 3, 3))])
@@ -171,6 +173,28 @@ def test_qparams(gpu, qscheme):
     table = random_table()
     expected = qscheme.qparams(table[:, 0], table[:, 1]).where(table[:, 2:] > 0, 0)
     assert_equal(torch.ops.qat.calculate_qparams(table.to(gpu), qscheme.name, None), expected)
+
+
+def test_a_call_opens_with_the_observers_qparams(gpu):
+    observer, rng = Observer(), random.Random(0)
+    observer.add(map(str, range(300)))
+    observer.table = random_table()
+    activations = [
+        SimpleNamespace(
+            fixed=rng.choice([None, None, None, QuantParams((0.1,), -7)]),
+            qscheme=rng.choice(list(QScheme)),
+            ranges=tuple(rng.sample(list(observer.rows), rng.choice([0, 1, 1, 1, 2, 5]))),
+            headroom=rng.choice([1, 1, 2]),
+            tie=None,
+        )
+        for _ in range(400)
+    ]
+    expected = observer.calculate_qparams(activations)
+    observer.move_to(gpu)
+    qparams, table, blanks = open_call(observer, activations)
+    assert table is not None
+    assert_equal(qparams, expected)
+    assert blanks.tolist() == [[math.inf, -math.inf]] * 700
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

@@ -42,8 +42,8 @@ def training():
     gpu.scale_gradient(x, x, row, None, 0, 6)
     gpu.round_rows(x, x, None, [vector] * 5, 1e-5, row, 1, 127, 4)
     gpu.advance_ranges(row, row, row, False, (8, 128, 2.0, 0.2))
-    for qscheme in "INT8", "INT16_POWER":
-        gpu.calculate_qparams(row, qscheme)
+    gpu.calculate_qparams(row, "INT8")
+    gpu.open_call(row, empty(4, 10), empty(4, 2, dtype=torch.int32), 8)
     terms = gpu.norm_terms(x, [vector] * 4, 1e-5, True, 0.1)
     gpu.normalize(x, terms, row, row, 0.0, 6.0)
     gpu.norm_gradients(x, x, terms, row, (0.0, 6.0), True)

@@ -12,8 +12,8 @@ from qat.execute.mode import Mode, Model
 from qat.execute.observations import min_max_of
 from qat.execute.widening import widen
 from qat.graph.plan import CallSite, Plan, PlanNode
-from qat.kernels.extremes import Blanks
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize
+from qat.quantizers.opening import open_call
 from qat.quantizers.weights import WeightQuantizer
 from qat.tflite.builder import Bounds
 
@@ -31,9 +31,9 @@ class FakeQuantMode(Mode):
         super().__init__(model, plan)
         observer = model.observer
         self.is_strict = not is_training
-        self.qparams = observer.calculate_qparams(plan.nodes)
+        self.opening = open_call(observer, plan.nodes)
+        self.qparams, self.observations.blanks = self.opening.qparams.copy(), self.opening.blanks
         self.new = set(new)
-        self.blanks = Blanks(len(plan.nodes), observer.table)
         self.rounds_probabilities = self.is_strict or model.rounds_every_output
         self.learned = observer.learned
         self.observations.reads_values = (
@@ -93,7 +93,8 @@ class FakeQuantMode(Mode):
             qparams = torch.zeros_like(qparams)
         # A selective checkpoint may hold `x` for its second run.
         in_place = may_overwrite and not (self.is_checkpointed or self.observations.reads_values)
-        result, min_max = fake_quantize(x, qparams, None, bounds, log_scale, self.blanks, in_place)
+        seen = self.observations.row_for(node if observe else None, x)
+        result, min_max = fake_quantize(x, qparams, None, bounds, log_scale, seen, in_place)
         if observe:
             self.observations.add_values(node, min_max, x, bounds)
         return result
