@@ -2,11 +2,21 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qat_triton_kernels.steps import clamped, multiply, rounded, saturate, settings, tanh
+from qat_triton_kernels.steps import (
+    clamped,
+    is_active,
+    multiply_row,
+    rounded,
+    saturate,
+    settings,
+    tanh,
+    unless_empty,
+)
 
 
 @triton.jit
@@ -22,34 +32,34 @@ def _gate(
     PEEPHOLES: tl.constexpr,
     NORM: tl.constexpr,
 ) -> tl.tensor:
-    sums, u_rows, peepholes, norm, limits, gates, raw_sums, normalized, inverse_deviations = (
-        pointers
-    )
+    sums, u, peepholes, norm, limits, gates, raw_sums, normalized, inverse_deviations = pointers
     column = GATE * H + j
     at, limit = row * 4 * H + column, tl.load(limits + GATE)
     total = saturate(tl.load(sums + at, inside, other=0.0), limit)
-    total += saturate(tl.load(u_rows + column, inside, other=0.0), tl.load(limits + 4))
+    total += saturate(tl.load(u + column, inside, other=0.0), tl.load(limits + 4))
     if PEEPHOLES and GATE != 2:
-        peephole = tl.load(peepholes + (GATE - GATE // 3) * H + j, j < H, other=0.0)
+        peephole = tl.load(peepholes + (GATE - GATE // 3) * H + j, inside, other=0.0)
         total = saturate(total, limit) + peephole * c
     if NORM:
         tl.store(raw_sums + at, tl.where(active, total, 0.0), inside)
         total = saturate(total, limit)
-        total = tl.where(inside, total - tl.sum(total, 1)[:, None] / H, 0.0)
-        inverse = tl.rsqrt(tl.sum(total * total, 1)[:, None] / H + 1e-5)
+        total = tl.where(inside, total - tl.sum(total) / H, 0.0)
+        inverse = tl.rsqrt(tl.sum(total * total) / H + 1e-5)
         tl.store(inverse_deviations + row * 4 + GATE, inverse, active)
         tl.store(normalized + at, tl.where(active, total * inverse, 0.0), inside)
-        weight = tl.load(norm + column, j < H, other=0.0)
-        total = total * inverse * weight + tl.load(norm + 4 * H + column, j < H, other=0.0)
+        weight = tl.load(norm + column, inside, other=0.0)
+        total = total * inverse * weight + tl.load(norm + 4 * H + column, inside, other=0.0)
     total = saturate(total, tl.load(limits + 5))
     value = tl.where(active & inside, tanh(total) if GATE == 2 else tl.sigmoid(total), 0.0)
     tl.store(gates + at, value, inside)
     return value
 
 
-@triton.jit(do_not_specialize=["steps", "batch"])
+@triton.jit(do_not_specialize=["start", "stop", "steps", "batch"])
 def lstm_forward_kernel(
     sums: tl.tensor,
+    first_h: tl.tensor,
+    first_c: tl.tensor,
     weights: tl.tensor,
     peepholes: tl.tensor,
     norm: tl.tensor,
@@ -67,6 +77,8 @@ def lstm_forward_kernel(
     normalized: tl.tensor,
     inverse_deviations: tl.tensor,
     scratch: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
     steps: tl.tensor,
     batch: tl.tensor,
     H: tl.constexpr,
@@ -74,18 +86,14 @@ def lstm_forward_kernel(
     PEEPHOLES: tl.constexpr,
     NORM: tl.constexpr,
     PROJECTS: tl.constexpr,
-    ROWS: tl.constexpr,
+    WHOLE: tl.constexpr,
     BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    b = first + tl.arange(0, ROWS)[:, None]
-    j, present = tl.arange(0, BLOCK)[None, :], b < batch
-    inside, inside_y = present & (j < H), present & (j < P)
-    u, u_rows = scratch + first * 4 * H, scratch + b * 4 * H
+    b, j = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, inside_y, u = j < H, j < P, scratch + b * 4 * H
     pointers = (
         sums,
-        u_rows,
+        u,
         peepholes,
         norm,
         limits,
@@ -94,12 +102,19 @@ def lstm_forward_kernel(
         normalized,
         inverse_deviations,
     )
-    h = tl.load(ys + b * P + j, inside_y, other=0.0)
-    c = tl.load(cells + b * H + j, inside, other=0.0)
-    for t in range(steps):
-        row, top = t * batch + b, t * batch + first
-        active = tl.load(actives + row, present, other=0) != 0
-        multiply(u, ys + top * P, present, weights, (P, 4 * H), (4 * H, P, 4 * H), PRECISION)
+    if start == 0:
+        h = tl.load(first_h + b * P + j, inside_y, other=0.0)
+        c = tl.load(first_c + b * H + j, inside, other=0.0)
+        tl.store(ys + b * P + j, h, inside_y)
+        tl.store(cells + b * H + j, c, inside)
+    else:
+        h = tl.load(ys + (start * batch + b) * P + j, inside_y, other=0.0)
+        c = tl.load(cells + (start * batch + b) * H + j, inside, other=0.0)
+    for t in range(start, stop):
+        row = t * batch + b
+        active = is_active(actives, row)
+        if WHOLE:
+            multiply_row(u, ys + row * P, 0, weights, P, 4 * H, 4 * H)
         i = _gate(pointers, row, j, inside, active, c, 0, H, PEEPHOLES, NORM)
         f = _gate(pointers, row, j, inside, active, c, 1, H, PEEPHOLES, NORM)
         g = _gate(pointers, row, j, inside, active, c, 2, H, PEEPHOLES, NORM)
@@ -110,8 +125,7 @@ def lstm_forward_kernel(
         raw = _gate(pointers, row, j, inside, active, c, 3, H, PEEPHOLES, NORM) * tanh(c)
         if PROJECTS:
             tl.store(unprojected + row * H + j, rounded(raw, qparams + 6), inside)
-            out, m = raw_ys + top * P, unprojected + top * H
-            multiply(out, m, present, projection, (H, P), (P, H, P), PRECISION)
+            multiply_row(raw_ys + row * P, unprojected + row * H, 0, projection, H, P, P)
             raw = tl.load(raw_ys + row * P + j, inside_y, other=0.0)
         else:
             tl.store(raw_ys + row * P + j, raw, inside_y)
@@ -139,19 +153,19 @@ def _gate_backward(
     gradient = tl.where(active & inside, gradient, 0.0)
     if NORM:
         tl.store(d_norm_outputs + at, gradient, inside)
-        gradient *= tl.load(norm + GATE * H + j, j < H, other=0.0)
+        gradient *= tl.load(norm + GATE * H + j, inside, other=0.0)
         value = tl.load(normalized + at, inside, other=0.0)
-        shift = (tl.sum(gradient, 1)[:, None] + value * tl.sum(gradient * value, 1)[:, None]) / H
+        shift = (tl.sum(gradient) + value * tl.sum(gradient * value)) / H
         gradient = (gradient - shift) * tl.load(
             inverse_deviations + row * 4 + GATE, active, other=0.0
         )
     tl.store(d_sums + at, gradient, inside)
     if PEEPHOLES and GATE != 2:
-        dc += gradient * tl.load(peepholes + (GATE - GATE // 3) * H + j, j < H, other=0.0)
+        dc += gradient * tl.load(peepholes + (GATE - GATE // 3) * H + j, inside, other=0.0)
     return dc
 
 
-@triton.jit(do_not_specialize=["steps", "batch"])
+@triton.jit(do_not_specialize=["start", "stop", "steps", "batch"])
 def lstm_backward_kernel(
     weights: tl.tensor,
     peepholes: tl.tensor,
@@ -171,7 +185,10 @@ def lstm_backward_kernel(
     d_raw_ys: tl.tensor,
     d_norm_outputs: tl.tensor,
     dy: tl.tensor,
+    last_dc: tl.tensor,
     scratch: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
     steps: tl.tensor,
     batch: tl.tensor,
     H: tl.constexpr,
@@ -179,28 +196,25 @@ def lstm_backward_kernel(
     PEEPHOLES: tl.constexpr,
     NORM: tl.constexpr,
     PROJECTS: tl.constexpr,
-    ROWS: tl.constexpr,
+    WHOLE: tl.constexpr,
     BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    b = first + tl.arange(0, ROWS)[:, None]
-    j, present = tl.arange(0, BLOCK)[None, :], b < batch
-    inside, inside_y = present & (j < H), present & (j < P)
+    b, j = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, inside_y = j < H, j < P
     pointers = peepholes, norm, normalized, inverse_deviations, d_sums, d_norm_outputs
-    dh = tl.zeros((ROWS, BLOCK), tl.float32)
-    dc = tl.load(d_c + b * H + j, inside, other=0.0)
-    for turn in range(steps):
-        t = steps - 1 - turn
-        row, top = t * batch + b, t * batch + first
-        active = tl.load(actives + row, present, other=0) != 0
+    dh = tl.load(d_h + b * P + j, inside_y & (stop < steps), other=0.0)
+    dc = tl.load(d_c + b * H + j, inside & (stop < steps), other=0.0)
+    if last_dc is not None:
+        dc += tl.load(last_dc + b * H + j, inside & (stop == steps), other=0.0)
+    for turn in range(stop - start):
+        row = (stop - 1 - turn) * batch + b
+        active = is_active(actives, row)
         dh += tl.load(dy + row * P + j, inside_y, other=0.0)
         raw = tl.load(raw_ys + row * P + j, inside_y, other=0.0)
         dm = tl.where(active & ~clamped(raw, qparams), dh, 0.0)
         if PROJECTS:
             tl.store(d_raw_ys + row * P + j, dm, inside_y)
-            out, d_raw = scratch + first * H, d_raw_ys + top * P
-            multiply(out, d_raw, present, projection, (P, H), (H, P, H), PRECISION)
+            multiply_row(scratch + b * H, d_raw_ys + row * P, 0, projection, P, H, H)
             dm = tl.load(scratch + b * H + j, inside, other=0.0)
 
         gate = gates + row * 4 * H + j
@@ -222,29 +236,49 @@ def lstm_backward_kernel(
         new = _gate_backward(pointers, row, j, inside, active, dg, new, 2, H, PEEPHOLES, NORM)
         dc = tl.where(active, new, dc)
 
-        back, d_gates = d_h + first * P, d_sums + top * 4 * H
-        multiply(back, d_gates, present, weights, (4 * H, P), (P, 4 * H, P), PRECISION)
-        dh = tl.where(active, tl.load(d_h + b * P + j, inside_y, other=0.0), dh)
+        dh = tl.where(active, 0.0, dh)
+        if WHOLE:
+            multiply_row(d_h + b * P, d_sums + row * 4 * H, 0, weights, 4 * H, P, P)
+            dh += tl.load(d_h + b * P + j, inside_y & active, other=0.0)
     tl.debug_barrier()
     tl.store(d_h + b * P + j, dh, inside_y)
     tl.store(d_c + b * H + j, dc, inside)
 
 
-def _launch(kernel: Any, given: Any, *tensors: Tensor) -> None:
-    steps, batch, width = given.sums.shape
-    cells, outputs = width // 4, given.h.shape[1]
+def _settings(given: Any) -> tuple[Tensor, tuple[int, ...], dict[str, Any]]:
+    """Room for a step's products, the kernels' last arguments, and their options."""
+    (steps, batch, width), outputs = given.sums.shape, given.h.shape[1]
     features = (len(x) > 0 for x in (given.peepholes, given.norm, given.projection))
-    grid, options = settings(given.sums, max(cells, outputs))
-    scratch = given.sums.new_empty(batch, width)
-    kernel[grid](*tensors, scratch, steps, batch, cells, outputs, *features, **options)
+    options = settings(given.weights, batch, max(width // 4, outputs))
+    sizes = steps, batch, width // 4, outputs, *features
+    return given.sums.new_empty(batch, width), sizes, options
 
 
 def launch_lstm_forward(given: Any, tape: Any) -> None:
-    weights, projection = given.weights.T.contiguous(), given.projection.T.contiguous()
-    transposed = given._replace(weights=weights, projection=projection)
-    _launch(lstm_forward_kernel, given, given.sums, *transposed[3:], *tape)
+    (scratch, sizes, options), weights = _settings(given), given.weights.T
+    arguments = given._replace(
+        weights=weights.contiguous() if options["WHOLE"] else weights,
+        projection=given.projection.T.contiguous(),
+        active=unless_empty(given.active),
+    )
+    kernel, tensors = lstm_forward_kernel[(len(scratch),)], (*arguments, *tape, scratch)
+    if options["WHOLE"]:
+        kernel(*tensors, 0, len(given.sums), *sizes, **options)
+        return
+    for t, h in enumerate((given.h, *tape.ys[1:-1])):
+        torch.mm(h, weights, out=scratch)
+        kernel(*tensors, t, t + 1, *sizes, **options)
 
 
-def launch_lstm_backward(given: Any, tape: Any, d: Any, dy: Tensor) -> None:
+def launch_lstm_backward(given: Any, tape: Any, d: Any, dy: Tensor, dc: Tensor) -> None:
+    scratch, sizes, options = _settings(given)
     saved = *tape[1:5], tape.normalized, tape.inverse_deviations
-    _launch(lstm_backward_kernel, given, *given[3:9], *saved, *d, dy)
+    constants = *given[3:7], unless_empty(given.active), given.qparams
+    kernel = lstm_backward_kernel[(len(scratch),)]
+    tensors = *constants, *saved, *d, dy, unless_empty(dc), scratch
+    if options["WHOLE"]:
+        kernel(*tensors, 0, len(dy), *sizes, **options)
+        return
+    for t in reversed(range(len(dy))):
+        kernel(*tensors, t, t + 1, *sizes, **options)
+        d.h.addmm_(d.sums[t], given.weights)

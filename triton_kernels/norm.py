@@ -1,7 +1,7 @@
 """Batch norm with its clamp and fake quantization, over [rows, channels] in memory.
 
-Each way takes three launches: partial sums, their totals, and the pass over the elements. Sums are
-never atomic, so that a run can be repeated.
+Each way takes partial sums, and then a pass over the elements. Forwards, a launch between the two
+moves the running statistics. Sums are never atomic, so that a run can be repeated.
 """
 
 from collections.abc import Sequence
@@ -55,15 +55,19 @@ def _store_sums(
 
 @triton.jit
 def _totals(
-    partial: tl.tensor, parts: tl.tensor, channels: tl.tensor, SHAPE: tl.constexpr
+    partial: tl.tensor,
+    parts: tl.tensor,
+    channels: tl.tensor,
+    SHAPE: tl.constexpr,
+    TYPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    first, second = tl.zeros(SHAPE, tl.float64), tl.zeros(SHAPE, tl.float64)
+    first, second = tl.zeros(SHAPE, TYPE), tl.zeros(SHAPE, TYPE)
     c = _channels(SHAPE)[None, :]
     for start in range(0, parts, SHAPE[0]):
         part = start + tl.arange(0, SHAPE[0])[:, None]
         own, inside = partial + 2 * part * channels + c, (part < parts) & (c < channels)
-        first += tl.load(own, inside, other=0.0).to(tl.float64)
-        second += tl.load(own + channels, inside, other=0.0).to(tl.float64)
+        first += tl.load(own, inside, other=0.0).to(TYPE)
+        second += tl.load(own + channels, inside, other=0.0).to(TYPE)
     return tl.sum(first, 0), tl.sum(second, 0)
 
 
@@ -103,7 +107,7 @@ def terms_kernel(
     mean = tl.load(running_mean + c, inside, other=0.0).to(tl.float64)
     variance = tl.load(running_variance + c, inside, other=1.0).to(tl.float64)
     if partial is not None:
-        first, second = _totals(partial, parts, channels, SHAPE)
+        first, second = _totals(partial, parts, channels, SHAPE, tl.float64)
         count = tl.cast(rows, tl.float64)
         offset = first / count
         own = tl.load(x + c, inside, other=0.0).to(tl.float32).to(tl.float64) + offset
@@ -180,29 +184,13 @@ def gradient_sums_kernel(
     _store_sums(partial, first, second, channels, SHAPE)
 
 
-@triton.jit(do_not_specialize=["parts"])
-def parameter_gradients_kernel(
-    partial: tl.tensor,
-    terms: tl.tensor,
-    d_weight: tl.tensor,
-    d_bias: tl.tensor,
-    parts: tl.tensor,
-    channels: tl.tensor,
-    SHAPE: tl.constexpr,
-) -> None:
-    c = _channels(SHAPE)
-    first, second = _totals(partial, parts, channels, SHAPE)
-    inverse = tl.load(terms + 3 * channels + c, c < channels, other=0.0)
-    tl.store(d_bias + c, first, c < channels)
-    tl.store(d_weight + c, second * inverse, c < channels)
-
-
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["qparams"])
-def input_gradient_kernel(
+def gradients_kernel(
     gradient: tl.tensor,
     x: tl.tensor,
     terms: tl.tensor,
     qparams: tl.tensor,
+    partial: tl.tensor,
     d_x: tl.tensor,
     d_weight: tl.tensor,
     d_bias: tl.tensor,
@@ -213,19 +201,27 @@ def input_gradient_kernel(
     TRAINING: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
+    """Every program adds up the partial sums for itself, which costs less than a launch."""
+    first, second = _totals(partial, tl.num_programs(0), channels, SHAPE, tl.float32)
+    c, inverse = _channels(SHAPE)[None, :], _row(terms, 3, channels, SHAPE)
+    of_bias, of_weight = first[None, :], second[None, :] * inverse
+    stores = (c < channels) & (tl.program_id(0) == 0)
+    tl.store(d_bias + c, of_bias, stores)
+    tl.store(d_weight + c, of_weight, stores)
+
     least, greatest = _passing(qparams, low, high)
-    offset, inside = _tile(tl.program_id(0), rows, channels, SHAPE)
-    value = tl.load(x + offset, inside, other=0.0).to(tl.float32)
-    upstream = tl.load(gradient + offset, inside, other=0.0).to(tl.float32)
-    gain = _row(terms, 0, channels, SHAPE)
-    y = value * gain + _row(terms, 1, channels, SHAPE)
-    passed = tl.where((y > least) & (y < greatest), upstream, 0.0)
-    if TRAINING:  # the statistics take a line from each input's gradient
-        share = tl.div_rn(1.0, tl.cast(rows, tl.float32))
-        slope = _row(d_weight, 0, channels, SHAPE) * _row(terms, 3, channels, SHAPE) * share
-        height = _row(d_bias, 0, channels, SHAPE) * share
-        passed -= height + slope * (value - _row(terms, 2, channels, SHAPE))
-    tl.store(d_x + offset, narrow(passed * gain, x.dtype.element_ty), inside)
+    gain, shift = _row(terms, 0, channels, SHAPE), _row(terms, 1, channels, SHAPE)
+    mean, share = _row(terms, 2, channels, SHAPE), tl.div_rn(1.0, tl.cast(rows, tl.float32))
+    height, slope = of_bias * share, of_weight * inverse * share
+    for block in range(tl.program_id(0), tl.cdiv(rows, SHAPE[0]), tl.num_programs(0)):
+        offset, inside = _tile(block, rows, channels, SHAPE)
+        value = tl.load(x + offset, inside, other=0.0).to(tl.float32)
+        upstream = tl.load(gradient + offset, inside, other=0.0).to(tl.float32)
+        y = value * gain + shift
+        passed = tl.where((y > least) & (y < greatest), upstream, 0.0)
+        if TRAINING:  # the statistics take a line from each input's gradient
+            passed -= height + slope * (value - mean)
+        tl.store(d_x + offset, narrow(passed * gain, x.dtype.element_ty), inside)
 
 
 def _plan(x: Tensor) -> tuple[tuple[int, int], tuple[int, int], int, int, int]:
@@ -273,10 +269,9 @@ def launch_gradients(
     training: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Those of the input, the weight and the bias."""
-    sizes, shape, down, across, parts = _plan(x)
+    sizes, shape, _, across, parts = _plan(x)
     given, partial = (gradient, x, terms, qparams), terms.new_empty(parts, 2, sizes[1])
     found = torch.empty_like(x), terms.new_empty(sizes[1]), terms.new_empty(sizes[1])
     gradient_sums_kernel[(parts, across)](*given, partial, *sizes, *bounds, shape)
-    parameter_gradients_kernel[(1, across)](partial, terms, *found[1:], parts, sizes[1], shape)
-    input_gradient_kernel[(down, across)](*given, *found, *sizes, *bounds, training, shape)
+    gradients_kernel[(parts, across)](*given, partial, *found, *sizes, *bounds, training, shape)
     return found

@@ -155,7 +155,7 @@ def launch_opening(
     count, most_members = members.shape
     found = table.new_empty(count, 3), table.new_empty(blank_count, 2)
     sizes = count, most_members, blank_count
-    opening_kernel[(cdiv(max(count, blank_count), BLOCK_SIZE),)](
-        table, terms, members, *found, *sizes, BLOCK_SIZE, enable_fp_fusion=False
+    opening_kernel[(cdiv(max(count, blank_count), 256),)](
+        table, terms, members, *found, *sizes, BLOCK=256, num_warps=8, enable_fp_fusion=False
     )
     return found

@@ -1,7 +1,10 @@
 """What the recurrent kernels share.
 
-A program takes some rows of the batch through the whole sequence, so programs never meet and there
+A program takes one row of the batch through the whole sequence, so programs never meet and there
 is one launch. Products go through global memory, which stays in cache, between barriers.
+
+Every program then reads all the weights at every step. Where those are too many, a kernel is
+launched for each step instead, and the BLAS library spreads its product over the whole device.
 """
 
 import functools
@@ -16,7 +19,8 @@ from qat_triton_kernels.rounding import clamp
 from qat_triton_kernels.sizes import cdiv, next_power_of_2
 
 WARPS = 8
-_TILE_ROWS = 16  # the least that tl.dot takes
+# What one multiprocessor can read from the cache in about the time that Python takes for a step.
+MOST_BYTES_A_STEP = 3 * 2**20
 
 
 @functools.cache
@@ -26,18 +30,20 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 1
 
 
-def settings(sums: Tensor, size: int) -> tuple[tuple[int], dict[str, Any]]:
-    """The grid and the launch options.
+def settings(weights: Tensor, batch: int, size: int) -> dict[str, Any]:
+    """The launch options. With WHOLE, one launch takes all the steps."""
+    read = weights.nbytes * cdiv(batch, multiprocessors(weights.device))
+    block = max(16, next_power_of_2(size))
+    return {"WHOLE": read <= MOST_BYTES_A_STEP, "BLOCK": block, "num_warps": WARPS}
 
-    Every program reads all the weights at every step. A program for each row fills the device, but
-    from two for each multiprocessor they would only queue for the cache, so rows go in tiles.
-    """
-    batch, block = sums.shape[1], max(16, next_power_of_2(size))
-    rows = _TILE_ROWS if batch > 2 * multiprocessors(sums.device) else 1
-    # Three TF32 products have float32's accuracy on NVIDIA's tensor cores.
-    precision = "ieee" if torch.version.hip else "tf32x3"
-    options = {"ROWS": rows, "BLOCK": block, "PRECISION": precision, "num_warps": WARPS}
-    return (cdiv(batch, rows),), options
+
+def unless_empty(x: Tensor) -> Tensor | None:
+    return x if x.numel() else None
+
+
+@triton.jit
+def is_active(actives: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return tl.full((), 1, tl.int1) if actives is None else tl.load(actives + row) != 0
 
 
 @triton.jit
@@ -66,42 +72,6 @@ def multiply_row(
             totals += (tl.load(a + k, k < K, other=0).to(dtype) - zero_point) * tile.to(dtype)
         tl.store(out + n, tl.sum(totals.to(out.dtype.element_ty), 0), n < N)
     tl.debug_barrier()
-
-
-@triton.jit
-def multiply(
-    out: tl.tensor,
-    a: tl.tensor,
-    present: tl.tensor,
-    weights: tl.tensor,
-    SHAPE: tl.constexpr,
-    STRIDES: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    """out = a @ weights, for this program's rows, which start at the two pointers.
-
-    SHAPE is that of the weights. STRIDES are those between rows of `out`, `a` and the weights.
-    """
-    ROWS: tl.constexpr = present.shape[0]
-    K: tl.constexpr = SHAPE[0]
-    N: tl.constexpr = SHAPE[1]
-    if ROWS == 1:
-        multiply_row(out, a, 0, weights, K, N, STRIDES[2])
-    else:
-        rows = tl.arange(0, ROWS)[:, None]
-        tl.debug_barrier()
-        for first_column in range(0, N, 128):
-            n = first_column + tl.arange(0, 128)[None, :]
-            total = tl.zeros((ROWS, 128), tl.float32)
-            for first in tl.range(0, K, 32, num_stages=2):  # with three, sm_80 spills registers
-                k = first + tl.arange(0, 32)
-                inside = present & (k[None, :] < K)
-                left = tl.load(a + rows * STRIDES[1] + k[None, :], inside, other=0.0)
-                inside_weights = (k[:, None] < K) & (n < N)
-                right = tl.load(weights + k[:, None] * STRIDES[2] + n, inside_weights, other=0.0)
-                total = tl.dot(left, right, total, input_precision=PRECISION)
-            tl.store(out + rows * STRIDES[0] + n, total, present & (n < N))
-        tl.debug_barrier()
 
 
 @triton.jit

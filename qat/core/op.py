@@ -178,6 +178,9 @@ class FakeQuantizer(Protocol):
 
     def inner_qparams(self, call: Call) -> dict[str, Tensor]: ...
 
+    def inner_row(self, name: str, like: Tensor) -> Tensor | None:
+        """On a GPU, the (min, max) of an inner tensor, for a kernel to widen."""
+
     def observe_inner(self, values: InnerValues) -> None: ...
 
 

@@ -26,10 +26,9 @@ class Observations:
 
     def row_for(self, node: PlanNode | None, like: Tensor) -> Tensor | None:
         """Where a kernel may put the extremes of `like`: if it can, in the range's own row."""
-        blanks, name = self.blanks, node and node.observes
-        if blanks is None or blanks.device != like.device:
+        if (blanks := self.blanks) is None or blanks.device != like.device:
             return None
-        rows = self._observer.rows
+        rows, name = self._observer.rows, node and node.observes
         if name and self.match is not None and not self.reads_values and not _is_given_cell(node):
             if name not in self._own_rows:
                 self._own_rows[name] = self.match, blanks[rows[name] : rows[name] + 1]

@@ -32,6 +32,11 @@ def on_gpu(x: Tensor) -> bool:
     return _HAS_TRITON if torch.compiler.is_compiling() else _triton_runs(x.device)
 
 
+def is_capturing(x: Tensor) -> bool:
+    """Whether work on `x` is being recorded as a CUDA graph, whose replays will run no Python."""
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 @functools.cache
 def gpu() -> ModuleType:
     """The Triton back end. It is imported on first use, since Triton is slow to import."""

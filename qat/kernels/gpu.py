@@ -10,15 +10,16 @@ from torch import Tensor
 from qat.kernels.extremes import blank_rows
 from qat.kernels.memory import elementwise_buffers, laid_out_as
 from qat.numerics import scales
-from qat_triton_kernels import norm, ranges
+from qat_triton_kernels import norm, ranges, states
 from qat_triton_kernels.fake_quant import launch_fake_quantize
 from qat_triton_kernels.mask_gradient import launch_mask_gradient
 from qat_triton_kernels.probe import launch_probe
 from qat_triton_kernels.scale_gradient import launch_scale_gradient
-from qat_triton_kernels.weights import launch_round_rows
+from qat_triton_kernels.weights import launch_round_layers, launch_round_rows
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OLDEST_CARD = 7, 0
+_WEIGHT_CONSTANTS = scales.INT8_STEPS, scales.ACCUMULATOR_BUDGET, scales.WEIGHT_SCALE_FLOOR
 
 
 def _on_its_device(function: Function) -> Function:
@@ -26,6 +27,8 @@ def _on_its_device(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(x: Tensor, *rest: Any) -> Any:
+        if not x.is_cuda or x.get_device() == torch.cuda.current_device():
+            return function(x, *rest)
         with torch.cuda.device_of(x):
             return function(x, *rest)
 
@@ -87,11 +90,19 @@ def round_rows(
     """Fills `result`, and returns the scales. `vectors` are the bias and any folded norm's four."""
     found = weight.new_empty(weight.shape[0]) if known is None else known
     dense = [p if p is None else p.contiguous() for p in (*vectors, *[None] * (5 - len(vectors)))]
-    constants = scales.INT8_STEPS, scales.ACCUMULATOR_BUDGET, scales.WEIGHT_SCALE_FLOOR
     numbers = float(eps), float(to_int8_scale), float(limit)
-    launch_round_rows(
-        weight, result, found, dense, input_qparams, taps, numbers, (known is None, *constants)
-    )
+    constants = _WEIGHT_CONSTANTS if known is None else None
+    launch_round_rows(weight, result, found, dense, input_qparams, taps, numbers, constants)
+    return found
+
+
+@_on_its_device
+def round_layers(
+    qparams: Tensor, description: Sequence[Tensor], size: int, has_groups: bool
+) -> tuple[Tensor, Tensor]:
+    """All the rounded weights and all their scales, each end to end."""
+    found = qparams.new_empty(size), qparams.new_empty(description[0].shape)
+    launch_round_layers((*description, qparams, *found), _WEIGHT_CONSTANTS, has_groups)
     return found
 
 
@@ -117,6 +128,10 @@ def scheme_terms(qscheme: scales.QScheme) -> tuple[float, ...]:
 def calculate_qparams(table: Tensor, qscheme: str) -> Tensor:
     return ranges.launch_qparams(table.contiguous(), scheme_terms(scales.QScheme[qscheme]))
 
+
+recurrent_bounds = _on_its_device(states.launch_bounds)
+observe = _on_its_device(states.launch_observe)
+observe_lstm = _on_its_device(states.launch_observe_lstm)
 
 norm_terms = _on_its_device(norm.launch_terms)
 normalize = _on_its_device(norm.launch_normalize)

@@ -1,6 +1,7 @@
 """Kernels walk memory in order, so contiguous and channels-last tensors need no copy."""
 
 import ctypes
+import functools
 import mmap
 import sys
 
@@ -47,4 +48,13 @@ def elementwise_buffers(x: Tensor, axis: int | None) -> tuple[Tensor, Tensor, Te
 
 def placeholder(like: Tensor) -> Tensor:
     """A tensor that takes no memory. A read that comes before its values finds NaN."""
-    return like.new_full((), torch.nan).expand(like.shape).detach()
+    if like.is_cpu or like.numel() < 2:  # which could be written to
+        return like.new_full((), torch.nan).expand(like.shape).detach()
+    return _nan(like.device, like.dtype).expand(like.shape).data
+
+
+@functools.cache
+def _nan(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Kept, since filling it is a launch."""
+    with torch.inference_mode(False):
+        return torch.full((), torch.nan, dtype=dtype, device=device)

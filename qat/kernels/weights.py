@@ -51,14 +51,22 @@ def round_rows(
     scale is read.
     """
     weight, *vectors = parameters
-    moves = channels_last and weight.dim() == 4 and not weight.is_contiguous(memory_format=_LAST)
-    taps = weight.shape[2] * weight.shape[3] if moves else 1
+    taps = taps_to_move(weight, channels_last)
     result = torch.empty_like(weight, memory_format=_LAST if taps > 1 else None)
     kernel: Callable[..., Tensor] = gpu().round_rows if on_gpu(weight) else _round_on_cpu
     options = eps or 0.0, input_qparams.to(weight.device), 2 ** (input_bits - 8), limit, taps
     scales = kernel(weight, result, scales, vectors, *options)
-    rounded = _Rounded.apply(dampened(weight, scales, 0, limit), (result, taps > 1))
-    return rounded, scales
+    return with_gradient(weight, result, scales, limit, taps), scales
+
+
+def taps_to_move(weight: Tensor, channels_last: bool) -> int:
+    """The size of the kernel if its rounded weights are to be laid out anew, else 1."""
+    moves = channels_last and weight.dim() == 4 and not weight.is_contiguous(memory_format=_LAST)
+    return weight.shape[2] * weight.shape[3] if moves else 1
+
+
+def with_gradient(weight: Tensor, rounded: Tensor, scales: Tensor, limit: int, taps: int) -> Tensor:
+    return _Rounded.apply(dampened(weight, scales, 0, limit), (rounded, taps > 1))
 
 
 def _round_on_cpu(

@@ -20,8 +20,8 @@ from qat.intercept.stand_ins import call_with_type
 from qat.model import eval_only
 from qat.model.distributed import share_after_this_call
 from qat.model.snapshot import snapshot
-from qat.model.state import ModelState
-from qat.torch_compat.dynamo import graph_break, require_support
+from qat.model.state import LIVE_STATES, ModelState
+from qat.torch_compat.dynamo import graph_break, mark_static, require_support, run_while_tracing
 from qat.torch_compat.modules import any_behaves_as_in_training
 
 _UNSEEN = "the compiler hides some ops of the prepared model, such as `x.T` or `for row in x`"
@@ -31,6 +31,7 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
     is_training, compiling = forward.module.training, torch.compiler.is_compiling()
     if compiling:
         require_support()
+        _mark_tables_static(id(state))
         if state.zones is not None:
             graph_break("a part of the model is outside the file")
     if state.forwards.get(forward.path) is not forward:
@@ -64,6 +65,13 @@ def dispatch(state: ModelState, forward: PatchedForward, arguments: Arguments) -
     with torch.autocast(device_type, enabled=False):
         evaluate = functools.partial(_evaluate, state, history, forward)
         return call_with_type(evaluate, forward, arguments, dtype)
+
+
+@run_while_tracing
+def _mark_tables_static(state_id: int) -> None:
+    observer = LIVE_STATES[state_id].observer
+    mark_static(observer.table)
+    mark_static(observer.windows)
 
 
 def _plan_for_part(state: ModelState, forward: PatchedForward) -> PlanHistory | None:

@@ -19,6 +19,7 @@ from qat.graph.plan import Plan
 from qat.graph.trace import COMPUTED
 from qat.intercept.forward import Arguments
 from qat.intercept.own_eval import after_own_eval
+from qat.kernels.fast_paths import is_capturing
 from qat.model.state import LIVE_STATES, ModelState
 
 _INTERVAL = 8  # in calls, once training is under way
@@ -88,7 +89,8 @@ def _note_call(
 
 def _refresh_if_due(state: ModelState, history: PlanHistory, arguments: Arguments) -> None:
     own, observer = history.eval_only, state.observer
-    if own.calls < own.due or observer.table.is_meta:
+    # A CUDA graph makes the extra call at every replay, or it would never make it.
+    if (own.calls < own.due and not is_capturing(observer.table)) or observer.table.is_meta:
         return
     is_first, own.ranges = own.due == 1, {}
     own.due = own.calls + min(_INTERVAL, 1 + own.calls // _CALLS_PER_WIDENING)

@@ -36,6 +36,7 @@ from qat.intercept.forward import (
     without_kept,
 )
 from qat.intercept.snapshot import on_copies, taken_back
+from qat.kernels.fast_paths import is_capturing
 from qat.model.averaging import Follower, Observed
 from qat.model.kept_states import KeptStates
 from qat.model.loaded_ranges import LoadedRanges
@@ -341,6 +342,8 @@ class ModelState:
         return {**{name: 0 for name, x in given.items() if x.shape[:1] == (size,)}, **axes}
 
     def keep_rows(self, arguments: Arguments, is_training: bool) -> None:
+        if is_capturing(self.observer.table):  # the copies would hold nothing before a replay
+            return
         root = self.forwards[""]
         given = root.without(self.training_inputs, arguments)
         self.observed.recent = self.observed.recent.after_call(

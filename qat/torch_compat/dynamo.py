@@ -61,6 +61,12 @@ def graph_break(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
+@private("torch.compile")
+def mark_static(x: torch.Tensor) -> None:
+    """Or `mode="reduce-overhead"` would make no CUDA graph of a call that writes to `x`."""
+    torch._dynamo.mark_static_address(x, guard=False)
+
+
 def run_while_tracing(function: Function) -> Function:
     """What `torch.compiler.assume_constant_result` does, without importing the compiler."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -3,6 +3,8 @@ import sys
 import pytest
 import torch
 
+from qat.kernels import fast_paths
+
 
 @pytest.fixture(params=["cuda" if torch.cuda.is_available() else "interpreter"])
 def gpu(request, monkeypatch):
@@ -12,5 +14,5 @@ def gpu(request, monkeypatch):
         return torch.device("cuda", 0)
     for name, module in list(sys.modules.items()):
         if name.startswith("qat.") and "on_gpu" in vars(module):
-            monkeypatch.setattr(module, "on_gpu", lambda _: True)
+            monkeypatch.setattr(module, "on_gpu", lambda _: fast_paths.ENABLED)
     return torch.device("cpu")

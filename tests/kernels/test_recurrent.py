@@ -18,15 +18,15 @@ BOTH = False, True
 TRITON = "cuda" if torch.cuda.is_available() else "interpreter"
 
 
-@pytest.fixture(params=["numba", f"{TRITON} rows", f"{TRITON} tiles"])
+@pytest.fixture(params=["numba", f"{TRITON} whole", f"{TRITON} stepwise"])
 def place(request, monkeypatch):
     if request.param == "numba":
         return "cpu"
     pytest.importorskip("triton")
     from qat.kernels.recurrent import gpu
 
-    count = 1000 if "rows" in request.param else 0
-    monkeypatch.setattr("qat_triton_kernels.steps.multiprocessors", lambda _: count)
+    most = math.inf if "whole" in request.param else 0
+    monkeypatch.setattr("qat_triton_kernels.steps.MOST_BYTES_A_STEP", most)
     if TRITON == "interpreter":
         monkeypatch.setattr(fused, "_backend", lambda *_: gpu)
     return "cuda" if TRITON == "cuda" else "cpu"
@@ -34,8 +34,8 @@ def place(request, monkeypatch):
 
 @pytest.fixture
 def batch(request):
-    """More than a tile. The interpreter runs programs one by one, so rows get few."""
-    return 2 if "interpreter rows" in request.node.name else 19
+    """The interpreter runs a program for each row, one by one."""
+    return 2 if "interpreter" in request.node.name else 19
 
 
 def lstm_inputs(peepholes=False, norm=False, projects=False, steps=4, batch=19, cells=35, scale=0):

@@ -19,6 +19,7 @@ from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
 from qat.kernels.rows import WIDEST_ROW, RowKernel
 from qat.numerics.scales import QuantParams
+from qat.ops.recurrent.cell_range import CONSTANTS
 from qat_triton_kernels import batch_matmul, checking, probe, steps
 
 TARGETS = {
@@ -41,6 +42,10 @@ def training():
     gpu.fake_quantize(x.half(), empty(64, 3), 1, 0, 6)
     gpu.scale_gradient(x, x, row, None, 0, 6)
     gpu.round_rows(x, x, None, [vector] * 5, 1e-5, row, 1, 127, 4)
+    gpu.round_layers(row, (empty(64, dtype=torch.int32), x.long(), x), 64, True)
+    gpu.recurrent_bounds(row, row, None, (1, 1), (8, 8, 1, 10))
+    gpu.observe(x, row)
+    gpu.observe_lstm(x[None], x, x[None], x[None], row, (row, row), 1.0, CONSTANTS)
     gpu.advance_ranges(row, row, row, False, (8, 128, 2.0, 0.2))
     gpu.calculate_qparams(row, "INT8")
     gpu.open_call(row, empty(4, 10), empty(4, 2, dtype=torch.int32), 8)
@@ -133,9 +138,8 @@ def compiled_for(target, *jobs):
         get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
-    torch.version.hip = "present" if target.backend == "hip" else None
     steps.multiprocessors = lambda _: 108
-    fused._backend = lambda *_, backend=fused._backend: backend("", "cuda")
+    fused._backend = lambda *_, backend=fused._backend: backend("", True)
     for job in jobs:
         job()
     return list(kernels.values())
@@ -160,7 +164,7 @@ if __name__ == "__main__":
         rows,
         lambda: matrix_products(sys.argv[1] != "sm_75"),
         lambda: recurrent(64, 1024, True),
-        lambda: recurrent(512, 128, False),
+        lambda: recurrent(64, 256, False),
         lambda: integers(sys.argv[1] != "sm_75"),
     )
     print(

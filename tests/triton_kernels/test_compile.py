@@ -21,7 +21,7 @@ KERNELS = {
     for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
 }
 DIVIDE = {"fake_quantize", "scale_gradient", "round_rows", "normalize", "quantize", "rounded_sum"}
-STREAM = {*DIVIDE, "strided_mask", "mask_gradient", "moments", "gradient_sums", "input_gradient"}
+STREAM = {*DIVIDE, "strided_mask", "mask_gradient", "moments", "gradient_sums", "gradients"}
 
 
 @pytest.mark.parametrize("target", ["sm_90", *map(in_the_sweep, ["sm_75", "sm_80", "gfx942"])])
@@ -46,7 +46,6 @@ def test_kernels_compile_to_wide_loads_exact_division_tensor_cores_and_no_spills
     assert having(r"ld\.global\.v4|_load_dwordx4") >= STREAM | steps
     assert having(r"div\.rn\.f32|v_div_fixup_f32") >= DIVIDE
     if target != "sm_75":
-        assert having(r"mma\.sync|v_mfma") >= steps
         assert having(r"mma.*\.s8\.s8|v_mfma_i32") == {"products", "batch_matmul"}
 
 

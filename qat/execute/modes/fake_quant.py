@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.core.op import Call, InnerValues
+from qat.core.op import Call, FakeQuantizer, InnerValues
 from qat.core.powers import ROOTS
 from qat.execute.mode import Mode, Model
 from qat.execute.observations import min_max_of
@@ -61,6 +61,9 @@ class FakeQuantMode(Mode):
         if site.last and site.node.rounds:
             return call.op.fake_quantize_output(call, _NodeQuantizer(self, site.node))
         return call.op.compute_safely(call)
+
+    def quantizer_of(self, node: PlanNode) -> FakeQuantizer:
+        return _NodeQuantizer(self, node)
 
     def qparams_of(self, index: int | None) -> Tensor:
         qparams = None if index is None else self.qparams[index]
@@ -162,6 +165,15 @@ class _NodeQuantizer:
             for name, index in self.node.inner:
                 mode.init_range(mode.plan.nodes[index], min_max_of(values[name]))
         return {name: mode.qparams_of(index) for name, index in self.node.inner}
+
+    def inner_row(self, name: str, like: Tensor) -> Tensor | None:
+        node, observations = (
+            self.mode.plan.nodes[dict(self.node.inner)[name]],
+            self.mode.observations,
+        )
+        if (row := observations.row_for(node, like)) is not None:
+            observations.add(node, row)
+        return row
 
     def observe_inner(self, values: InnerValues) -> None:
         self.mode.observations.add_inner(self.mode.plan, self.node, values)

@@ -22,7 +22,9 @@ class LstmInputs(NamedTuple):
     peepholes: Buffer  # [3, H]
     norm: Buffer  # [2, 4H], weight and bias
     projection: Buffer  # [P, H], or [0, H]
-    active: Buffer  # [T, B] int8; where it is zero, the states are carried over
+    active: (
+        Buffer  # [T, B] int8; where it is zero, the states are carried over. Triton's may be off.
+    )
     qparams: Buffer  # [3, 3]
     limits: Buffer  # [6]
 
@@ -44,7 +46,7 @@ class LstmTape(NamedTuple):
 class LstmGradients(NamedTuple):
     sums: Buffer  # [T, B, 4H]
     h: Buffer  # [B, P]
-    c: Buffer  # [B, H], which starts as the gradient of the final cell
+    c: Buffer  # [B, H]
     raw_ys: Buffer  # [T, B, P], with a projection
     norm_outputs: Buffer  # [T, B, 4H]
 

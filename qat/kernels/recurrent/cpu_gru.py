@@ -13,6 +13,7 @@ Pair = tuple[ndarray, ndarray]  # for the gating weights and the candidate's
 
 
 def gru_forward(given: GruInputs, tape: GruTape, *flags: bool) -> None:
+    tape.ys[0] = given.h
     arguments = m.arrays(given), m.arrays(tape), *_panels(given, True), *flags
     m.over_batch(_forward, _forward_in_parallel, given.sums, *arguments)
 

@@ -21,12 +21,16 @@ from qat.kernels.recurrent.cpu_math import ONE, ZERO
 
 
 def lstm_forward(given: LstmInputs, tape: LstmTape) -> None:
+    tape.ys[0], tape.cells[0] = given.h, given.c
     inputs = m.arrays(given)
     panels = m.pack(inputs.weights, True), m.pack(inputs.projection, True)
     m.over_batch(_forward, _forward_in_parallel, given.sums, inputs, m.arrays(tape), *panels)
 
 
-def lstm_backward(given: LstmInputs, tape: LstmTape, d: LstmGradients, dy: Tensor) -> None:
+def lstm_backward(
+    given: LstmInputs, tape: LstmTape, d: LstmGradients, dy: Tensor, dc: Tensor
+) -> None:
+    d.c[:] = dc if len(dc) else 0
     inputs = m.arrays(given)
     panels = m.pack(inputs.weights, False), m.pack(inputs.projection, False)
     buffers = inputs, m.arrays(tape), m.arrays(d), dy.numpy(force=True)

@@ -25,8 +25,8 @@ def lstm(given: LstmInputs) -> tuple[Tensor, Tensor, list[Tensor]]:
     """See `reference.lstm`. A raw value that only an absent feature needs may be empty."""
     if not _is_fused(given.sums):
         return reference.lstm(given)
-    y, c, *raw = _Lstm.apply(*(x.contiguous() for x in given))
-    return y, c, raw
+    y, c, *raw, gates = _Lstm.apply(*(x.contiguous() for x in given))
+    return y, c, [*raw, gates.chunk(4, 2)[1]]
 
 
 def gru(given: GruInputs, reset_after: bool, hard: bool) -> Tensor:
@@ -40,8 +40,8 @@ def _is_fused(x: Tensor) -> bool:
 
 
 @functools.cache
-def _backend(kind: str, device_type: str) -> ModuleType:
-    name = f"cpu_{kind}" if device_type == "cpu" else "gpu"
+def _backend(kind: str, is_gpu: bool) -> ModuleType:
+    name = "gpu" if is_gpu else f"cpu_{kind}"
     return importlib.import_module(f"qat.kernels.recurrent.{name}")
 
 
@@ -58,8 +58,7 @@ class _Lstm(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         count = len(tape.unprojected)
         raw_unprojected = tape.gates[:count].chunk(4, 2)[3] * tape.cells[1 : count + 1].tanh()
-        forgets = tape.gates.chunk(4, 2)[1].clone()
-        raw = tape.raw_ys, tape.raw_cells, raw_unprojected, tape.raw_sums, forgets
+        raw = tape.raw_ys, tape.raw_cells, raw_unprojected, tape.raw_sums, tape.gates
         ctx.mark_non_differentiable(*raw)
         return tape.ys[1:].clone(), tape.cells[-1].clone(), *raw
 
@@ -70,7 +69,7 @@ class _Lstm(torch.autograd.Function):
         tape = LstmTape(*saved[count:])
         given = LstmInputs(tape.gates, *saved[:count])
         dy = torch.zeros_like(tape.raw_ys) if dy is None else dy.contiguous()
-        dc = torch.zeros_like(given.c) if dc is None else dc
+        dc = given.c[:0] if dc is None else dc.contiguous()
         d = LstmGradients(*torch.ops.qat.lstm_backward(list(given), list(tape), dy, dc))
 
         peepholes = norm = projection = None
@@ -129,8 +128,7 @@ def _lstm_tape(tensors: list[Tensor]) -> list[Tensor]:
 
 def _lstm_forward(tensors: list[Tensor]) -> list[Tensor]:
     given, tape = LstmInputs(*tensors), LstmTape(*_lstm_tape(tensors))
-    tape.ys[0], tape.cells[0] = given.h, given.c
-    _backend("lstm", given.h.device.type).lstm_forward(given, tape)
+    _backend("lstm", on_gpu(given.h)).lstm_forward(given, tape)
     return list(tape)
 
 
@@ -144,8 +142,7 @@ def _lstm_gradients(
 
 def _lstm_backward(given: list[Tensor], tape: list[Tensor], dy: Tensor, dc: Tensor) -> list[Tensor]:
     d = LstmGradients(*_lstm_gradients(given, tape, dy, dc))
-    d.c.copy_(dc)
-    _backend("lstm", dy.device.type).lstm_backward(LstmInputs(*given), LstmTape(*tape), d, dy)
+    _backend("lstm", on_gpu(dy)).lstm_backward(LstmInputs(*given), LstmTape(*tape), d, dy, dc)
     return list(d)
 
 
@@ -158,8 +155,7 @@ def _gru_tape(tensors: list[Tensor], *_: bool) -> list[Tensor]:
 
 def _gru_forward(tensors: list[Tensor], *flags: bool) -> list[Tensor]:
     given, tape = GruInputs(*tensors), GruTape(*_gru_tape(tensors))
-    tape.ys[0] = given.h
-    _backend("gru", given.h.device.type).gru_forward(given, tape, *flags)
+    _backend("gru", on_gpu(given.h)).gru_forward(given, tape, *flags)
     return list(tape)
 
 
@@ -172,7 +168,7 @@ def _gru_backward(
     given: list[Tensor], tape: list[Tensor], dy: Tensor, *flags: bool
 ) -> list[Tensor]:
     d = GruGradients(*_gru_gradients(given, tape, dy))
-    _backend("gru", dy.device.type).gru_backward(GruInputs(*given), GruTape(*tape), d, dy, *flags)
+    _backend("gru", on_gpu(dy)).gru_backward(GruInputs(*given), GruTape(*tape), d, dy, *flags)
     return list(d)
 
 

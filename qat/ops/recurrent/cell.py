@@ -82,9 +82,15 @@ class Weights(NamedTuple):
 
     def biases(self, cell: Cell) -> tuple[Tensor, Tensor]:
         """Of the input and recurrent products. Only a GRU must keep the two apart."""
-        zeros = self.input.new_zeros(len(self.input))
-        first, second = (zeros if b is None else b for b in (self.input_bias, self.recurrent_bias))
-        return (first, second) if cell.kind == "gru" else (first + second, zeros)
+        second = self.recurrent_bias if cell.kind == "gru" else None
+        return self.first_bias(cell), self._or_zeros(second)
+
+    def first_bias(self, cell: Cell) -> Tensor:
+        first = self._or_zeros(self.input_bias)
+        return first if cell.kind == "gru" else first + self._or_zeros(self.recurrent_bias)
+
+    def _or_zeros(self, bias: Tensor | None) -> Tensor:
+        return self.input.new_zeros(len(self.input)) if bias is None else bias
 
 
 def choose_form(spec: FusedOpSpec, wanted: str) -> tuple[str, str]:
@@ -228,23 +234,29 @@ def _int8_scale(qparams: Tensor | None) -> Tensor | None:
     return None if qparams is None else qparams[0] * (qparams[2] - qparams[1]) / INT8_STEPS
 
 
+def scale_groups(spec: FusedOpSpec, weights: Weights) -> dict[str, int]:
+    """How many scales each matrix has: in the fused op one a gate, and otherwise one a row."""
+    fused = spec.form == "fused"
+    groups = len(spec.settings.cell.gates) if fused else len(weights.input)
+    found = {"input": groups, "recurrent": groups}
+    if weights.projection is not None:
+        found["projection"] = 1 if fused else len(weights.projection)
+    return found
+
+
 def matrices(
     spec: FusedOpSpec, weights: Weights, input_qparams: Tensor | None, hidden_qparams: Tensor
 ) -> dict[str, Matrix]:
-    """The input, recurrent and any projection weights.
-
-    The fused op has one scale a gate. The portable form has one a row.
-    """
-    cell, fused = spec.settings.cell, spec.form == "fused"
-    groups = len(cell.gates) if fused else len(weights.input)
+    """The input, recurrent and any projection weights."""
+    cell = spec.settings.cell
     first, second = (None, None) if cell.layer_norm else weights.biases(cell)
-    found = {
-        "input": Matrix(weights.input, first, _int8_scale(input_qparams), groups),
-        "recurrent": Matrix(weights.recurrent, second, _int8_scale(hidden_qparams), groups),
+    operands = {
+        "input": (first, _int8_scale(input_qparams)),
+        "recurrent": (second, _int8_scale(hidden_qparams)),
+        "projection": (None, None),
     }
-    if (projection := weights.projection) is not None:
-        found["projection"] = Matrix(projection, None, None, 1 if fused else len(projection))
-    return found
+    groups = scale_groups(spec, weights).items()
+    return {name: Matrix(getattr(weights, name), *operands[name], n) for name, n in groups}
 
 
 def matrix_scales(

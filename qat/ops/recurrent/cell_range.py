@@ -14,6 +14,7 @@ from qat.numerics.scales import FUSED_CELL_LIMIT
 _LEAST_KEPT = 0.99  # by the forget gate, in a step that counts
 _LEAST_DECREMENT = 0.25
 _STEEP_RISE, _SHORTEST_COUNT = 0.5, 8  # that together foretell a longer count
+CONSTANTS = _LEAST_KEPT, _LEAST_DECREMENT, _STEEP_RISE, _SHORTEST_COUNT, FUSED_CELL_LIMIT  # a GPU's
 
 
 def cell_reach(initial: Tensor, cells: Tensor, forgets: Tensor, limit: Tensor) -> list[Tensor]:

@@ -36,7 +36,7 @@ from qat.ops.recurrent.cell import (
 )
 from qat.ops.recurrent.lowering import lower_recurrent
 from qat.ops.recurrent.program import RecurrentProgram
-from qat.ops.recurrent.simulation import fake_quantize_weights, simulate
+from qat.ops.recurrent.simulation import fake_quantize_weights, simulate, simulate_and_observe
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Shape, Value
 from qat.tflite.target import INT4_WEIGHTS, Kernel
@@ -111,9 +111,7 @@ class Recurrent(Op):
             return super().fake_quantize_output(call, quantizer)
         inner = quantizer.inner_qparams(call)
         call = fake_quantize_weights(call, quantizer, inner["hidden"])
-        results, values = simulate(call, quantizer.spec, inner)
-        quantizer.observe_inner(values)
-        return results
+        return simulate_and_observe(call, quantizer, inner)
 
     def lower(self, builder: Builder, job: Lowering[RecurrentSettings]) -> list[Value]:
         return lower_recurrent(builder, job)
