@@ -12,7 +12,7 @@ from torch import Tensor
 from qat_triton_kernels.rounding import block_offsets, clamp, observe
 from qat_triton_kernels.sizes import cdiv
 
-BLOCK_SIZE = 2048
+BLOCK_SIZE = 1024
 
 
 @triton.jit

@@ -59,7 +59,8 @@ def _round(
     inputs = length // taps
     for start in range(0, length, BLOCK):
         j = start + tl.arange(0, BLOCK)
-        x = tl.load(row + j % inputs * taps + j // inputs, j < length, other=0.0)
+        source = j if taps == 1 else j % inputs * taps + j // inputs
+        x = tl.load(row + source, j < length, other=0.0)
         tl.store(result + j, fake_quantized(x, scale, -limit, limit)[0], j < length)
 
 
@@ -69,8 +70,7 @@ def _entry(vector: tl.tensor, channel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize_on_alignment=["bias", "mean", "variance", "gamma", "beta", "input_qparams"],
-    do_not_specialize=["length", "taps"],
+    do_not_specialize_on_alignment=["bias", "mean", "variance", "gamma", "beta", "input_qparams"]
 )
 def round_rows_kernel(
     weight: tl.tensor,

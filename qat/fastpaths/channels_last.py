@@ -44,7 +44,7 @@ class ChannelsLast(FastPath):
         elif self.is_allowed and isinstance(call.op, Convolution) and x.dim() == weight.dim() == 4:
             # If either lies so already, the user has chosen it.
             self.is_used = self.is_used or not (_is_channels_last(x) or _is_channels_last(weight))
-            x = x if _is_channels_last(x) else x.to(memory_format=torch.channels_last)
+            x = x if _is_channels_last(x) else _to_channels_last(x)
         return call if x is call.operands[0] else call._replace(operands=(x,))
 
     def before_other(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
@@ -77,6 +77,12 @@ def is_safe_channels_last(weight_shape: Sequence[int], stride: Sequence[int]) ->
     """
     _, channels, *kernel = weight_shape
     return channels >= 64 or max(kernel) > 1 or max(stride) == 1
+
+
+def _to_channels_last(x: Tensor) -> Tensor:
+    if x.shape[1] == 1 and x.is_contiguous():  # only its strides change, which needs no copy
+        return x.view(x.shape[0], *x.shape[2:], 1).permute(0, 3, 1, 2)
+    return x.to(memory_format=torch.channels_last)
 
 
 def _is_channels_last(x: Tensor) -> bool:

@@ -29,11 +29,12 @@ class OnePassWeights(FastPath):
         is_plain = is_plain and mode.weight_state(node) is None
         if not (is_plain and serves(parameters)) or (aligns(spec) and spec.weight_bits < 8):
             return None
-        quantizer, (_, bias) = mode.weight_quantizer(node), call.parameters
+        quantizer, (weight, bias) = mode.weight_quantizer(node), call.parameters
+        assert weight is not None
         found, source = None, node.inputs[0]
         if self.ahead and source is not None and quantizer.training_scales is None:
             tensors = *parameters, *[None] * (6 - len(parameters))
-            taps = taps_to_move(call.parameters[0], self.layout.is_allowed)
+            taps = taps_to_move(weight, self.layout.is_allowed)
             numbers = spec.norm_eps or 0.0, source, 2 ** (spec.bits - 8), quantizer.limit, taps
             found = self.ahead.take(node.index, Layer(tensors, *numbers))
         given = parameters, spec.norm_eps, mode.qparams_of(source), spec.bits
