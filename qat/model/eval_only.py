@@ -5,6 +5,7 @@ reaches counts as seen by each training call until the next time. So these range
 others do, and checkpoints, averaged copies and ranks need no special care.
 """
 
+import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from qat.errors import QatWarning
 from qat.execute.interpreter import Interpreter
 from qat.execute.mode import EvalOnly, PlanHistory
 from qat.execute.modes.observe import ObserveMode
@@ -48,7 +50,17 @@ def after_call(
     _note_call(state, history, seen, matcher.with_adapters(), matcher.unplanned_paths())
     if is_first:
         _refresh_if_due(state, history, arguments)
-    return state.observer.as_rows(history.eval_only.ranges) if history.eval_only.ranges else None
+    if not (ranges := history.eval_only.ranges):
+        return None
+    if is_capturing(state.observer.table):  # the extra call waits for the device
+        warnings.warn(
+            f"the range {min(ranges)!r} is reached only by eval(), so replays of a CUDA graph will "
+            "not move it. Call qat.calibrate after training.",
+            QatWarning,
+            stacklevel=2,
+        )
+        return None
+    return state.observer.as_rows(ranges)
 
 
 def note_switches(state: ModelState, history: PlanHistory) -> None:
@@ -89,8 +101,7 @@ def _note_call(
 
 def _refresh_if_due(state: ModelState, history: PlanHistory, arguments: Arguments) -> None:
     own, observer = history.eval_only, state.observer
-    # A CUDA graph makes the extra call at every replay, or it would never make it.
-    if (own.calls < own.due and not is_capturing(observer.table)) or observer.table.is_meta:
+    if own.calls < own.due or observer.table.is_meta or is_capturing(observer.table):
         return
     is_first, own.ranges = own.due == 1, {}
     own.due = own.calls + min(_INTERVAL, 1 + own.calls // _CALLS_PER_WIDENING)

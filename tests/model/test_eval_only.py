@@ -183,3 +183,14 @@ def test_a_training_loop_named_train_is_not_called():
     model, x = qat.prepare(Learner(8, 4)), torch.randn(64, 8)
     assert len(model(x).unique()) < 256
     assert exported(model)
+
+
+def test_a_cuda_graph_leaves_out_the_extra_call_and_says_so(monkeypatch):
+    model, x = qat.prepare(Net(decoding, a=nn.Linear(4, 2))), torch.randn(8, 4)
+    model(x)
+    before = {name: row.clone() for name, row in ranges(model).items()}
+    monkeypatch.setattr("qat.model.eval_only.is_capturing", lambda _: True)
+    with pytest.warns(qat.QatWarning, match="replays of a CUDA graph will not move it"):
+        model(3 * x)
+    moved = {name for name, row in ranges(model).items() if not row.equal(before[name])}
+    assert len(moved) == 2 < len(before)  # the input and the layer
