@@ -100,10 +100,12 @@ def _elementwise(
         for j in range(count):
             out[j] = min(max(a[j], low), high) + zero
     else:
-        mantissa, left, right = int64(numbers[3]), numbers[4], numbers[5]
+        mantissa, left, right = numbers[3], numbers[4], numbers[5]
         factor, mask = int32(1 << left), int32((1 << right) - 1)
         for j in range(count):
-            x = int32((int64(int32(a[j] * factor)) * mantissa + 2**30) >> 31)
+            # Unsigned, since the compiler forgets that a signed mantissa has only 32 bits.
+            raised = int64(uint32(a[j] * factor + 2**31))
+            x = int32(((raised * (mantissa & 0xFFFFFFFF) + 2**30) >> 31) - mantissa)
             is_over_half = int32(x & mask) > int32(int32(mask >> 1) + (x < 0))
             out[j] = min(max(int32(shift_right_32(x, right) + is_over_half), low), high) + zero
 
