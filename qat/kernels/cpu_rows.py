@@ -1,8 +1,11 @@
 """The Numba back end of `rows.py`. Each step is a loop over a few rows, which stay in the cache."""
 
+from typing import Any
+
 import numba
 import numpy as np
-from numpy import int32, int64, ndarray, uint32
+from numba.extending import intrinsic
+from numpy import int8, int16, int32, int64, ndarray, uint32
 
 from qat.kernels.cpu_scalars import shift_right_32
 from qat.kernels.cpu_threads import inner, share, threaded
@@ -11,30 +14,41 @@ from qat.kernels.expressions import NUMBERS_PER_STEP, Code
 BLOCK_SIZE = 2048
 
 
-@inner
-def _copy(source: ndarray, out: ndarray, count: int) -> None:
-    for j in range(count):
-        out[j] = source[j]
+@intrinsic
+def _pointer(_: Any, address: Any, dtype: Any) -> Any:
+    """Tensors come as addresses, so that one compilation serves all their types."""
+    kind = numba.types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(kind))
+
+    return kind(address, dtype), generate
 
 
 @inner
-def _load(memory: ndarray, size: int, out: ndarray) -> None:
+def _load(address: int, size: int, out: ndarray) -> None:
     if size == 1:
-        _copy(memory.view(np.int8), out, len(out))
+        for j in range(len(out)):
+            out[j] = _pointer(address, int8)[j]
     elif size == 2:
-        _copy(memory.view(np.int16), out, len(out))
+        for j in range(len(out)):
+            out[j] = _pointer(address, int16)[j]
     else:
-        _copy(memory.view(int32), out, len(out))
+        for j in range(len(out)):
+            out[j] = _pointer(address, int32)[j]
 
 
 @inner
-def _store(x: ndarray, memory: ndarray, size: int) -> None:
+def _store(address: int, size: int, x: ndarray) -> None:
     if size == 1:
-        _copy(x, memory, len(x))
+        for j in range(len(x)):
+            _pointer(address, int8)[j] = x[j]
     elif size == 2:
-        _copy(x, memory.view(np.int16), len(x))
+        for j in range(len(x)):
+            _pointer(address, int16)[j] = x[j]
     else:
-        _copy(x, memory.view(int32), len(x))
+        for j in range(len(x)):
+            _pointer(address, int32)[j] = x[j]
 
 
 @inner
@@ -42,7 +56,9 @@ def _along_rows(code: int, a: ndarray, out: ndarray, rows: int, width: int) -> N
     for row in range(rows):
         start = row * width
         if code == Code.VECTOR:
-            _copy(a, out[start:], width)
+            part = out[start:]
+            for j in range(width):
+                part[j] = a[j]
         elif code == Code.SPREAD:
             part, value = out[start:], a[row]
             for j in range(width):
@@ -113,7 +129,7 @@ def _elementwise(
 @threaded
 def evaluate(
     threads: int,
-    memory: tuple[ndarray, ...],
+    addresses: tuple[int, ...],
     sizes: tuple[int, ...],
     steps: ndarray,
     numbers: ndarray,
@@ -121,27 +137,27 @@ def evaluate(
     rows: int,
     width: int,
 ) -> None:
-    """`memory` is the bytes of the inputs and then of the result, whose elements have `sizes`.
+    """`addresses` are those of the inputs and then of the result, whose elements have `sizes`.
 
     A step is its code, whether it has a value for each element, and the buffers of its two
     operands and its result.
     """
     block = max(BLOCK_SIZE // width, 1)
-    all_buffers = np.empty((threads, len(steps), block * width + 16), int32)
+    room = np.empty((threads, len(steps), block * width + 16), int32)  # so not 4 KiB apart
     for thread in numba.prange(threads):
-        buffers, (begin, end) = all_buffers[thread], share(rows, threads, thread)
+        begin, end = share(rows, threads, thread)
         for row in range(begin, end, block):
-            height = min(block, end - row)
+            count, buffers = min(block, end - row), room[thread]
             for index in range(len(steps)):
                 code, a, b = steps[index, 0], steps[index, 2], steps[index, 3]
                 length, own = width if steps[index, 1] else 1, numbers[NUMBERS_PER_STEP * index :]
-                out = buffers[steps[index, 4]][: height * length]
+                out = buffers[steps[index, 4]][: count * length]
                 if code == Code.INPUT:
-                    _load(memory[a][row * length * sizes[a] :], sizes[a], out)
+                    _load(addresses[a] + row * length * sizes[a], sizes[a], out)
                 elif Code.VECTOR <= code <= Code.ROW_MAX:
                     source = numbers[own[0] :] if code == Code.VECTOR else buffers[a]
-                    _along_rows(code, source, out, height, width)
+                    _along_rows(code, source, out, count, width)
                 else:
                     _elementwise(code, buffers[a], buffers[b], out, own, tables)
                 if index == len(steps) - 1:
-                    _store(out, memory[-1][row * length * sizes[-1] :], sizes[-1])
+                    _store(addresses[-1] + row * length * sizes[-1], sizes[-1], out)

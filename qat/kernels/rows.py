@@ -59,6 +59,8 @@ class RowKernel:
     def __call__(self, *inputs: Tensor) -> Tensor:
         if [x.numel() for x in inputs] != [step.size for step in self._inputs]:
             raise ValueError(f"inputs of shapes {[x.shape for x in inputs]} do not fit the graph")
+        if any(x.device != inputs[0].device for x in inputs):
+            raise ValueError(f"inputs are on several devices: {[x.device for x in inputs]}")
         if self._is_elementwise and all(x.shape == self._shape for x in inputs):
             result = torch.empty_like(inputs[0], dtype=self._dtype)
             dense = [laid_out_as(result, x) for x in inputs]
@@ -80,11 +82,10 @@ class RowKernel:
         from qat.kernels import cpu_rows
 
         tensors, (rows, width) = (*inputs, result), self._matrix
-        # As bytes, so that one compilation serves all types.
-        memory = tuple(flat_array(x).view(np.uint8) for x in tensors)
+        addresses = tuple(x.data_ptr() for x in tensors)
         sizes = tuple(x.element_size() for x in tensors)
         constants = self._cpu_steps, flat_array(self._numbers), flat_array(self._tables)
-        cpu_rows.evaluate(rows * width, memory, sizes, *constants, rows, width)
+        cpu_rows.evaluate(rows * width, addresses, sizes, *constants, rows, width)
 
     def _operands(self, step: Expression, places: dict[Expression, int]) -> tuple[int, int]:
         if step.code is Code.INPUT:
