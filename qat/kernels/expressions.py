@@ -72,6 +72,15 @@ class Expression:
         """All that it is computed from, each after its operands, and then itself."""
         return [*self._earlier, self]
 
+    def bounds(self) -> tuple[int, int]:
+        """Limits that its values keep to, as far as a clamp and an offset show them."""
+        if self.code is Code.CLAMP:
+            return self.numbers[0] + self.numbers[2], self.numbers[1] + self.numbers[2]
+        if self.code is Code.ADD and self.operands[1].code is Code.NUMBER:
+            low, high = (end + self.operands[1].numbers[0] for end in self.operands[0].bounds())
+            return (low, high) if INT32_LIMITS[0] <= low <= high <= INT32_MAX else INT32_LIMITS
+        return INT32_LIMITS
+
     def spread(self, width: int) -> Expression:
         return Expression(Code.SPREAD, self.size * width, self, width=width)
 

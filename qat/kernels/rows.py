@@ -121,7 +121,10 @@ class RowKernel:
 @functools.lru_cache(maxsize=64)
 def _joined(*tables: Tensor) -> tuple[Tensor, dict[Tensor, int]]:
     """The tables as one, and where each starts. The steps of a recurrent layer so share theirs."""
-    parts = [torch.zeros(1, dtype=torch.int32, device="cpu"), *(x.int() for x in tables)]
+    parts = [
+        torch.zeros(1, dtype=torch.int32, device="cpu"),
+        *(x.to("cpu", torch.int32) for x in tables),
+    ]
     return torch.cat(parts), dict(
         zip(tables, np.cumsum(list(map(len, parts))).tolist(), strict=False)
     )

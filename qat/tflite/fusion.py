@@ -69,7 +69,7 @@ def _expression(node: Node, read: Callable[[Tensor], Expression]) -> Expression 
     if not operator.elementwise and type(operator).expression is Operator.expression:
         return None
     tensors = [t for i, t in enumerate(node.inputs) if i not in operator.host_inputs]
-    if len(tensors) > 1:
+    if len(tensors) > 1 and not operator.only_moves:
         found = [_broadcast(tensor, node.output, read) for tensor in tensors]
     else:
         found = list(map(read, tensors))

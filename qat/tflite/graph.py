@@ -99,7 +99,7 @@ class Operator:
     def expression(self, node: Node, *operands: Expression) -> Expression | None:
         """What `run` gives, for `fusion.py`, or None if it cannot be written so.
 
-        The operands leave out `host_inputs`. If there are two, they come broadcast.
+        The operands leave out `host_inputs`. Those of arithmetic come broadcast.
         """
         return None
 

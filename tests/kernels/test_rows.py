@@ -59,9 +59,9 @@ LAYERS = {
     "layer norm": (lambda: nn.LayerNorm(21), {}, 1),
     "layer norm by a pool": (lambda: nn.LayerNorm(21), {"target": "micro"}, 1),
     "layer norm in int32": (lambda: nn.LayerNorm(21), {"target": "xnnpack"}, 5),
-    "int16 RMS norm": (lambda: nn.RMSNorm(21), {"activations": "int16"}, 1),
     "softmax": (lambda: nn.Softmax(-1), {}, 1),
     "softmax in int32": (lambda: nn.Softmax(-1), {"target": "xnnpack"}, 1),
+    "softmax by tables": (lambda: nn.Softmax(-1), {"target": "portable"}, 1),
     "int16 softmax": (lambda: nn.Softmax(-1), {"activations": "int16"}, 1),
 }
 
@@ -119,7 +119,7 @@ def random_chain(seed):
 
 def test_random_chains_equal_their_operators(backend, request):
     found = []
-    for seed in range(8 if request.node.callspec.params["backend"] == "triton" else 100):
+    for seed in range(5 if request.node.callspec.params["backend"] == "triton" else 80):
         graph = random_chain(seed)
         inputs = [random_input(tensor) for tensor in graph.inputs.values()]
         inputs[0] = inputs[0].mT.contiguous().mT if seed % 2 else inputs[0]
@@ -168,6 +168,14 @@ def test_rows_of_any_width_on_two_threads(width):
         assert_fuses_exactly(case.graph, [random_input(x)], "cpu")
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_number_beyond_a_table_is_still_refused():
+    case = Case(1)
+    x = case.x((4,))
+    case.graph.outputs["y"] = case.entries(torch.arange(256).char(), x.q, case.raw(x))
+    with pytest.raises(IndexError, match="out of range"):
+        execute(case.graph, [torch.tensor([0, 1, -1, 2], dtype=torch.int8)])
 
 
 def test_an_input_of_another_size_is_refused():

@@ -146,6 +146,13 @@ class Gather(_Copying):
         picked = table.index_select(self.axis, rows.flatten().to(table.device, torch.int64))
         return picked.view(*table.shape[: self.axis], *rows.shape, *table.shape[self.axis + 1 :])
 
+    def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        """Of an entry for each int8. A number that might be out of range is for `run` to refuse."""
+        table, rows = node.inputs[0], operands[1]
+        if table.data is None or table.shape != (256,) or rows.bounds() != (0, 255):
+            return None
+        return rows.look_up(table.data, 0)
+
 
 @dataclass(frozen=True)
 class Split(_Copying):

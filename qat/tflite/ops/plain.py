@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from qat.kernels.expressions import Expression
+from qat.numerics.scales import INT8_MAX, INT8_MIN
 from qat.tflite.graph import Node, Operator
 
 
@@ -70,6 +71,8 @@ class Cast(Operator):
         return values[0].to(getattr(torch, node.output.dtype))
 
     def expression(self, node: Node, *operands: Expression) -> Expression | None:
+        if (node.inputs[0].dtype, node.output.dtype) == ("int8", "int32"):
+            return operands[0].to_levels(0, (INT8_MIN, INT8_MAX))  # for a GATHER to rely on
         return operands[0].wrapped_to(torch.iinfo(getattr(torch, node.output.dtype)).bits)
 
 
