@@ -35,21 +35,23 @@ def round_twice(
 
 
 @inner
-def _rescale_row(
+def rescale_row(
     sums: ndarray,
     out: ndarray,
     multipliers: ndarray,
     terms: ndarray,
     rounding: int,
+    gain: int,
     zero: int,
     low: int,
     high: int,
 ) -> None:
+    """`gain` is a factor on sums that are rounded as 64-bit ones."""
     bias, mantissas, exponents = terms[0], terms[1], terms[2]
     if rounding == 1:
         for j in range(len(sums)):
             short, shift = min((mantissas[j] + 2**15) >> 16, 2**15 - 1), 15 - exponents[j]
-            level = int32(((int64(sums[j]) + bias[j]) * short + (1 << (shift - 1))) >> shift)
+            level = int32(((int64(sums[j]) * gain + bias[j]) * short + (1 << (shift - 1))) >> shift)
             out[j] = clamp(level + zero, low, high)
     elif rounding == 2:
         for j in range(len(sums)):
@@ -84,7 +86,7 @@ def rescale(
             if rounding == 0:
                 round_twice(part, out, rows, int32(zero), int32(low), int32(high))
             else:
-                _rescale_row(part, out, reals, wide, rounding, zero, low, high)
+                rescale_row(part, out, reals, wide, rounding, int64(1), zero, low, high)
 
 
 @inner
@@ -111,7 +113,7 @@ def quantize(
 
 
 @inner
-def _dequantize_run(x: ndarray, out: ndarray, scale: float32, zero: float32) -> None:
+def dequantize_run(x: ndarray, out: ndarray, scale: float32, zero: float32) -> None:
     for j in range(len(x)):
         out[j] = (float32(x[j]) - zero) * scale
 
@@ -120,34 +122,7 @@ def _dequantize_run(x: ndarray, out: ndarray, scale: float32, zero: float32) -> 
 def dequantize(threads: int, x: ndarray, result: ndarray, scale: float, zero: int) -> None:
     for thread in numba.prange(threads):
         start, stop = share(len(x), threads, thread)
-        _dequantize_run(x[start:stop], result[start:stop], float32(scale), float32(zero))
-
-
-@threaded
-def rescale_to_reals(
-    threads: int,
-    sums: ndarray,
-    result: ndarray,
-    multipliers: ndarray,
-    terms: ndarray,
-    rounding: int,
-    low: int,
-    high: int,
-    scale: float,
-) -> None:
-    """`low` and `high` are levels. The result may be the sums."""
-    wide, reals = repeated(terms), repeated(multipliers.reshape(1, -1))[0]
-    rows, room = in_32_bits(wide), np.empty((threads, len(reals) + 32), int32)  # a cache line apart
-    for thread in numba.prange(threads):
-        first, stop = share(len(sums), threads, thread, len(reals))
-        for start in range(first, stop, len(reals)):
-            end = min(start + len(reals), stop)
-            part, levels = sums[start:end], room[thread][: end - start]
-            if rounding == 0:
-                round_twice(part, levels, rows, int32(0), int32(low), int32(high))
-            else:
-                _rescale_row(part, levels, reals, wide, rounding, int64(0), low, high)
-            _dequantize_run(levels, result[start:end], float32(scale), float32(0))
+        dequantize_run(x[start:stop], result[start:stop], float32(scale), float32(zero))
 
 
 @inner

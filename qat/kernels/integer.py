@@ -70,25 +70,6 @@ class Rescaling(NamedTuple):
         cpu_integer.rescale(sums.numel(), *arrays, *options, *self.limits)
         return result
 
-    def reals(self, sums: Tensor, scale: float) -> Tensor:
-        """The dequantized result, which may take the place of `sums`."""
-        if not (on_cpu(sums) and sums.numel()) or self.rounding is Rounding.TIES_UP:
-            return reals_of(self(sums), scale, self.zero_point)
-        from qat.kernels import cpu_integer
-
-        sums = sums.contiguous()
-        result = (
-            sums if sums.dtype == torch.float32 else torch.empty_like(sums, dtype=torch.float32)
-        )
-        arrays = flat_array(sums), flat_array(result), self.multipliers.numpy(), self.terms.numpy()
-        options = (
-            int(self.rounding),
-            self.limits[0] - self.zero_point,
-            self.limits[1] - self.zero_point,
-        )
-        cpu_integer.rescale_to_reals(sums.numel(), *arrays, *options, scale)
-        return result
-
     def _on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         return resident(self.multipliers, device), resident(self.terms, device)
 
@@ -127,10 +108,10 @@ def integers_of(x: Tensor, q: QuantParams, is_finite: bool = False) -> Tensor | 
 
 
 def levels_of(x: Tensor, q: QuantParams) -> Tensor | None:
-    """`integers_of` a float32 tensor on the CPU, less the zero point and in float32."""
+    """`integers_of` a float32 tensor on the CPU, less the zero point and in int16."""
     from qat.kernels import cpu_integer
 
-    result = torch.empty_like(x)
+    result = torch.empty_like(x, dtype=torch.int16)
     arrays = flat_array(laid_out_as(result, x)), flat_array(result)
     low, high = (limit - q.zero_point for limit in q.limits)
     return None if cpu_integer.quantize(x.numel(), *arrays, q.scale, 0, low, high) else result

@@ -38,13 +38,13 @@ class Products:
             return self._on_gpu(x)
         # The steps of a recurrent layer are int16, and too small to gain by two passes.
         is_small = x.dtype == torch.int16 and not self.geometry
-        if is_small or not (on_cpu(x) and self.takes_levels):
+        if is_small or not (on_cpu(x) and (_HAS_DIRECT or not self.geometry) and self._split()):
             return self.reference(x)
         if x.dtype == torch.int8:
-            return self.in_float32(reals_of(x, 1.0, self.zero_point))
+            return self._in_float32(reals_of(x, 1.0, self.zero_point))
         low = x.to(torch.int8)  # so that both bytes lie from -128 to 128
         high = (x.float() - low) / 256
-        return self.in_float32(low.float()).double().add_(self.in_float32(high), alpha=256)
+        return self._in_float32(low.float()).double().add_(self._in_float32(high), alpha=256)
 
     def reference(self, x: Tensor) -> Tensor:
         operands = x.double() - self.zero_point, self.weights.to(x.device, torch.float64)
@@ -66,11 +66,6 @@ class Products:
             return self._kernel(x.permute(0, 2, 3, 1), *options).permute(0, 3, 1, 2)
         return self._kernel(x.reshape(-1, 1, 1, x.shape[-1]), *options).view(*x.shape[:-1], -1)
 
-    @property
-    def takes_levels(self) -> bool:
-        """Whether `in_float32` is exact on the CPU, for the levels of an int8 input."""
-        return (_HAS_DIRECT or not self.geometry) and bool(self._split())
-
     def _split(self) -> list[Tensor]:
         """The weights in as few parts, by input channel, as keep each part's sums exact."""
         if self._pieces is None:
@@ -85,7 +80,7 @@ class Products:
                     break
         return self._pieces
 
-    def in_float32(self, x: Tensor) -> Tensor:
+    def _in_float32(self, x: Tensor) -> Tensor:
         pieces = self._split()
         axis = 1 if self.geometry else -1
         parts = x.split([piece.shape[1] for piece in pieces], axis) if len(pieces) > 1 else [x]

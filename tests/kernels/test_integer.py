@@ -27,8 +27,6 @@ def test_rescaling_agrees_with_its_reference(rounding, dtype, held, channels, oc
     bias, sums = (torch.randint(-max_abs, max_abs, shape) for shape in ([channels], [70, channels]))
     rescale = Rescaling.make(rounding, multipliers, bias, -3, (limits.min + 9, limits.max), dtype)
     assert rescale(sums.to(held)).equal(rescale.reference(sums))
-    reals = (rescale.reference(sums).float() + 3) * 0.1
-    assert rescale.reals(sums.to(held), 0.1).equal(reals)
 
 
 @pytest.mark.parametrize("q", [QuantParams((0.1,), -7), QuantParams((0.003,), bits=16)])
