@@ -37,7 +37,7 @@ class Table:
     def length(operands: Sequence[Tensor], qparams: Sequence[QuantParams | None]) -> int | None:
         """That of their table, if one would pay. On a GPU it always saves launches."""
         first = operands[0]
-        if None in qparams or any(x.shape != first.shape for x in operands):
+        if None in qparams or len({(x.shape, x.device) for x in operands}) > 1:
             return None
         length = 2 ** sum(q.bits for q in qparams if q)
         return length if length <= 2**16 and (on_gpu(first) or first.numel() >= length) else None

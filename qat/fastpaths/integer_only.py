@@ -67,7 +67,7 @@ class IntegerOnly(FastPath):
         if (before := lazy.get(x)) is None:
             return None
         compute = functools.partial(_on_result_of, before.compute, call._replace(operands=()))
-        return lazy.watch(self._placeholder(x), node.index, compute)
+        return lazy.watch(x.detach(), node.index, compute)  # another placeholder
 
     def _run_rescaled(self, site: CallSite, call: Call, lazy: LazyTensors) -> Tensor | None:
         layer = self.mode.rescalings.to_lower(site, call)

@@ -36,7 +36,7 @@ def pack(weights: ndarray) -> ndarray:
 def multiply(sums: ndarray, levels: ndarray, count: int, panels: ndarray, outputs: int) -> None:
     """Fills `count` rows of the flat `sums`, which must have room for whole tiles.
 
-    So must `levels`, whose rows have an even length.
+    So must `levels`, whose rows have an even length. The last tile may write `WIDTH` sums more.
     """
     # The last panel spills into the next row, so it goes first.
     for panel in range(len(panels) - 1, -1, -1):

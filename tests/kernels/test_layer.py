@@ -3,6 +3,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from qat.kernels import layer as layers
 from qat.kernels.integer import Rescaling, Rounding
@@ -45,14 +47,16 @@ def plain_sums(levels, weights, window):
     return sums.permute(0, 2, 3, 1)
 
 
-def check(case, device):
-    shape, weight_shape, window, q, rounding, gain = CASES[case]
+def check(device, shape, weight_shape, window, q, rounding, gain, is_transposed=True):
     weights = torch.randint(-127, 128, weight_shape, dtype=torch.int8)
     # Halves of a step, so that there are ties, in another order in memory, and some out of range.
     x = torch.randint(-(2**q.bits) - 20, 2**q.bits + 20, shape[::-1]) * (q.scale / 2)
     x = x.permute(*reversed(range(len(shape))))
+    x = x if is_transposed else x.contiguous()
     sums = gain * plain_sums(q.quantize(x).double() - q.zero_point, weights.double(), window)
-    multipliers = (0.5 + torch.rand(len(weights), dtype=torch.float64)) * 50 / sums.std()
+    multipliers = (
+        (0.5 + torch.rand(len(weights), dtype=torch.float64)) * 50 / (1 + sums.abs().mean())
+    )
     bias = torch.randint(-999, 999, [len(weights)])
     rescaling = Rescaling.make(rounding, multipliers, bias, -3, (-100, 127), torch.int8)
     expected = rescaling.reference(sums)
@@ -66,12 +70,29 @@ def check(case, device):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_layer_equals_plain_sums_that_are_rescaled(case):
-    check(case, "cpu")
+    check("cpu", *CASES[case])
+
+
+def pairs(least, greatest):
+    return st.tuples(*[st.integers(least, greatest)] * 2)
+
+
+@given(
+    st.tuples(st.tuples(pairs(0, 5), pairs(0, 5)), pairs(1, 3), pairs(1, 2)),
+    pairs(1, 3),
+    pairs(5, 9),
+    st.sampled_from([(1, 1, 1), (3, 17, 1), (8, 32, 1), (1, 16, 16), (1, 37, 37)]),
+    st.booleans(),
+)
+def test_it_does_for_any_window(window, taps, sizes, channels, is_transposed):
+    inputs, outputs, groups = channels
+    shapes = (3, *sizes, inputs * groups), (outputs, inputs, *taps)
+    check("cpu", *shapes, Window(*window, groups), INT8, Rounding.TWICE, 1, is_transposed)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_so_does_its_triton_kernel(gpu, case):
-    check(case, gpu)
+    check(gpu, *CASES[case])
 
 
 def test_an_input_that_would_be_divided_too_often_is_quantized_first(gpu, monkeypatch):

@@ -1,15 +1,15 @@
 """The steps of the plain integer LSTM and GRU in Numba. The executor is their reference.
 
-Products are summed in float32, which bounds the number of units.
+Products are summed in int32, which bounds the number of units.
 """
 
 import numba
 import numpy as np
-from numpy import float32, int32, ndarray
+from numpy import int16, int32, ndarray
 
 from qat.kernels.cpu_integer import in_32_bits, round_twice
-from qat.kernels.cpu_threads import inner, serial, threaded
-from qat.kernels.recurrent import cpu_math as m
+from qat.kernels.cpu_products import ROWS, WIDTH, multiply
+from qat.kernels.cpu_threads import allocating, inner, serial, share, threaded
 
 
 @inner
@@ -30,6 +30,13 @@ def _look_up(values: ndarray, table: ndarray) -> None:
         values[j] = table[np.uint16(values[j] + 32768)]
 
 
+@allocating
+def _room_for(count: int, panels: ndarray) -> tuple[ndarray, ndarray]:
+    """For the levels of so many states, and for their products."""
+    rows = -(-count // ROWS) * ROWS
+    return np.zeros((rows, 2 * panels.shape[1]), int16), np.empty(rows * len(panels) * WIDTH, int32)
+
+
 @serial
 def _lstm_rows(
     start: int, stop: int, buffers: tuple[ndarray, ...], numbers: tuple[int, ...]
@@ -37,19 +44,19 @@ def _lstm_rows(
     sums, ys, cells, panels, terms, output_terms, tables = buffers
     zero, max_abs, clip, cell_bits, rounds_twice = numbers
     size, rows, output_rows = cells.shape[1], in_32_bits(terms), in_32_bits(output_terms)
-    h, u = np.empty((stop - start, size), float32), m.room_for(stop - start, panels)
+    h, u = _room_for(stop - start, panels)
     gates, twice = np.empty(4 * size, int32), rounds_twice != 0
     i, f, g, o = gates[:size], gates[size:], gates[2 * size :], gates[3 * size :]
     for t in range(len(sums)):
         for b in range(start, stop):
+            levels, raw = h[b - start], ys[t, b]
             for j in range(size):
-                h[b - start, j] = float32(ys[t, b, j]) - float32(zero)
-        m.multiply(u, h, panels, False)
+                levels[j] = raw[j] - zero
+        multiply(u, h, stop - start, panels, 4 * size)
         for b in range(start, stop):
             x, c = sums[t, b], cells[b]
-            round_twice(
-                u[b - start][: 4 * size], gates, rows, int32(0), int32(-max_abs), int32(max_abs - 1)
-            )
+            own = u[(b - start) * 4 * size :][: 4 * size]
+            round_twice(own, gates, rows, int32(0), int32(-max_abs), int32(max_abs - 1))
             for j in range(4 * size):
                 gates[j] = _saturated(gates[j] + x[j])
             for gate in range(4):
@@ -67,7 +74,7 @@ def _lstm_rows(
 @threaded
 def lstm(threads: int, buffers: tuple[ndarray, ...], numbers: tuple[int, ...]) -> None:
     for thread in numba.prange(threads):
-        start, stop = m.share(len(buffers[2]), threads, thread)
+        start, stop = share(len(buffers[2]), threads, thread, ROWS)
         _lstm_rows(start, stop, buffers, numbers)
 
 
@@ -82,21 +89,21 @@ def _gru_rows(
     tables: ndarray,
 ) -> None:
     count, size = stop - start, ys.shape[2]
-    halves, u = np.empty((2 * count, size), float32), m.room_for(2 * count, panels)
+    states, u = _room_for(count, panels)
     gates, bias, shifts = np.empty(3 * size, int32), terms[0], 15 - terms[2]
     shorts = np.minimum((terms[1] + 2**15) >> 16, 2**15 - 1)
     r, z, n = gates[:size], gates[size:], gates[2 * size :]
     for t in range(len(sums)):
         for b in range(count):
-            h, upper, lower = ys[t, start + b], halves[2 * b], halves[2 * b + 1]
+            levels, h = states[b], ys[t, start + b]
             for j in range(size):
-                upper[j], lower[j] = int32(h[j] >> 8), int32(h[j] & 255)
-        m.multiply(u, halves, panels, False)
+                levels[j] = h[j]
+        multiply(u, states, count, panels, 3 * size)
         for b in range(count):
             x, h, out = sums[t, start + b], ys[t, start + b], ys[t + 1, start + b]
-            upper, lower = u[2 * b], u[2 * b + 1]
+            own = u[b * 3 * size :]
             for j in range(3 * size):
-                total = 256 * int32(upper[j]) + int32(lower[j]) + bias[j]
+                total = own[j] + bias[j]
                 gates[j] = _saturated((total * shorts[j] + (1 << (shifts[j] - 1))) >> shifts[j])
             for j in range(2 * size):
                 gates[j] = _saturated(gates[j] + x[j])
@@ -114,5 +121,5 @@ def gru(
     threads: int, sums: ndarray, ys: ndarray, panels: ndarray, terms: ndarray, tables: ndarray
 ) -> None:
     for thread in numba.prange(threads):
-        start, stop = m.share(ys.shape[1], threads, thread)
+        start, stop = share(ys.shape[1], threads, thread, ROWS)
         _gru_rows(start, stop, sums, ys, panels, terms, tables)

@@ -11,7 +11,7 @@ from qat.kernels.integer import Rescaling, reals_of
 from qat.kernels.layer import Layer
 
 _GRU_SCALE = 2.0**-15
-_MOST_CPU_UNITS = 2**24 // (255 * 128)  # whose products float32 sums exactly
+_MOST_CPU_UNITS = 2**31 // (2**15 * 127)  # for an int32 to hold the sums of a GRU's int16 state
 
 
 def serves(h: Tensor) -> bool:
@@ -134,6 +134,6 @@ def _constants(
     rest = *(each.terms for each in rescalings), torch.stack([table.short() for table in tables])
     if on_gpu(weights):
         return weights.to(torch.int8).T.contiguous(), *(x.to(weights.device) for x in rest)
-    from qat.kernels.recurrent.cpu_math import pack
+    from qat.kernels.cpu_products import pack
 
-    return pack(weights.float().contiguous().numpy(), True), *(x.numpy() for x in rest)
+    return pack(weights.numpy()), *(x.numpy() for x in rest)
