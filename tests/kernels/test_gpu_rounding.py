@@ -1,11 +1,16 @@
+import copy
 import itertools
 import math
 
 import pytest
 import torch
+from torch import nn
 
+import qat
+from qat.fastpaths import RoundedSum, rounded_sum
 from qat.kernels import reference
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, fake_quantize_sum
+from tests.helpers import Net, ranges
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
 QPARAMS = torch.tensor([0.03, -50, 100])
@@ -40,3 +45,23 @@ def test_a_gradient_may_lie_in_any_way(gpu, shape):
     for gradient in spread, with_gaps, *map(lying, orders[:: 1 + len(orders) // 6]):
         (found,) = torch.autograd.grad(y, x, gradient, retain_graph=True)
         assert found.cpu().equal(gradient.cpu().where(passes, 0))
+
+
+def test_a_residual_model_trains_as_with_two_kernels(gpu, monkeypatch):
+    def forward(m, x):
+        y = m.layer(x) + x
+        y += x
+        return y + x[:1] + m.layer.bias  # these two are broadcast, or have a constant
+
+    model, x = qat.prepare(Net(forward, layer=nn.Linear(4, 4)).to(gpu)), torch.randn(3, 4).to(gpu)
+    found, calls = [], []
+    monkeypatch.setattr(
+        rounded_sum, "fake_quantize_sum", lambda *a: calls.append(1) or fake_quantize_sum(*a)
+    )
+    for own in model, copy.deepcopy(model):
+        own(x)
+        own(2 * x).square().sum().backward()
+        found.append((own.layer.weight.grad, ranges(own)))
+        monkeypatch.setattr(RoundedSum, "run", lambda *_: None)
+    assert len(calls) == 2
+    torch.testing.assert_close(*found, **EXACT)
