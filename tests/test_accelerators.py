@@ -115,3 +115,18 @@ def test_an_average_over_state_dicts(estimator, accelerator):
     torch.testing.assert_close(average.conv.weight, (old["conv.weight"] + new["conv.weight"]) / 2)
     torch.testing.assert_close(ranges(average), ranges(model))
     assert_exact(average, x)
+
+
+def test_tuning_a_summary_and_a_streaming_file(accelerator, tmp_path):
+    def forward(m, x):
+        return m.rnn(m.second(m.first(F.pad(x, (2, 0))).relu()).mT)[0]
+
+    layers = {"first": nn.Conv1d(2, 4, 3), "second": nn.Conv1d(4, 4, 1)}
+    model = Net(forward, **layers, rnn=nn.GRU(4, 3, batch_first=True)).to(accelerator)
+    x = torch.randn(16, 2, 5).to(accelerator)
+    expected = model(x)
+    qat.tune(calibrated(model, x), [x])
+    assert (model(x) - expected).norm() < 0.03 * expected.norm()
+    assert qat.summary(model, [x]).layers[-1].snr_db > 25
+    report = qat.export(model, tmp_path / "m.tflite", streaming=True)
+    assert qat.verify(model, report.path, [x[:2]]).mismatches == 0
