@@ -5,11 +5,15 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
+from qat.kernels import fast_paths
 from qat.kernels import layer as layers
 from qat.kernels.integer import Rescaling, Rounding
 from qat.kernels.layer import Layer, Window
+from qat.kernels.recurrent import exact
 from qat.numerics.scales import QuantParams
+from tests.helpers import Net, calibrated
 
 INT8, INT16 = QuantParams((0.1,), -77), QuantParams((0.001,), bits=16)
 UNEVEN = (2, 0), (1, 3)
@@ -105,3 +109,17 @@ def test_an_input_that_would_be_divided_too_often_is_quantized_first(gpu, monkey
     assert layer.input_of(x) is x
     monkeypatch.setattr(layers, "_MOST_FLOAT_READS", 100)
     assert layer.input_of(x).equal(INT8.quantize(x))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_with_given_states_is_the_same_in_two_kernels(gpu, kind, monkeypatch):
+    def forward(m, x, h):
+        return m.rnn(x, (h, h) if kind is nn.LSTM else h)
+
+    model = Net(forward, rnn=kind(3, 2, batch_first=True, bidirectional=True))
+    inputs = torch.randn(1, 2, 3, device=gpu), torch.randn(2, 1, 2, device=gpu)
+    with torch.no_grad():
+        fast = calibrated(model.to(gpu), *inputs)(*inputs)
+        monkeypatch.setattr(exact, "serves", lambda _: False)
+        monkeypatch.setattr(fast_paths, "ENABLED", False)
+        torch.testing.assert_close(fast, model(*inputs), rtol=0, atol=0)
