@@ -234,6 +234,15 @@ def test_nan_stays_in_its_own_row():
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("position", [0, 1])
+def test_so_it_does_in_a_recurrent_layers_input_or_state(position):
+    inputs = [torch.randn(2, 3, 4), torch.randn(1, 3, 5)]
+    model = calibrated(nn.GRU(4, 5), *inputs)
+    inputs[position][0, 1, 2] = math.nan
+    with torch.no_grad():
+        assert model(*inputs)[1][0].isnan().any(1).tolist() == [False, True, False]
+
+
 @pytest.mark.parametrize(
     "forward",
     [

@@ -54,15 +54,18 @@ class RecurrentProgram:
     def integers(
         self, operands: Sequence[Tensor], are_finite: Sequence[bool] = ()
     ) -> list[Tensor] | None:
-        unknown = [x for x, known in itertools.zip_longest(operands, are_finite) if not known]
+        # The CPU's kernel looks through the input as it quantizes it. A GPU is asked once for all.
+        is_left = self._whole is not None and operands[0].is_cpu
+        each = list(itertools.zip_longest(operands, are_finite))[is_left:]
+        unknown = [x for x, known in each if not known]
         if unknown and not torch.stack([x.isfinite().all() for x in unknown]).all():
             return None
         operands = list(map(with_float64, operands))
         if self._whole is None:
             return list(map(self._quantize, operands, self._given, self._qparams))
         x, *states = operands
-        first = self._whole.projection.input_of(x, is_finite=True)
-        assert first is not None
+        if (first := self._whole.projection.input_of(x, is_finite=not is_left)) is None:
+            return None
         return [first, *map(self._initial, states, self._given[1:], self._qparams[1:])]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
