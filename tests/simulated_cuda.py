@@ -440,11 +440,11 @@ def _models():
         return torch.nn.Sequential(*blocks, torch.nn.Flatten(), torch.nn.Linear(4 * 8, 10))
 
     return {
-        "DS-CNN": (ds_cnn, (1, 1, 49, 10)),
+        "DS-CNN": (ds_cnn, (2, 1, 49, 10)),
         "MobileNetV2": (mobilenet_v2, (2, 3, 32, 32)),
-        "Transformer": (transformer, (1, 4, 8)),
-        "LSTM": (lambda: RecurrentSpotter("LSTM"), (1, 1, 4, 10)),
-        "GRU": (lambda: RecurrentSpotter("GRU"), (1, 1, 4, 10)),
+        "Transformer": (transformer, (2, 4, 8)),
+        "LSTM": (lambda: RecurrentSpotter("LSTM"), (2, 1, 4, 10)),
+        "GRU": (lambda: RecurrentSpotter("GRU"), (2, 1, 4, 10)),
     }
 
 

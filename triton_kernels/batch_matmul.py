@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qat_triton_kernels.fixed_point import within
-from qat_triton_kernels.products import _dot as dot
+from qat_triton_kernels.products import int8_dot
 from qat_triton_kernels.rescale import rescaled
 from qat_triton_kernels.sizes import cdiv
 
@@ -72,9 +72,11 @@ def batch_matmul_kernel(
         if IS_WIDE:
             left_high, left = _bytes(left)
             right_high, right = _bytes(right)
-            upper = dot(left_high, right_high, upper, HAS_INT8)
-            mixed = dot(left_high, right, dot(left, right_high, mixed, HAS_INT8), HAS_INT8)
-        lower = dot(left, right, lower, HAS_INT8)
+            upper = int8_dot(left_high, right_high, upper, HAS_INT8)
+            mixed = int8_dot(
+                left_high, right, int8_dot(left, right_high, mixed, HAS_INT8), HAS_INT8
+            )
+        lower = int8_dot(left, right, lower, HAS_INT8)
 
     a_zero, b_zero = a_zero - ORIGIN, b_zero - ORIGIN
     if IS_WIDE:

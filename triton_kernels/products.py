@@ -29,7 +29,7 @@ _NUMBERS = [
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, HAS_INT8: tl.constexpr) -> tl.tensor:
+def int8_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, HAS_INT8: tl.constexpr) -> tl.tensor:
     if HAS_INT8:
         return tl.dot(a, b, total, out_dtype=tl.int32)
     else:  # one tile's sums are far below 2**24
@@ -122,9 +122,9 @@ def products_kernel(
         a = raw_values(corner + offset, inside, scale, zero_point, BITS)
         b = tl.load(columns + k[:, None], (k[:, None] < depth) & (n < outputs), other=0)
         if BITS == 16:  # as 256 * upper + lower + 128, with both in int8
-            upper = _dot((a >> 8).to(tl.int8), b, upper, HAS_INT8)
+            upper = int8_dot((a >> 8).to(tl.int8), b, upper, HAS_INT8)
             a = (a & 255) - 128
-        total = _dot(a.to(tl.int8), b, total, HAS_INT8)
+        total = int8_dot(a.to(tl.int8), b, total, HAS_INT8)
 
     of_ones = tl.load(weight_sums + channel, n < outputs, other=0)
     if BITS == 16:

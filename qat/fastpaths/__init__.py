@@ -13,7 +13,7 @@ from qat.fastpaths.one_pass_weights import OnePassWeights
 from qat.fastpaths.program_cache import ProgramCache
 from qat.fastpaths.recurrent_weights import RecurrentWeights
 from qat.fastpaths.rounded_again import RoundedAgain
-from qat.fastpaths.rounded_sum import RoundedSum
+from qat.fastpaths.rounded_at_once import RoundedAtOnce
 from qat.intercept.forward import PatchedForward
 from qat.kernels import fast_paths
 from qat.torch_compat.fsdp import has_units
@@ -34,7 +34,7 @@ def fast_paths_for(
             return [layout, *norms, OnePassWeights(mode, layout, None)]
         ahead = AllWeights(mode, forward.path)
         weights = OnePassWeights(mode, layout, ahead), RecurrentWeights(mode, ahead)
-        return [layout, *norms, ahead, *weights, RoundedSum(mode)]
+        return [layout, *norms, ahead, *weights, RoundedAtOnce(mode)]
     if isinstance(mode, IntegerMode) and is_float32 and not torch.is_grad_enabled():
         layout = ChannelsLast(mode, forward)
         return [IntegerOnly(mode, layout, programs), layout]

@@ -120,9 +120,12 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        direct = is_eager(gradient) and not torch.is_grad_enabled()
-        mask = _mask_gradient if direct else torch.ops.qat.mask_gradient
-        return None, *[mask(gradient, *ctx.saved_tensors)] * ctx.count
+        return None, *[masked(gradient, *ctx.saved_tensors)] * ctx.count
+
+
+def masked(gradient: Tensor, passes: Tensor) -> Tensor:
+    direct = is_eager(gradient) and not torch.is_grad_enabled()
+    return (_mask_gradient if direct else torch.ops.qat.mask_gradient)(gradient, passes)
 
 
 class _Learning(torch.autograd.Function):

@@ -12,17 +12,19 @@ from qat.kernels.memory import elementwise_buffers, laid_out_as
 from qat.numerics import scales
 from qat_triton_kernels import norm, ranges, states
 from qat_triton_kernels.fake_quant import launch_fake_quantize
+from qat_triton_kernels.layer_norm import WIDEST_ROW, launch_layer_norm
 from qat_triton_kernels.mask_gradient import launch_mask_gradient
 from qat_triton_kernels.probe import launch_probe
 from qat_triton_kernels.scale_gradient import launch_scale_gradient
 from qat_triton_kernels.weights import launch_round_layers, launch_round_rows
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+WIDEST_LAYER_NORM = WIDEST_ROW
 _OLDEST_CARD = 7, 0
 _WEIGHT_CONSTANTS = scales.INT8_STEPS, scales.ACCUMULATOR_BUDGET, scales.WEIGHT_SCALE_FLOOR
 
 
-def _on_its_device(function: Function) -> Function:
+def on_its_device(function: Function) -> Function:
     """Triton launches on the current device, and the first argument may be on another."""
 
     @functools.wraps(function)
@@ -44,7 +46,7 @@ def probe(device: torch.device) -> None:
         launch_probe(torch.empty(1, dtype=torch.float32, device=device))
 
 
-@_on_its_device
+@on_its_device
 def fake_quantize(
     x: Tensor,
     qparams: Tensor,
@@ -59,14 +61,14 @@ def fake_quantize(
     return result, passes, min_max
 
 
-@_on_its_device
+@on_its_device
 def mask_gradient(gradient: Tensor, passes: Tensor) -> Tensor:
     result = torch.empty_like(gradient)
     launch_mask_gradient(gradient, passes, result)
     return result
 
 
-@_on_its_device
+@on_its_device
 def scale_gradient(
     gradient: Tensor, x: Tensor, qparams: Tensor, axis: int | None, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
@@ -75,7 +77,7 @@ def scale_gradient(
     return result, launch_scale_gradient(*buffers, qparams, run, float(low), float(high))
 
 
-@_on_its_device
+@on_its_device
 def round_rows(
     weight: Tensor,
     result: Tensor,
@@ -96,7 +98,7 @@ def round_rows(
     return found
 
 
-@_on_its_device
+@on_its_device
 def round_layers(
     qparams: Tensor, description: Sequence[Tensor], size: int, has_groups: bool
 ) -> tuple[Tensor, Tensor]:
@@ -106,10 +108,10 @@ def round_layers(
     return found
 
 
-advance_ranges = _on_its_device(ranges.launch_advance)
+advance_ranges = on_its_device(ranges.launch_advance)
 
 
-open_call = _on_its_device(ranges.launch_opening)
+open_call = on_its_device(ranges.launch_opening)
 
 
 @functools.cache
@@ -124,15 +126,16 @@ def scheme_terms(qscheme: scales.QScheme) -> tuple[float, ...]:
     return scales.ACTIVATION_SCALE_FLOOR, *map(float, terms)
 
 
-@_on_its_device
+@on_its_device
 def calculate_qparams(table: Tensor, qscheme: str) -> Tensor:
     return ranges.launch_qparams(table.contiguous(), scheme_terms(scales.QScheme[qscheme]))
 
 
-recurrent_bounds = _on_its_device(states.launch_bounds)
-observe = _on_its_device(states.launch_observe)
-observe_lstm = _on_its_device(states.launch_observe_lstm)
+recurrent_bounds = on_its_device(states.launch_bounds)
+observe = on_its_device(states.launch_observe)
+observe_lstm = on_its_device(states.launch_observe_lstm)
 
-norm_terms = _on_its_device(norm.launch_terms)
-normalize = _on_its_device(norm.launch_normalize)
-norm_gradients = _on_its_device(norm.launch_gradients)
+layer_norm = on_its_device(launch_layer_norm)
+norm_terms = on_its_device(norm.launch_terms)
+normalize = on_its_device(norm.launch_normalize)
+norm_gradients = on_its_device(norm.launch_gradients)

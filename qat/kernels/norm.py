@@ -37,13 +37,13 @@ class Normalized(NamedTuple):
         seen: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """What `fake_quantize` returns for the norm's result."""
-        return _Fused.apply(*self, self._on_its_device(qparams), bounds, seen, True)
+        return _Fused.apply(*self, self.on_its_device(qparams), bounds, seen, True)
 
     def placeholder(self) -> Tensor:
         """The norm's result as autograd knows it, without the values."""
-        return _Fused.apply(*self, self._on_its_device(None), UNBOUNDED, None, False)[0]
+        return _Fused.apply(*self, self.on_its_device(None), UNBOUNDED, None, False)[0]
 
-    def _on_its_device(self, qparams: Tensor | None) -> Tensor:
+    def on_its_device(self, qparams: Tensor | None) -> Tensor:
         device = self.x.device
         return resident(_NOT_QUANTIZED, device) if qparams is None else qparams.to(device)
 

@@ -9,7 +9,7 @@ from torch import nn
 import qat
 from qat.kernels import fast_paths
 from tests.helpers import Net, assert_exact, calibrated, randomize_norms, trained
-from tests.simulated_cuda import counting
+from tests.simulated_cuda import bookkeeping, count_model, counting, interpreting, no_launch
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
 
@@ -30,41 +30,62 @@ def recurrent(kind, steps):
 
 
 def costs(model, x, config=None):
-    """The launches and the waits, of a step and then of `eval()`."""
-    qat.prepare(model, config=config)(x)
-    with counting() as step:
-        model(x).sum().backward()
-    with torch.no_grad():
-        model.eval()(x)
+    """The launches of `eval()`, and its waits."""
+    calibrated(model.cpu(), x.cpu(), config=config).cuda()
+    with torch.no_grad(), interpreting(bookkeeping):
+        model(x)
         with counting() as evaluation:
             model(x)
-    assert not step.waits
-    return step.kernels.total(), evaluation.kernels.total(), evaluation.waits.total()
+    return evaluation.kernels.total(), evaluation.waits.total()
 
 
-def test_two_more_convolutions_add_few_launches_and_no_wait():
-    shallow, deep = costs(*cnn(1)), costs(*cnn(2))
-    assert deep[0] - shallow[0] <= 2 * 13
-    assert deep[1] - shallow[1] <= 2 * 6
-    assert deep[2] == shallow[2] == 2
+@pytest.mark.parametrize(
+    ("name", "most_in_a_step", "most_in_eval"),
+    [
+        ("DS-CNN", lambda plain: 1.25 * plain, lambda plain: 2 * plain),
+        ("MobileNetV2", lambda plain: 1.25 * plain, lambda plain: 2 * plain),
+        ("Transformer", lambda plain: 1.8 * plain, lambda plain: 3 * plain),
+        ("LSTM", lambda plain: plain + 25, lambda _: 15),
+        ("GRU", lambda plain: plain + 25, lambda _: 15),
+    ],
+)
+def test_few_more_launches_than_float_and_few_waits(name, most_in_a_step, most_in_eval):
+    if name in ("MobileNetV2", "Transformer"):
+        pytest.importorskip("torchvision")
+    (step, evaluation), plain = count_model(name), count_model(name, "float")
+    assert 0 < step.kernels.total() <= most_in_a_step(plain[0].kernels.total())
+    assert 0 < evaluation.kernels.total() <= most_in_eval(plain[1].kernels.total())
+    assert (step.waits.total(), evaluation.waits.total()) == (0, 2)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_longer_sequence_adds_nothing(kind):
-    short, long = costs(*recurrent(kind, 2)), costs(*recurrent(kind, 4))
-    assert short == long
-    assert long[2] == 2
+    assert costs(*recurrent(kind, 2)) == costs(*recurrent(kind, 4))
+    steps = []
+    for length in 2, 4:
+        model, x = recurrent(kind, length)
+        with interpreting(no_launch):
+            qat.prepare(model)(x)
+            with counting() as step:
+                model(x).sum().backward()
+        steps.append(step.kernels)
+    assert steps[0] == steps[1]
 
 
 def test_softmax_and_layer_norm_add_no_wait():
     model = nn.Sequential(nn.LayerNorm(4), nn.GELU(), nn.Linear(4, 2), nn.Softmax(-1))
-    assert costs(model.cuda(), torch.randn(1, 3, 4, device="cuda"))[2] == 2
+    assert costs(model.cuda(), torch.randn(1, 3, 4, device="cuda"))[1] == 2
+
+
+def test_sliced_weights_add_no_wait():
+    model = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    assert costs(model.cuda(), torch.randn(2, 3, 4, device="cuda"))[1] == 2
 
 
 def test_scales_that_lowering_moves_add_no_wait():
     model = Net(lambda m, x: m.head((m.a(x) + x).mean(1)), a=nn.Linear(2, 2), head=nn.Linear(2, 2))
     x, config = torch.randn(2, 3, 2, device="cuda"), qat.Config(target="portable")
-    assert costs(model.cuda(), x, config)[2] == 2
+    assert costs(model.cuda(), x, config)[1] == 2
 
 
 def test_eval_equals_the_runtime_and_the_cpu():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import qat
-from qat.fastpaths import RoundedSum, rounded_sum
+from qat.fastpaths import RoundedAtOnce, rounded_at_once
 from qat.kernels import reference
 from qat.kernels.fake_quant import UNBOUNDED, fake_quantize, fake_quantize_sum
 from tests.helpers import Net, ranges
@@ -56,12 +56,12 @@ def test_a_residual_model_trains_as_with_two_kernels(gpu, monkeypatch):
     model, x = qat.prepare(Net(forward, layer=nn.Linear(4, 4)).to(gpu)), torch.randn(3, 4).to(gpu)
     found, calls = [], []
     monkeypatch.setattr(
-        rounded_sum, "fake_quantize_sum", lambda *a: calls.append(1) or fake_quantize_sum(*a)
+        rounded_at_once, "fake_quantize_sum", lambda *a: calls.append(1) or fake_quantize_sum(*a)
     )
     for own in model, copy.deepcopy(model):
         own(x)
         own(2 * x).square().sum().backward()
         found.append((own.layer.weight.grad, ranges(own)))
-        monkeypatch.setattr(RoundedSum, "run", lambda *_: None)
+        monkeypatch.setattr(RoundedAtOnce, "run", lambda *_: None)
     assert len(calls) == 2
     torch.testing.assert_close(*found, **EXACT)

@@ -8,7 +8,8 @@ from torch import nn
 
 import qat
 from qat.fastpaths.all_weights import AllWeights
-from qat.kernels import fast_paths
+from qat.kernels import fast_paths, layer_norm
+from qat.kernels.fake_quant import fake_quantize
 from tests.helpers import Net, randomize_norms
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
@@ -17,6 +18,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 def cnn():
     layers = nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 2)
     return randomize_norms(nn.Sequential(*layers)), torch.randn(2, 2, 3, 3)
+
+
+def residual():
+    model = Net(lambda m, x: x + m.dense(m.norm(x)), norm=nn.LayerNorm(3), dense=nn.Linear(3, 3))
+    return model, torch.randn(2, 3)
 
 
 def recurrent(layer):
@@ -56,6 +62,7 @@ def assert_next_step_is_plain(model, x, monkeypatch):
     [
         (cnn, "int8", 2),
         (cnn, "int4", 2),
+        (residual, "int8", 1),
         (lambda: recurrent(nn.LSTM(2, 2)), "int8", 2),
         (lambda: recurrent(nn.LSTM(2, 2, proj_size=1)), "int8", 3),
         (lambda: recurrent(nn.GRU(2, 2)), "int4", 2),
@@ -142,3 +149,19 @@ def test_reduce_overhead_trains_in_cuda_graphs():
         torch.testing.assert_close(found[:2], expected[:2], rtol=1e-3, atol=1e-3)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-3)
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize(("width", "count"), [(5, 2), (1100, 1), (16, 0)])
+def test_layer_norm_and_its_first_two_derivatives(gpu, width, count):
+    leaves = [torch.randn(s, device=gpu, requires_grad=True) for s in [(2, 3, width), width, width]]
+    x, *parameters = leaves = leaves[: 1 + count]
+    parameters += [None] * (2 - count)
+    qparams, results = torch.tensor([0.5, -2, 3], device=gpu), []
+    assert layer_norm.serves(x, parameters, qparams)
+    for y, min_max in (
+        layer_norm.fake_quantize_layer_norm(x, parameters, 1e-3, qparams, None),
+        fake_quantize(nn.functional.layer_norm(x, (width,), *parameters, 1e-3), qparams),
+    ):
+        slopes = torch.autograd.grad(y.sin().sum(), leaves, create_graph=True)
+        results.append((y, min_max, slopes, torch.autograd.grad(slopes[0].square().sum(), x)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -45,6 +45,7 @@ def training():
     gpu.round_layers(row, (empty(64, dtype=torch.int32), x.long(), x), 64, True)
     gpu.recurrent_bounds(row, row, None, (1, 1), (8, 8, 1, 10))
     gpu.observe(x, row)
+    gpu.layer_norm(x, (vector, vector, row, row, x, x.bool(), vector, vector), 1e-5)
     gpu.observe_lstm(x[None], x, x[None], x[None], row, (row, row), 1.0, CONSTANTS)
     gpu.advance_ranges(row, row, row, False, (8, 128, 2.0, 0.2))
     gpu.calculate_qparams(row, "INT8")

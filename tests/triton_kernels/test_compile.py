@@ -21,6 +21,7 @@ KERNELS = {
     for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
 }
 DIVIDE = {"fake_quantize", "scale_gradient", "round_rows", "normalize", "quantize", "rounded_sum"}
+DIVIDE |= {"layer_norm"}
 STREAM = {*DIVIDE, "strided_mask", "mask_gradient", "moments", "gradient_sums", "gradients"}
 
 

@@ -92,7 +92,8 @@ def simulate(
     if active is None:
         active = x.new_ones((0, 0) if rows else x.shape[:2], dtype=torch.int8)
     bias = weights.first_bias(cell)
-    sums = F.linear(x.to(dtype), weights.input, None if cell.layer_norm else bias).to(dtype)
+    frames = x.to(dtype).contiguous()  # or adding the bias would be a pass of its own
+    sums = F.linear(frames, weights.input, None if cell.layer_norm else bias).to(dtype)
     with torch.autocast(x.device.type, enabled=False):
         if cell.is_lstm:
             given = _lstm_inputs(cell, weights, bias, sums, states, active, bounds, limits)
