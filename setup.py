@@ -40,7 +40,7 @@ setup(
         "dev": [
             "accelerate",
             "build",
-            "ethos-u-vela",
+            "ethos-u-vela; python_version < '3.14'",  # it has no later wheel, and is slow to build
             "hypothesis",
             "import-linter",
             "lightning",

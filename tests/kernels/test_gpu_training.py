@@ -106,7 +106,7 @@ def test_a_weight_that_has_changed_is_rounded_as_it_now_is(gpu, edit, taken, mon
 
 @pytest.mark.parametrize("clip", [float("inf"), 30.0])
 @pytest.mark.parametrize("size", [0.5, 9, 100, float("nan")])
-def test_the_reach_of_a_cell(gpu, size, clip):
+def test_the_reach_of_a_cell(gpu, size, clip, monkeypatch):
     from qat.kernels.extremes import blank_rows
     from qat.ops.recurrent.cell_range import CONSTANTS, cell_reach
 
@@ -115,7 +115,11 @@ def test_the_reach_of_a_cell(gpu, size, clip):
     ys, bounds = torch.randn_like(cells[1:]), torch.full((3, 3), 128.0, device=gpu)
     rows = blank_rows(2, ys)
     fast_paths.gpu().observe_lstm(ys, cells[0], cells[1:], forgets, bounds, rows, clip, CONSTANTS)
-    (reach,) = cell_reach(cells[0], cells[1:].clamp(-clip, clip), forgets, bounds[1, 2])
+    given = cells[0], cells[1:].clamp(-clip, clip), forgets, bounds[1, 2]
+    of_large_cells = cell_reach(*(x.cpu() for x in given))
+    monkeypatch.setattr(fast_paths, "ENABLED", False)
+    (reach,) = cell_reach(*given)
+    torch.testing.assert_close(of_large_cells[0], reach.cpu(), rtol=1e-6, atol=0, equal_nan=True)
     expected = torch.stack([torch.stack(ys.aminmax()), torch.stack(reach.aminmax())])
     torch.testing.assert_close(rows, expected, rtol=1e-6, atol=0, equal_nan=True)
 

@@ -102,12 +102,13 @@ class _Gru(torch.autograd.Function):
         arguments = [tape.gates, *saved[:count]], list(tape), dy.contiguous()
         d = GruGradients(*torch.ops.qat.gru_backward(*arguments, ctx.reset_after, ctx.hard))
         gates, before = d.sums[..., : 2 * dy.shape[2]], tape.ys[:-1]
-        recurrent = torch.cat([gates, d.candidate], 2)
-        if ctx.reset_after:
-            weights = _outer(recurrent, before)
+        if ctx.reset_after and on_gpu(dy):  # three launches fewer, for the memory of a copy
+            recurrent = torch.cat([gates, d.candidate], 2)
+            weights, bias = _outer(recurrent, before), recurrent.sum((0, 1))
         else:
-            weights = torch.cat([_outer(gates, before), _outer(d.candidate, tape.partial)])
-        bias = recurrent.sum((0, 1))
+            candidate = _outer(d.candidate, before if ctx.reset_after else tape.partial)
+            weights = torch.cat([_outer(gates, before), candidate])
+            bias = torch.cat([gates.sum((0, 1)), d.candidate.sum((0, 1))])
         return None, None, d.sums, d.h, weights, bias, None, None, None
 
 

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.kernels.fake_quant import is_eager
+from qat.kernels.fast_paths import on_cpu
 from qat.numerics.scales import FUSED_CELL_LIMIT
 
 _LEAST_KEPT = 0.99  # by the forget gate, in a step that counts
@@ -22,6 +24,10 @@ def cell_reach(initial: Tensor, cells: Tensor, forgets: Tensor, limit: Tensor) -
     sizes = torch.cat([initial.detach()[None], cells.detach()]).abs_()
     if not cells.numel():
         return [sizes]
+    if on_cpu(sizes) and is_eager(sizes):  # where it costs nothing to look first
+        peaks = sizes.amax(0)
+        may_count = ~(peaks < min(_SHORTEST_COUNT, float(peaks.amax())))
+        sizes, forgets = sizes[:, may_count], forgets[:, may_count]
     before, after, held = sizes[:-1], sizes[1:], sizes[:-1].minimum(limit)
     counts_down = (forgets * held - after >= _LEAST_DECREMENT) & (forgets >= _LEAST_KEPT)
     rise = after - held
