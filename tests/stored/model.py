@@ -42,3 +42,21 @@ FUSIONS = qat.Config(
     rules=[qat.Rule("in_float", quantize=False), qat.Rule("dense", activations="int16")],
     recurrent_lowering="unrolled",
 )
+
+
+class Listener(nn.Module):
+    """Raw samples in, a folded gain, masked attention, a state, and a part outside the file."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(2, 8, 3, padding=1), nn.BatchNorm1d(8)
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True)
+        self.dense, self.gain = nn.Linear(8, 8), nn.Parameter(torch.rand(8) + 0.5)
+        self.gru, self.head = nn.GRU(8, 8, batch_first=True), nn.Linear(8, 3)
+        self.after = nn.Softmax(-1)
+
+    def forward(self, samples, padding, state):
+        x = self.norm(self.conv((samples - 128) / 64)).relu().mT
+        x = self.dense(self.encoder(x, src_key_padding_mask=padding)) * self.gain
+        y, state = self.gru(x, state)
+        return self.after(self.head(y[:, -1])), state
