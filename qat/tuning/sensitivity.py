@@ -105,9 +105,9 @@ class _Surveying(Mode):
             if axis is not None:
                 x = call.operands[0]
                 new = Layer(node, weight, axis, x.shape, _channels(x, axis), _channels(y, axis))
-                layer = survey.layers.setdefault(name, new)
-                layer.inputs.include(new.inputs)
-                layer.outputs.include(new.outputs)
+                if (layer := survey.layers.setdefault(name, new)) is not new:
+                    layer.inputs.include(new.inputs)
+                    layer.outputs.include(new.outputs)
         if self.anchor is not None and has_narrow_weights(node):
             with torch.no_grad():
                 rounded = _int4(call.parameters[0])
