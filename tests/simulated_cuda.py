@@ -385,7 +385,7 @@ def _install_runtime():
     for name, answer in answers.items():
         setattr(cuda, name, lambda *_, answer=answer, **__: answer)
     cuda.get_rng_state = lambda *_: torch.get_rng_state()
-    cuda.set_rng_state = lambda state, *_: torch.set_rng_state(state)
+    cuda.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
     torch.accelerator.is_available = lambda: False
     torch.backends.cudnn.enabled = False
     torch.autograd.set_multithreading_enabled(False)

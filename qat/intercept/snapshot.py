@@ -194,19 +194,19 @@ def _opaque_undo(value: Any) -> _Undo | None:
 
 
 def _global_generators(devices: set[torch.device]) -> list[_Undo]:
-    on_gpus = [
+    on_accelerators = [
         _undo_by(
-            functools.partial(torch.cuda.get_rng_state, device),
-            functools.partial(torch.cuda.set_rng_state, device=device),
+            functools.partial(backend.get_rng_state, device),
+            functools.partial(backend.set_rng_state, device=device),
         )
         for device in devices
-        if device.type == "cuda"
+        if hasattr(backend := getattr(torch, device.type, None), "get_rng_state")
     ]
     return [
         _undo_by(torch.get_rng_state, torch.set_rng_state),
         _undo_by(random.getstate, random.setstate),
         _undo_by(np.random.get_state, np.random.set_state),
-        *on_gpus,
+        *on_accelerators,
     ]
 
 

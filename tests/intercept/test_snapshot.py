@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import qat
+from qat.intercept.snapshot import taken_back
 from tests.helpers import Net, exported, interpreter
 
 
@@ -163,3 +164,17 @@ def test_hooks_that_a_first_call_installs_are_installed_once():
     x = torch.randn(3, 4)
     model = qat.prepare(Net(forward, a=nn.Linear(4, 2)), x)
     assert [len(model.train(mode)(x)) for mode in (True, False, True)] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps", "xpu"])
+def test_an_accelerators_generator_is_taken_back(kind, monkeypatch):
+    """A generator on the CPU stands in for the device's."""
+    own, generator = torch.device(kind, 0), torch.Generator()
+    generators, backend = {own: generator}, getattr(torch, kind)
+    monkeypatch.setattr(backend, "get_rng_state", lambda device: generators[device].get_state())
+    monkeypatch.setattr(backend, "set_rng_state", lambda x, device: generators[device].set_state(x))
+    model = nn.Identity()
+    model.parameters = lambda: [SimpleNamespace(device=own), torch.empty(1, device="meta")]
+    with taken_back(model):
+        drawn = torch.rand(4, generator=generator)
+    assert torch.rand(4, generator=generator).equal(drawn)
