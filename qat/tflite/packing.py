@@ -4,7 +4,7 @@ The format lets any number of offsets lead to one object, so no reader can tell.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
@@ -68,3 +68,35 @@ class Packer:
         if key not in self._offsets:
             self._offsets[key] = build()
         return self._offsets[key]
+
+
+class AlignedBuffer(NamedTuple):
+    """Stands in for the generated class, which does not align its data."""
+
+    data: Any
+
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        data = b"" if self.data is None else bytes(self.data)
+        builder.Prep(BUFFER_ALIGNMENT, len(data))
+        vector = builder.CreateByteVector(data) if data else None
+        schema.BufferStart(builder)
+        if vector is not None:
+            schema.BufferAddData(builder, vector)
+        return schema.BufferEnd(builder)
+
+
+def unpacked(content: bytes) -> schema.ModelT:
+    """A file as objects to edit, whose constants will be aligned again when it is `repacked`."""
+    model = schema.ModelT.InitFromPackedBuf(content)
+    model.buffers = [
+        # Large models keep their constants after the flatbuffer.
+        AlignedBuffer(content[b.offset : b.offset + b.size] if b.offset > 1 else b.data)
+        for b in model.buffers
+    ]
+    return model
+
+
+def repacked(model: schema.ModelT) -> bytes:
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), FILE_IDENTIFIER)
+    return bytes(builder.Output())

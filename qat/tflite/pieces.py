@@ -3,14 +3,13 @@
 import copy
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import flatbuffers
 from ai_edge_litert import schema_py_generated as schema
 
-from qat.tflite.packing import BUFFER_ALIGNMENT
+from qat.tflite.packing import AlignedBuffer, repacked, unpacked
 from qat.tflite.reader import StoredModel, StoredOperator
-from qat.tflite.schema import FILE_IDENTIFIER
 
 _OFFSET = struct.Struct("<I")
 _SUBGRAPHS, _SIGNATURES = 8, 18  # where the schema's `Model` table lists them
@@ -37,21 +36,6 @@ def with_first_subgraph(model: StoredModel, number: int) -> bytes:
     return bytes(content)
 
 
-class _Buffer(NamedTuple):
-    """Stands in for the generated class, which does not align its data."""
-
-    data: Any
-
-    def Pack(self, builder: flatbuffers.Builder) -> int:
-        data = b"" if self.data is None else bytes(self.data)
-        builder.Prep(BUFFER_ALIGNMENT, len(data))
-        vector = builder.CreateByteVector(data) if data else None
-        schema.BufferStart(builder)
-        if vector is not None:
-            schema.BufferAddData(builder, vector)
-        return schema.BufferEnd(builder)
-
-
 class Cutter:
     """Makes a file of some operators of one subgraph. Tensors are known by their numbers there.
 
@@ -60,13 +44,8 @@ class Cutter:
 
     def __init__(self, model: StoredModel, number: int) -> None:
         self._stored = model.subgraphs[number]
-        self._model = schema.ModelT.InitFromPackedBuf(model.content)
+        self._model = unpacked(model.content)
         self._subgraph = self._model.subgraphs[number]
-        self._model.buffers = [
-            # Large models keep their constants after the flatbuffer.
-            _Buffer(model.content[b.offset : b.offset + b.size] if b.offset > 1 else b.data)
-            for b in self._model.buffers
-        ]
 
     def cut(
         self, positions: Sequence[int], inputs: Mapping[int, Sequence[int]], outputs: Sequence[int]
@@ -92,10 +71,8 @@ class Cutter:
         if any(calls_subgraphs(self._stored.operators[i]) for i in positions):
             piece.subgraphs, piece.buffers = [main, *self._model.subgraphs[1:]], self._model.buffers
         else:
-            piece.subgraphs, piece.buffers = [main], [_Buffer(None)]
+            piece.subgraphs, piece.buffers = [main], [AlignedBuffer(None)]
             for each in main.tensors:
                 piece.buffers.append(self._model.buffers[each.buffer])
                 each.buffer = len(piece.buffers) - 1
-        builder = flatbuffers.Builder()
-        builder.Finish(piece.Pack(builder), FILE_IDENTIFIER)
-        return bytes(builder.Output())
+        return repacked(piece)

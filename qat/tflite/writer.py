@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
@@ -15,8 +14,8 @@ from qat.numerics.scales import QuantParams
 from qat.tflite.checksum import CHECKSUM_BYTES, fingerprint, with_checksum
 from qat.tflite.graph import Graph, Node, Tensor
 from qat.tflite.metadata import TFLITE_METADATA, Metadata, pack, with_files
-from qat.tflite.packing import BUFFER_ALIGNMENT, Packer
-from qat.tflite.schema import FILE_IDENTIFIER, METADATA_NAME, SIGNATURE, VERSION_NAME
+from qat.tflite.packing import BUFFER_ALIGNMENT, Packer, repacked, unpacked
+from qat.tflite.schema import METADATA_NAME, SIGNATURE, VERSION_NAME
 from qat.tflite.stripping import STRIPPED, Stripping, biases_to_strip, stand_in_name
 from qat.tflite.validation import validate
 from qat.tflite.variables import with_variables
@@ -60,11 +59,10 @@ def serialize(
 
 def with_names(content: bytes, names: Mapping[str, str]) -> bytes:
     """A stripped file with `names` for the stand-ins in its first subgraph, to be examined."""
-    model, builder = schema.ModelT.InitFromPackedBuf(content), flatbuffers.Builder(len(content))
+    model = unpacked(content)
     for index, tensor in enumerate(model.subgraphs[0].tensors):
         tensor.name = tensor.name or names.get(stand_in_name(index))
-    builder.Finish(model.Pack(builder), FILE_IDENTIFIER)
-    return bytes(builder.Output())
+    return repacked(model)
 
 
 def require_room(size: int) -> None:

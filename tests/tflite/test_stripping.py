@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from ai_edge_litert import schema_py_generated as schema
@@ -11,6 +12,7 @@ from qat.targets import TARGETS
 from qat.tflite.isolated import release_on
 from qat.tflite.reader import parse, read
 from qat.tflite.runtime import open_on
+from qat.tflite.writer import with_names
 from tests.helpers import Net, assert_exact, calibrated, exported, images, small_cnn
 from tests.other_pythons import on_each_old_python, run_on
 
@@ -74,6 +76,15 @@ def test_the_first_differing_layer_is_still_named(tmp_path):
         changed = copy.deepcopy(model)
         changed.get_submodule(name).bias.data += 0.3
         assert qat.verify(changed, path, [x]).first_differing_layer == name
+
+
+def test_constants_stay_aligned_when_names_are_put_back():
+    stripped = exported(calibrated(small_cnn(), images()), images(1), strip=True)
+    content = with_names(stripped, {"#2": "named"})
+    assert stored_tensors(content)[2].name == b"named"
+    start = np.frombuffer(content, np.uint8).ctypes.data
+    buffers = schema.ModelT.InitFromPackedBuf(content).buffers
+    assert {(b.data.ctypes.data - start) % 16 for b in buffers if b.data is not None} == {0}
 
 
 @pytest.mark.parametrize("dynamic_batch", [False, True])
