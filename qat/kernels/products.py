@@ -14,8 +14,8 @@ from torch import Tensor
 
 from qat.kernels.fast_paths import gpu_integer, on_cpu, on_gpu
 from qat.kernels.integer import reals_of
+from qat.numerics.scales import FLOAT32_WHOLE_MAX
 
-_EXACT_UP_TO = 2**24
 _DENSE = (0, 0), (1, 1), (1, 1), 1  # as a convolution's geometry
 _HAS_DIRECT = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
@@ -74,7 +74,7 @@ class Products:
             is_grouped = bool(self.geometry) and self.geometry[3] > 1
             for count in (1,) if is_grouped else (1, 2, 3, 4, 6, 8, 16, 32):
                 pieces = weights.chunk(count, 1)
-                if all(_largest_sum(piece, below, above) < _EXACT_UP_TO for piece in pieces):
+                if all(_largest_sum(piece, below, above) < FLOAT32_WHOLE_MAX for piece in pieces):
                     layout = torch.channels_last if self.geometry else torch.contiguous_format
                     self._pieces = [piece.clone(memory_format=layout) for piece in pieces]
                     break
@@ -101,6 +101,6 @@ def _largest_sum(weights: Tensor, below: int, above: int) -> float:
 
 
 def matrix_product(a: Tensor, a_zero: int, b: Tensor, b_zero: int) -> Tensor:
-    if on_cpu(a) and a.dtype == torch.int8 and a.shape[-1] * 255**2 < _EXACT_UP_TO:
+    if on_cpu(a) and a.dtype == torch.int8 and a.shape[-1] * 255**2 < FLOAT32_WHOLE_MAX:
         return reals_of(a, 1.0, a_zero) @ reals_of(b, 1.0, b_zero)
     return (a.double() - a_zero) @ (b.double() - b_zero)

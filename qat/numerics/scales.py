@@ -21,6 +21,7 @@ INT8_MAX = 127
 INT8_STEPS = 255
 INT16_MIN = -32768
 INT16_MAX = 32767
+FLOAT32_WHOLE_MAX = 2**24  # float32 holds every whole number up to this
 CELL_FRACTION_BITS = range(9, 16)  # the fused LSTM's limits
 FUSED_CELL_LIMIT = 2.0 ** (15 - CELL_FRACTION_BITS[0])
 

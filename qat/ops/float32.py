@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import torch
 
 from qat.core.op import UNBOUNDED
-from qat.numerics.scales import INT16_MIN, QuantParams
+from qat.numerics.scales import FLOAT32_WHOLE_MAX, INT16_MIN, QuantParams
 from qat.ops.int32 import has_slow_int16
 from qat.ops.int32_attention import roots_of_terms
 from qat.ops.int32_norm import Settings
 from qat.ops.rows import reduce_rows
 from qat.tflite import ops
-from qat.tflite.agreement.whole_sums import EXACT_UP_TO, FEWEST_FLOAT_WEIGHTS
+from qat.tflite.agreement.whole_sums import FEWEST_FLOAT_WEIGHTS
 from qat.tflite.builder import Bounds, Builder
 from qat.tflite.graph import Operator, Tensor
 
@@ -65,7 +65,7 @@ class _Float32:
         return reduce_rows(self.builder, kind(True), x, None)
 
     def whole_sum(self, x: Tensor) -> Tensor:
-        most = EXACT_UP_TO // x.shape[-1]
+        most = FLOAT32_WHOLE_MAX // x.shape[-1]
         return self.reduce(ops.Sum, self.whole(x, -most, most))
 
     def root(self, x: Tensor, low: float, high: float) -> Tensor:
@@ -87,7 +87,7 @@ class _Float32:
 def float32_norm(builder: Builder, x: Tensor, settings: Settings, q: QuantParams) -> Tensor:
     """Over the last axis."""
     e, size, (scale, lowest, highest) = _Float32(builder), x.shape[-1], x.q.row
-    most = EXACT_UP_TO // size
+    most = FLOAT32_WHOLE_MAX // size
     # In these units, a whole row's sum just fits.
     unit = max(-lowest, highest) * scale / most
     wide = e.times(builder.requantize(x, None), 1 / unit)
@@ -104,7 +104,7 @@ def float32_norm(builder: Builder, x: Tensor, settings: Settings, q: QuantParams
 
 def float32_softmax(builder: Builder, x: Tensor, q: QuantParams) -> Tensor:
     """Of int8 scores, over the last axis."""
-    e, most = _Float32(builder), EXACT_UP_TO // x.shape[-1]
+    e, most = _Float32(builder), FLOAT32_WHOLE_MAX // x.shape[-1]
     roots = e.plus(builder.requantize(roots_of_terms(builder, x), None), 1)
     terms = e.times(e.times(roots, roots), most)
     return e.quantize(e.times(terms, e.over(1 / q.scale, e.whole_sum(terms))), q)
@@ -120,7 +120,7 @@ def _dropped_bits(weights: Tensor) -> int:
     """Those that an int16 input must lose for its sums to be exact."""
     assert weights.data is not None
     l1_norm = int(weights.data.flatten(1).int().abs().sum(1).max())
-    return max(0, math.ceil(math.log2(max(l1_norm, 1) * -INT16_MIN / EXACT_UP_TO)))
+    return max(0, math.ceil(math.log2(max(l1_norm, 1) * -INT16_MIN / FLOAT32_WHOLE_MAX)))
 
 
 def float32_product(

@@ -12,13 +12,13 @@ from qat.core.op import Call, Lowering, Op, UnsupportedOp
 from qat.core.recipes import Recipe, Step, record
 from qat.core.registry import primitive
 from qat.core.signatures import Signature, Slot, Template, described, signature_of
+from qat.numerics.scales import FLOAT32_WHOLE_MAX
 from qat.ops.float_forms import OTHERS, POINTWISE, Real, expanded, if_equal, trunc
 from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 from qat.torch_compat.dispatch import operator_name
 
 _BITWISE = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
-_EXACT_INTEGERS = 2**24  # in float32
 
 
 class Applied(NamedTuple):
@@ -91,7 +91,7 @@ def _spell(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], _: list[bool]
         return None
     if name == "index":
         is_plain = all(x is not None and x.dtype != torch.bool for x in args[1])
-        fits = len(args[1]) == args[0].dim() and args[0].numel() <= _EXACT_INTEGERS
+        fits = len(args[1]) == args[0].dim() and args[0].numel() <= FLOAT32_WHOLE_MAX
         return op if is_plain and fits else None
     return op if _form_of(name) or name in ("expand", "_to_copy") else None
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 
+from qat.numerics.scales import FLOAT32_WHOLE_MAX
 from qat.tflite import ops
 from qat.tflite.graph import Node, Operator, Tensor
 
-EXACT_UP_TO = 2**24
 FEWEST_FLOAT_WEIGHTS = 2**10  # of a matrix that is worth such sums, in place of the int16 kernel's
 
 Writers = Mapping[Tensor, Node]
@@ -19,7 +19,7 @@ def sums_whole_numbers(node: Node, writers: Writers) -> bool:
         weight: float = node.operator.count(node)
     else:
         weight = _greatest_l1_norm(node.inputs[1], node.inputs[2], writers)
-    return _whole_bound(node.inputs[0], writers) * weight <= EXACT_UP_TO
+    return _whole_bound(node.inputs[0], writers) * weight <= FLOAT32_WHOLE_MAX
 
 
 def _written_by(kind: type[Operator], tensor: Tensor | None, writers: Writers) -> list[Tensor]:
