@@ -7,6 +7,7 @@ the kernel's choice, only ever has whole terms and a total within 2**24, so noth
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -25,6 +26,8 @@ Operand = Tensor | torch.Tensor | float  # a constant lies along the last axis
 
 LONGEST_FLOAT_ROW = 2**13  # in which a term of a sum still has 11 bits
 _TINY = 2.0**-6  # of a squared unit, so that an even row divides by no zero
+# Each step of an unrolled layer asks about the same weights.
+_DROPPED_BITS: WeakKeyDictionary[Tensor, int] = WeakKeyDictionary()
 
 
 def may_use_float32(builder: Builder) -> bool:
@@ -118,9 +121,12 @@ def takes_float32_product(builder: Builder, x: Tensor, weights: Tensor) -> bool:
 
 def _dropped_bits(weights: Tensor) -> int:
     """Those that an int16 input must lose for its sums to be exact."""
-    assert weights.data is not None
-    l1_norm = int(weights.data.flatten(1).int().abs().sum(1).max())
-    return max(0, math.ceil(math.log2(max(l1_norm, 1) * -INT16_MIN / FLOAT32_WHOLE_MAX)))
+    if weights not in _DROPPED_BITS:
+        assert weights.data is not None
+        l1_norm = int(weights.data.flatten(1).int().abs().sum(1).max())
+        excess = max(l1_norm, 1) * -INT16_MIN / FLOAT32_WHOLE_MAX
+        _DROPPED_BITS[weights] = max(0, math.ceil(math.log2(excess)))
+    return _DROPPED_BITS[weights]
 
 
 def float32_product(
