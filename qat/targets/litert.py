@@ -43,6 +43,7 @@ LITERT = Target(
     slow_kernels=(),
     checks={"RESIZE_BILINEAR": require_inside},
     faults=(),
+    faster_forms=(),
     kernels={},
     sum_rounding=sum_rounding,
     multiplier_type=np.float32,

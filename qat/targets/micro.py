@@ -88,6 +88,7 @@ _PORTABLE_KERNELS = Target(
     slow_kernels=(),
     checks={"RESIZE_BILINEAR": require_inside},
     faults=(NO_INT4_FOR_INT16,),
+    faster_forms=(),
     kernels={
         "LOGISTIC": _logistic_or_tanh,
         "TANH": _logistic_or_tanh,

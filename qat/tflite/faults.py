@@ -1,10 +1,9 @@
-"""Takes a finished graph round the faults of the runtimes that its target promises."""
+"""Takes a finished graph round the faults of its target's runtimes, and into its faster forms."""
 
 from collections.abc import Sequence
 
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Graph, Node
-from qat.tflite.one_hot import multiply_one_hot_rows
 from qat.tflite.ops import Reshape
 from qat.tflite.simplify import simplify
 from qat.tflite.target import Fault
@@ -12,9 +11,8 @@ from qat.tflite.target import Fault
 
 def avoid_faults(builder: Builder, of_releases: Sequence[Fault] = ()) -> dict[Node, list[Node]]:
     """Returns what stands for each node. No integer changes, so `eval()` has no need of it."""
-    multiply_one_hot_rows(builder)
     promised = (fault for runtime in builder.target.exact_on for fault in runtime.faults)
-    faults = [fault for fault in (*promised, *of_releases) if fault.rewrite]
+    faults = [f for f in (*promised, *builder.target.faster_forms, *of_releases) if f.rewrite]
     if not any(fault.strikes(node) for node in builder.graph.walk() for fault in faults):
         return {}
     replacements = _rewrite(builder, builder.graph, faults)

@@ -89,6 +89,7 @@ class Target:
     slow_kernels: Sequence[Missing]  # which lowering avoids, where it knows another way
     checks: Mapping[str, Callable[..., None]]  # rules beyond the operator's own
     faults: Sequence[Fault]  # avoided by the targets that have it in `exact_on`
+    faster_forms: Sequence[Fault]  # rewritten in its own files, though no integer would be wrong
 
     # Its arithmetic. A kernel that returns None leaves the node to the operator's reference one.
     kernels: Mapping[str, Callable[..., Tensor | list[Tensor] | None]]

@@ -31,6 +31,7 @@ from qat.tflite.faults import avoid_faults
 from qat.tflite.graph import Graph, Node
 from qat.tflite.layout import Order, Shape, Value, channels_last_order, permuted, plain_order
 from qat.tflite.loops.rolling import roll_loops
+from qat.tflite.one_hot import multiply_one_hot_rows
 from qat.tflite.overwrites import avoid_overwrites
 from qat.tflite.simplify import Constraints, optimize, simplify
 from qat.tflite.size_guards import fixed_inputs
@@ -358,6 +359,7 @@ class ExportMode(Mode):
             turns := least_turns(self.plan, self.model.config.recurrent_lowering, faults)
         ):
             roll_loops(self.builder, turns)
+        multiply_one_hot_rows(self.builder)
         replaced = avoid_faults(self.builder, faults)
         for nodes in self.lowered.nodes.values():
             nodes[:] = [new for node in nodes for new in replaced.get(node, [node])]

@@ -35,6 +35,7 @@ XNNPACK_ON_X86 = Target(
     slow_kernels=(),
     checks=CHECKS,
     faults=FAULTS,
+    faster_forms=(),
     kernels=KERNELS,
     sum_rounding=sum_rounding,
     multiplier_type=np.float32,
@@ -54,7 +55,6 @@ XNNPACK_ON_ARM = replace(
     missing_kernels=(*XNNPACK_ON_X86.missing_kernels, *NEON_LSTMS),
     checks={**with_table_checks(CHECKS), **arm.CHECKS},
     kernels={**KERNELS, **arm.KERNELS},
-    faults=(*FAULTS, *FASTER_FORMS),  # the `xnnpack` target avoids these
     sum_rounding=arm.sum_rounding,
 )
 # They are exact only with aligned multipliers, which this target does not choose.
@@ -69,5 +69,6 @@ XNNPACK = register_target(
             Missing(("DEPTHWISE_CONV_2D",), ("int8",)),  # if its window is large
             Missing(("MUL", "BATCH_MATMUL"), ("int16",)),
         ),
+        faster_forms=FASTER_FORMS,
     )
 )

@@ -17,7 +17,8 @@ class Constraints(NamedTuple):
     def allow(self, new: Node, *replaced: Node) -> bool:
         if not _is_valid(new):
             return False
-        faults = (*self.faults, *(fault for runtime in self.runtimes for fault in runtime.faults))
+        of_runtimes = (fault for runtime in self.runtimes for fault in runtime.faults)
+        faults = *self.faults, *of_runtimes, *new.target.faster_forms
         if any(f.strikes(new) and not any(map(f.strikes, replaced)) for f in faults):
             return False
         doubted = (runtime for runtime in self.runtimes if obstacle(new, runtime))
