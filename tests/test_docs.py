@@ -1,14 +1,17 @@
 """The code in the manual runs, and its links lead somewhere.
 
 A block that is marked `py` needs another library's trainer, and has a test of its own.
+So has each tutorial's code.
 """
 
 import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from ai_edge_litert.interpreter import Interpreter
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
@@ -16,13 +19,17 @@ import qat
 from tests.helpers import calibrated, run_python, trained
 
 ROOT = Path(__file__).parents[1]
-PAGES = {p.name: p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
 BLOCKS = {
     name: blocks
     for name, path in PAGES.items()
-    if (blocks := re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL))
+    if path.parent.name != "tutorials"
+    and (blocks := re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL))
 }
-NEW_FILES = BLOCKS.pop("architecture.md")  # each starts with its path, in a comment
+NEW_FILES = BLOCKS.pop("CONTRIBUTING.md")  # each starts with its path, in a comment
 USES_THE_NEW_FILES = """
 import pytest, torch, qat
 from qat.op_table import op_page
@@ -81,11 +88,40 @@ def test_an_op_a_target_and_an_observer_are_each_one_new_file(tmp_path):
     run_python(USES_THE_NEW_FILES, tmp_path, QAT_FAST_PATHS="0")
 
 
+def test_the_file_has_the_integers_of_the_worked_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (block,), given = BLOCKS["docs/scheme.md"], {"qat": qat, "torch": torch}
+    exec(block, given)
+    file = Interpreter("layer.tflite")
+    (output,) = file.get_signature_runner()(input=np.int8([[95, -78, 52]])).values()
+    tensors = {tensor["name"]: tensor for tensor in file.get_tensor_details()}
+
+    assert tensors["input"]["quantization"] == (np.float32(0.01), -28)
+    assert tensors["linear.weight"]["quantization"] == (np.float32(0.0100000026), 0)
+    assert file.get_tensor(tensors["linear.weight"]["index"]).tolist() == [[50, -127, 33]]
+    assert file.get_tensor(tensors["linear.bias"]["index"]).tolist() == [1000]
+    assert output.item() == -47
+    assert given["layer"](given["x"]).item() == pytest.approx(1.62)
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL)
+
+
+def links(path):
+    """The file and the anchor of each link within the repository."""
+    found = re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(path))
+    return [((path.parent / (name or path.name)).resolve(), anchor) for name, anchor in found]
+
+
+def anchors(path):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    links = re.findall(
-        r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text(encoding="utf-8")
-    )
-    for name, anchor in links:
-        text = (PAGES[page].parent / (name or page)).read_text(encoding="utf-8")
-        assert not anchor or f"#-{anchor}\n" in text.lower().replace(" ", "-")
+    for path, anchor in links(PAGES[page]):
+        assert path.exists()
+        assert not anchor or anchor in anchors(path)
