@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from qat.deploy.benching import Options, bench
 from qat.deploy.inspecting import describe_file
-from qat.errors import QatError
+from qat.errors import QatError, with_pointer
 from qat.runner.recipe import built_in_recipes, find_recipe, load_recipe
 from qat.tflite.reader import read
 
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except QatError as error:
-        print(f"qat: error: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"qat: error: {' '.join(with_pointer(error).split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,19 +1,46 @@
 """What the library raises. Users need only `QatError` and `QatWarning`."""
 
 import difflib
+import functools
 from collections.abc import Iterable
 
+from qat.troubleshooting import entry_for, see
 
-class QatError(Exception):
+
+class _Explained(Exception):
+    """Leads to its entry in the manual. `str()` is the message alone, for code that matches it."""
+
+    def _pointer(self) -> str:
+        return see(entry_for(str(self)))
+
+    @functools.cached_property
+    def __notes__(self) -> list[str]:  # type: ignore[override]
+        """A traceback prints these. Many errors are caught inside the library, and need none."""
+        return [self._pointer()]
+
+
+class QatError(_Explained):
     """A refusal. The message names the module, the cause and the way out."""
 
 
 class ForwardError(QatError):
     """The float model itself fails on some arguments. The message is that of its error."""
 
+    def _pointer(self) -> str:
+        return see("the-forward-pass-fails")
 
-class QatWarning(UserWarning):
+
+class QatWarning(_Explained, UserWarning):
     """Something works, but not in the way that the caller may assume."""
+
+    def __format__(self, spec: str) -> str:
+        """`warnings` shows a warning in this form, and without its notes."""
+        return format(with_pointer(self), spec)
+
+
+def with_pointer(problem: QatError | QatWarning) -> str:
+    """The message and then its entry, for where no traceback is printed."""
+    return f"{str(problem).removesuffix('.')}. {problem._pointer()}"
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> QatError:

@@ -49,6 +49,11 @@ def run_python(code, folder=None, **environment):
     return done
 
 
+def source_files():
+    root = Path(__file__).parents[1]
+    return sorted(x for top in ("qat", "triton_kernels", "recipes") for x in root.glob(f"{top}/**/*.py"))
+
+
 def small_cnn():
     return nn.Sequential(
         nn.Conv2d(3, 8, 3, padding=1),

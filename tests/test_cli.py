@@ -101,7 +101,9 @@ def test_a_second_run_gives_the_same_file():
 
 def test_a_diverging_run_stops(capsys):
     assert main(["run", "project/own.yaml", "--data", "project", "float.lr=1e30"]) == 1
-    assert capsys.readouterr().err.endswith("Lower float.lr.\n")
+    assert capsys.readouterr().err.endswith(
+        "Lower float.lr. See exact-qat's docs/troubleshooting.md#nan-or-infinity\n"
+    )
     assert not Path("runs/own/model.tflite").exists()
 
 

@@ -223,7 +223,10 @@ def _evaluate(
     if compiling:
         graph_break(_UNSEEN)
     if not retry:
-        raise QatError("forward does not take the path that was traced for these arguments")
+        raise QatError(
+            "forward does not take the path that was traced for these arguments. Something other "
+            "than they chooses its ops, such as a counter or a cache. Make that an argument."
+        )
     if undo is not None:
         undo()
     # Something other than its arguments, such as an attribute or a hook, changed the path.

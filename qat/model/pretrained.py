@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from qat.errors import QatError
 from qat.model import checkpoint
 
 
@@ -24,7 +25,13 @@ def saved_state(model: nn.Module) -> checkpoint.Stored | None:
 
 
 def _read_entries(folder: Path) -> dict[str, Tensor]:
-    from safetensors import safe_open  # here, because only Transformers brings it
+    try:
+        from safetensors import safe_open
+    except ImportError as error:
+        raise QatError(
+            f"reading the ranges in {folder} needs safetensors. Install it with: "
+            "pip install safetensors"
+        ) from error
 
     names, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
     if not (folder / "model.safetensors").is_file():

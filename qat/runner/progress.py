@@ -62,7 +62,10 @@ class Progress:
     def _load(self) -> dict[str, Any] | None:
         if not self.path.exists():
             return None
-        unreadable = QatError(f"cannot read {self.path}. Delete it to start again.")
+        unreadable = QatError(
+            f"cannot read {self.path}: it is damaged, or qat run did not write it. Delete it to "
+            "start again."
+        )
         try:
             found = torch.load(self.path, map_location="cpu", weights_only=True)
         except Exception as error:  # damage shows as nearly any type

@@ -92,7 +92,10 @@ def _check_node(node: Node) -> None:
     code = node.operator.code
     if missing := node.target.missing(node.kernel):
         lack = missing.describe(node.output.dtype, node.target)
-        raise QatError(f"{node.output.name}: {code} has {lack}")
+        raise QatError(
+            f"{node.output.name}: {code} has {lack}. Give the layer other types, or choose another "
+            "target."
+        )
     # An empty constant is taken for a tensor that nothing writes. A scalar's shape is never read.
     used = (*node.inputs[: 1 if code == "RESHAPE" else None], *node.outputs)
     node.require(all(tensor.size for tensor in used), "tensors that are not empty")

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 import torch
 
 from qat.errors import QatError, QatWarning
+from qat.troubleshooting import entry_for, see
 
 OLDEST, NEWEST_TESTED = (2, 11), (2, 14)
 _TESTED = "{}.{} to {}.{}".format(*OLDEST, *NEWEST_TESTED)
@@ -22,7 +23,9 @@ def check_version(version: str) -> None:
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
     if release < OLDEST:
         oldest = "{}.{}".format(*OLDEST)
-        raise ImportError(f"exact-qat needs PyTorch {oldest} or later, and found {version}")
+        error = ImportError(f"exact-qat needs PyTorch {oldest} or later, and found {version}")
+        error.add_note(see(entry_for(str(error))))
+        raise error
     if release > NEWEST_TESTED:
         warnings.warn(
             f"exact-qat is tested with PyTorch {_TESTED}, and found {version}. Check the exported "

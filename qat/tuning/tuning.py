@@ -83,7 +83,8 @@ def tune(
         raise QatError(f"snr_db must be a number of decibels, not {snr_db!r}")
     if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
         raise QatError(
-            "ranks would each choose otherwise. Tune in one process, and load its state."
+            "tune cannot run on several processes, since ranks would each choose otherwise. Tune in "
+            "one process, and load its state."
         )
     return tune_alone(model, batches, snr_db, progress)
 

@@ -173,5 +173,6 @@ def test_a_huge_file_is_not_read(tmp_path, capsys):
         file.truncate(2**31)
     assert main(["bench", str(path)]) == 1
     assert capsys.readouterr().err.endswith(
-        "2,147,483,648 bytes, and bench takes files under 2 GiB\n"
+        "2,147,483,648 bytes, and bench takes files under 2 GiB. "
+        "See exact-qat's docs/troubleshooting.md#the-file-is-damaged-or-foreign\n"
     )
