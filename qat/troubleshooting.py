@@ -24,6 +24,7 @@ ENTRIES = {
         "^expected a (tensor|torch.nn.Module)",
         "^the second argument is",
         "^config must be a qat.Config",
+        " takes its Config by keyword",
         "^(writer|step|batches|results) must be",
         "^batches is None",
         " must be (a path|a number or text), not",

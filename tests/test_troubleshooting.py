@@ -63,6 +63,8 @@ def wording(node, function=None):
         return str(node.value)
     if isinstance(node, ast.JoinedStr):
         return "".join(wording(part, function) for part in node.values)
+    if isinstance(node, ast.BinOp):
+        return wording(node.left, function) + wording(node.right, function)
     node = node.value if isinstance(node, ast.FormattedValue) else node
     if isinstance(node, ast.Name) and function:
         for other in ast.walk(function):
@@ -92,10 +94,11 @@ class Source:
             self._add(child, path, function)
 
     def worded_in(self, name):
-        """The longest text that a function or class of that name formats."""
+        """The first message that a function or class of that name formats."""
         found = [node for node, *_ in self.nodes if getattr(node, "name", None) == name]
         texts = [x for node in found for x in ast.walk(node) if isinstance(x, ast.JoinedStr)]
-        return max(map(wording, texts), key=len, default=f"<there is no {name}>")
+        worded = (wording(x) for x in sorted(texts, key=lambda x: x.lineno))
+        return next((text for text in worded if entry_for(text)), f"<{name} words no message>")
 
     def messages(self):
         """The place and the text of each."""

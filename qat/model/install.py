@@ -35,6 +35,7 @@ def install(
         raise QatError(
             f"range_estimator={config.range_estimator!r} needs example_inputs, so that its "
             "parameter exists before the optimizer is made"
+            + (". A qat.nn module has none, so give that Config to qat.prepare." if by_hand else "")
         )
     has_hooks = patched_forward(model) is not None
     before = [(m, {k: vars(m)[k] for k in PATCHED if k in vars(m)}) for m in model.modules()]

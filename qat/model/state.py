@@ -40,6 +40,7 @@ from qat.kernels.fast_paths import is_capturing
 from qat.model.averaging import Follower, Observed
 from qat.model.kept_states import KeptStates
 from qat.model.loaded_ranges import LoadedRanges
+from qat.model.own_configs import HAS_CONFIG, warn_of_overridden
 from qat.model.sharing import own_stateless_modules
 from qat.quantizers.calibration import Calibration
 from qat.quantizers.observer import OBSERVERS, Observer
@@ -134,6 +135,8 @@ class ModelState:
                 raise QatError(
                     f"{what} is already prepared. Call qat.prepare once, on the whole model."
                 )
+        if own_configs := self._own_configs(modules):
+            warn_of_overridden(own_configs, self.config, modules)
         own_stateless_modules(self.model, self._is_taken)
         modules, self.borrowed = dict(self.model.named_modules()), {}
         self.modules, self.forwards, self._by_shapes, self.latest = modules, {}, {}, {}
@@ -150,6 +153,16 @@ class ModelState:
             forward.path, self.forwards[path] = path, forward
         self._set_sides(assign_sides(self.config, modules))
         self.kept = KeptStates(self)
+
+    def _own_configs(self, modules: dict[str, nn.Module]) -> dict[str, Config]:
+        """Of the `qat.nn` modules that were given one, and still quantize themselves."""
+        forwards = {p: patched_forward(m) for p, m in modules.items() if HAS_CONFIG in vars(m)}
+        owners = {path: forward and forward.owner for path, forward in forwards.items()}
+        return {
+            path: owner.config
+            for path, owner in owners.items()
+            if isinstance(owner, ModelState) and owner.by_hand and owner is not self
+        }
 
     def _set_sides(self, sides: dict[str, bool]) -> None:
         self.zones = Zones(sides, self.modules) if any(sides.values()) else None

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from qat.config import Config
 from qat.errors import QatError
 from qat.nn.modules import SelfPrepared
 from qat.ops.recurrent.cell import Cell
@@ -71,9 +72,10 @@ class _Lstm(_Recurrent):
         layer_norm: bool = False,
         cell_clip: float | None = None,
         proj_clip: float | None = None,
+        config: Config | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, config=config, **kwargs)
         for name, clip in ("cell_clip", cell_clip), ("proj_clip", proj_clip):
             if clip is not None and not 0 <= clip < math.inf:
                 raise QatError(f"{name} must be a positive number, or None, not {clip!r}")
@@ -116,6 +118,7 @@ class _Gru(_Recurrent):
         *args: Any,
         reset_after: bool = True,
         recurrent_activation: str = "sigmoid",
+        config: Config | None = None,
         **kwargs: Any,
     ) -> None:
         if recurrent_activation not in ("sigmoid", "hard_sigmoid"):
@@ -123,7 +126,7 @@ class _Gru(_Recurrent):
                 f"recurrent_activation={recurrent_activation!r} is not supported. "
                 "Use 'sigmoid' or 'hard_sigmoid'."
             )
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, config=config, **kwargs)
         self.reset_after, self.recurrent_activation = reset_after, recurrent_activation
 
     def _cell(self) -> Cell:
@@ -132,26 +135,91 @@ class _Gru(_Recurrent):
 
 
 class LSTM(_Lstm, nn.LSTM):
-    """`torch.nn.LSTM` with int8 weights and an int16 cell.
+    """`torch.nn.LSTM` with quantized weights and an int16 cell, and with the runtime's variants.
 
-    `peepholes` adds `weight_ch_l*`, by which the input, forget and output gates see the cell.
-    `cifg` makes the input gate one minus the forget gate, and drops its rows from every weight.
-    `layer_norm` normalizes each gate's sum, scales it by `weight_ln_l*` and only then adds the
-    biases. `cell_clip` and `proj_clip` bound the cell and the projected output.
+    Args:
+        *args, **kwargs: Those of `torch.nn.LSTM`.
+        peepholes: Whether the input, forget and output gates see the cell, through `weight_ch_l*`.
+        cifg: Whether the input gate is one minus the forget gate. It then has no rows in any
+            weight.
+        layer_norm: Whether each gate's sum is normalized, and scaled by `weight_ln_l*`, before the
+            biases are added.
+        cell_clip: A bound on the cell.
+        proj_clip: A bound on the projected output. It needs `proj_size`.
+        config: Its settings, as for `qat.prepare`.
+
+    Returns:
+        A call gives what PyTorch's does, rounded.
+
+    Raises:
+        QatError: An option or the `config` is not valid.
+
+    Example:
+        >>> output, (h, c) = qat.nn.LSTM(4, 8, peepholes=True)(torch.randn(5, 2, 4))
+        >>> output.shape
+        torch.Size([5, 2, 8])
     """
 
 
 class LSTMCell(_Lstm, nn.LSTMCell):
-    """`torch.nn.LSTMCell`, with the options of `qat.nn.LSTM` but for the projection."""
+    """`torch.nn.LSTMCell`, quantized as `qat.nn.LSTM` is.
+
+    Args:
+        *args, **kwargs: Those of `torch.nn.LSTMCell`.
+        peepholes, cifg, layer_norm, cell_clip: As in `qat.nn.LSTM`.
+        proj_clip: Refused, since a cell has no projection.
+        config: Its settings, as for `qat.prepare`.
+
+    Returns:
+        A call gives what PyTorch's does, rounded.
+
+    Raises:
+        QatError: An option or the `config` is not valid.
+
+    Example:
+        >>> h, c = qat.nn.LSTMCell(4, 8, cifg=True)(torch.randn(2, 4))
+        >>> h.shape
+        torch.Size([2, 8])
+    """
 
 
 class GRU(_Gru, nn.GRU):
-    """`torch.nn.GRU` with int8 weights and an int16 state.
+    """`torch.nn.GRU` with quantized weights and an int16 state, and with Keras's variants.
 
-    `reset_after=False` applies the reset gate to the state before the recurrent product.
-    `recurrent_activation="hard_sigmoid"` makes both gates `torch.nn.functional.hardsigmoid`.
+    Args:
+        *args, **kwargs: Those of `torch.nn.GRU`.
+        reset_after: False applies the reset gate to the state before the recurrent product.
+        recurrent_activation: "sigmoid", or "hard_sigmoid" for `F.hardsigmoid` in both gates.
+        config: Its settings, as for `qat.prepare`.
+
+    Returns:
+        A call gives what PyTorch's does, rounded.
+
+    Raises:
+        QatError: An option or the `config` is not valid.
+
+    Example:
+        >>> output, h = qat.nn.GRU(4, 8, reset_after=False)(torch.randn(5, 2, 4))
+        >>> output.shape
+        torch.Size([5, 2, 8])
     """
 
 
 class GRUCell(_Gru, nn.GRUCell):
-    """`torch.nn.GRUCell`, with the options of `qat.nn.GRU`."""
+    """`torch.nn.GRUCell`, quantized as `qat.nn.GRU` is.
+
+    Args:
+        *args, **kwargs: Those of `torch.nn.GRUCell`.
+        reset_after, recurrent_activation: As in `qat.nn.GRU`.
+        config: Its settings, as for `qat.prepare`.
+
+    Returns:
+        A call gives what PyTorch's does, rounded.
+
+    Raises:
+        QatError: An option or the `config` is not valid.
+
+    Example:
+        >>> qat.nn.GRUCell(4, 8)(torch.randn(2, 4)).shape
+        torch.Size([2, 8])
+    """

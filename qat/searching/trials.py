@@ -1,6 +1,7 @@
 """A copy of the model, tried with one choice of types after another."""
 
 import copy
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,6 +18,7 @@ from qat.deploy.comparing import evaluated
 from qat.deploy.exporting import build_file
 from qat.deploy.lowering import Timeline
 from qat.deploy.streaming import find_timeline
+from qat.errors import QatWarning
 from qat.graph.trace import TraceNode
 from qat.model.install import install, prepared_state
 from qat.model.state import patched_forward
@@ -46,7 +48,8 @@ class Trials:
     ) -> None:
         model = copy.deepcopy(model).requires_grad_(False)
         if patched_forward(model) is None:
-            install(model, Config())
+            with warnings.catch_warnings(action="ignore", category=QatWarning):
+                install(model, Config())  # only the Config that is returned can override a module's
         self.prepared = prepared = prepared_state(model)
         self.base = replace(config or prepared.config, weights="int8")
         prepared.reconfigure(self.base)
