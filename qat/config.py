@@ -70,19 +70,33 @@ class _Checked:
 
 @dataclass(frozen=True, repr=False)
 class Rule(_Checked):
-    """Overrides for the modules that `match` selects, and for everything inside them.
+    """Overrides for some modules, and for everything inside them.
 
-    `match` is a glob over module paths, such as "features.*", or a module class. The first rule
-    that matches wins, and a rule that matches nothing is an error. A setting left at None is
-    taken from the `Config`. `quantize=False` keeps the modules in float.
+    The first rule that matches a module wins. A setting left at None is taken from the `Config`.
 
-    `output_range=(low, high)` fixes the range of what the modules return, after any batch norm and
-    clamp that are fused with it. `headroom=1.5` makes each observed range inside them that much
-    wider.
+    Args:
+        match: A glob over module paths, such as "features.*", or a module class.
+        quantize: False keeps the modules in float. Exactness ends there.
+        activations: As in `Config`.
+        weights: As in `Config`.
+        per_channel_dense: As in `Config`.
+        per_channel_conv: As in `Config`.
+        output_range: A fixed `(low, high)` for what the modules return, after any batch norm and
+            clamp that are fused with it.
+        headroom: A factor of 1 or more, by which each observed range inside them is widened.
+        outside: True leaves modules at either end of the model out of the file, and they run as
+            written. `match` may then name a method too, or be "" for the model's own `forward`.
+            False takes a part of those back in, whatever the order of the rules. See
+            docs/programs.md#parts-outside-the-file.
 
-    `outside=True` leaves modules at either end of the model out of the file, and they run as
-    written. `match` may then name a method too, or be "" for the model's own `forward`.
-    `outside=False` takes a part of those back in, whatever the order of the rules.
+    Raises:
+        QatError: A key is unknown, or a value is not supported. `prepare` refuses a rule that
+            matches nothing.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> rules = [qat.Rule("2", activations="int16"), qat.Rule(nn.Linear, headroom=1.5)]
+        >>> model = qat.prepare(model, config=qat.Config(rules=rules))
     """
 
     match: str | type[nn.Module]
@@ -113,21 +127,38 @@ class Rule(_Checked):
 
 @dataclass(frozen=True, repr=False)
 class Config(_Checked):
-    """The settings of `prepare`.
+    """The settings of `prepare`. It is frozen, so use `dataclasses.replace` to vary one.
 
-    `activations` is "int8" or "int16", and `weights` "int8" or "int4".
-    `target` names the arithmetic that `eval()` reproduces: "reference" is LiteRT's reference
-    kernels, "xnnpack" its default interpreter, "micro" TensorFlow Lite Micro, and "portable" all.
-    "ethos_u" is "portable" in the forms that Arm's Vela compiler maps to an NPU.
-    `recurrent_lowering` chooses the form of recurrent layers and Python loops in the file. A
-    layer's form is also the arithmetic that is trained.
-    `range_estimator` is "ema", "minmax", "percentile", "mse" or "learned".
-    `allow_float` accepts ops that have no integer kernel, and on "xnnpack" lets some integer layers
-    compute on float tensors, which is faster and still exact.
-    `fixed_output_ranges=False` requantizes sigmoid, softmax and their kind to an observed range.
-    `per_channel_dense=False` gives each Linear one weight scale, and `per_channel_conv=False` each
-    convolution. `input_ranges={"x": (0.0, 1.0)}` fixes the range of an argument of `forward`.
-    Whatever depends on an argument named in `training_inputs` stays float and is not exported.
+    Args:
+        activations: "int8" or "int16". See docs/accuracy.md#precisions.
+        weights: "int8" or "int4".
+        target: The runtimes on which the file must equal `eval()`. "reference" is LiteRT's
+            reference kernels, "xnnpack" its default interpreter, "micro" TensorFlow Lite Micro, and
+            "portable" all of them. "ethos_u" is "portable" in the forms that Arm's Vela compiler
+            maps to an NPU. See docs/deployment.md#targets.
+        rules: A list of `Rule`, with overrides for some modules.
+        per_channel_dense: False gives each Linear one weight scale.
+        fixed_output_ranges: False requantizes sigmoid, softmax and their kind to an observed range.
+        range_estimator: "ema", "minmax", "percentile", "mse" or "learned". See
+            docs/accuracy.md#range-estimators.
+        recurrent_lowering: "auto", "fused", "unrolled" or "loop": the form of recurrent layers and
+            Python loops in the file. A layer's form is also the arithmetic that is trained. See
+            docs/recurrent.md.
+        allow_float: True runs ops that have no integer kernel in float. On "xnnpack", it also lets
+            some integer layers compute on float tensors, which is faster and still exact.
+        training_inputs: The names of the arguments that hold labels. Whatever depends on one stays
+            float, and is not exported.
+        per_channel_conv: False gives each convolution and batch norm one weight scale, as some NPUs
+            need. It costs accuracy, most of all in depthwise layers, so train with it.
+        input_ranges: A fixed `(low, high)` for arguments of `forward`, by name. See
+            docs/inputs.md#fixed-ranges.
+
+    Raises:
+        QatError: A key is unknown, or a value is not supported.
+
+    Example:
+        >>> config = qat.Config(weights="int4", input_ranges={"input": (0.0, 1.0)})
+        >>> model = qat.prepare(nn.Linear(8, 2), config=config)
     """
 
     activations: str = "int8"
@@ -160,11 +191,39 @@ class Config(_Checked):
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "Config":
-        """Read the same fields from a file. Each rule is a mapping with a `match` glob."""
+        """Read a `Config` from a file with the same fields. Each rule is a mapping with a `match`.
+
+        Args:
+            path: The YAML file.
+
+        Returns:
+            The `Config`.
+
+        Raises:
+            QatError: The file cannot be read, or holds something other than valid settings.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("qat.yaml").write_text("rules: [{match: head, weights: int4}]")
+            >>> qat.Config.from_yaml("qat.yaml").rules[0].weights
+            'int4'
+        """
         return config_from_mapping(read_yaml(path))
 
     def to_yaml(self, path: str | os.PathLike[str]) -> None:
-        """Write the file that `from_yaml` reads back. Its rules must match by name."""
+        """Write the file that `from_yaml` reads back.
+
+        Args:
+            path: Where to write.
+
+        Raises:
+            QatError: A rule matches by class and not by name, or the path cannot be written.
+
+        Example:
+            >>> qat.Config(weights="int4").to_yaml("qat.yaml")
+            >>> qat.Config.from_yaml("qat.yaml") == qat.Config(weights="int4")
+            True
+        """
         if classes := [rule.match for rule in self.rules if not isinstance(rule.match, str)]:
             raise QatError(f"the rule for {classes[0].__name__} cannot be saved. Match by name.")
         write_yaml(path, {"version": VERSION, **config_fields(self)})

@@ -20,7 +20,17 @@ class _Explained(Exception):
 
 
 class QatError(_Explained):
-    """A refusal. The message names the module, the cause and the way out."""
+    """A refusal. The message names the module, the cause and the way out.
+
+    Its `__notes__`, which a traceback prints, name its entry in docs/troubleshooting.md.
+
+    Example:
+        >>> try:
+        ...     qat.Config(weights="int2")
+        ... except qat.QatError as error:
+        ...     print(error)
+        weights='int2' is not supported. Use 'int8' or 'int4'.
+    """
 
 
 class ForwardError(QatError):
@@ -31,7 +41,16 @@ class ForwardError(QatError):
 
 
 class QatWarning(_Explained, UserWarning):
-    """Something works, but not in the way that the caller may assume."""
+    """A `UserWarning` that something works, but not in the way that the caller may assume.
+
+    It is shown with its entry in docs/troubleshooting.md. Filters and `str()` see the message
+    alone.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=qat.QatWarning):
+        ...     y = qat.prepare(nn.Linear(8, 2)).eval()(torch.randn(1, 8))  # in float, as yet
+    """
 
     def __format__(self, spec: str) -> str:
         """`warnings` shows a warning in this form, and without its notes."""

@@ -51,7 +51,9 @@ def run_python(code, folder=None, **environment):
 
 def source_files():
     root = Path(__file__).parents[1]
-    return sorted(x for top in ("qat", "triton_kernels", "recipes") for x in root.glob(f"{top}/**/*.py"))
+    return sorted(
+        x for top in ("qat", "triton_kernels", "recipes") for x in root.glob(f"{top}/**/*.py")
+    )
 
 
 def small_cnn():

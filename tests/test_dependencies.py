@@ -26,14 +26,15 @@ OPTIONAL = {
 }
 
 
-def normalized(name):
-    return re.sub(r"[-_.]+", "-", name).lower()
+def top_level_names(package):
+    record = importlib.metadata.distribution(package).read_text("RECORD")
+    return set(re.findall(r"^\w+(?=/|\.py,)", record, re.MULTILINE))
 
 
 def declared():
     nodes = ast.walk(ast.parse((ROOT / "setup.py").read_bytes()))
     (listed,) = (x for x in nodes if isinstance(x, ast.keyword) and x.arg == "install_requires")
-    return {normalized(re.match(r"[\w.-]+", x)[0]) for x in ast.literal_eval(listed.value)}
+    return {re.match(r"[\w.-]+", x)[0] for x in ast.literal_eval(listed.value)}
 
 
 def imported_by(path):
@@ -47,19 +48,19 @@ def imported_by(path):
 
 
 def test_every_import_is_declared_and_every_declared_package_is_imported():
-    providers, required = importlib.metadata.packages_distributions(), declared()
+    required = {package: top_level_names(package) for package in declared()}
     used, undeclared = set(), []
     for path in source_files():
         place = path.relative_to(ROOT).as_posix()
         for name in {module.partition(".")[0] for module in imported_by(path)}:
             if name in OWN or name in sys.stdlib_module_names:
                 continue
-            found = required.intersection(map(normalized, providers.get(name, ())))
+            found = {package for package, names in required.items() if name in names}
             used |= found
             if not (found or (name in OPTIONAL and place.startswith(OPTIONAL[name]))):
                 undeclared.append(f"{name} in {place}")
     assert undeclared == []
-    assert used == required
+    assert used == required.keys()
 
 
 def test_the_library_and_its_command_import_with_no_optional_package():

@@ -38,7 +38,15 @@ _SOURCE_OPENER_WITH_VARIABLES = (
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """An input or output of the file. If it has a scale, real = scale * (integer - zero_point)."""
+    """An input or output of the file. If it has a scale, real = scale * (integer - zero_point).
+
+    Attributes:
+        name: Its name in the signature.
+        shape: Its shape in the file.
+        dtype: Its type, such as "int8".
+        scale: The real value of one step, or None if it is not quantized.
+        zero_point: The integer that stands for zero, or None.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -55,38 +63,53 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class Signature:
+    """One of a file's signatures.
+
+    Attributes:
+        inputs: A `TensorInfo` for each input, in order.
+        outputs: The same for each output.
+    """
+
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
 
 
 @dataclass(frozen=True)
 class ExportReport:
-    """What `export` wrote. `ops` counts the file's operators by name.
+    """What `export` wrote. It prints as a short report, with the code that opens the file.
 
-    `states` maps each state's input to the output that feeds it at the next call, and `variables`
-    are those inside the file. Each starts at its zero point. A call of a streaming file takes
-    `frames_per_call` frames. `delays` has each output that looks ahead, with the number of its
-    frames that come before the sequence's first one and are to be dropped.
-
-    `arena_bytes` is TensorFlow Lite Micro's tensor arena, if that is the target and is installed.
-    It is measured with this host's 64-bit pointers, so a 32-bit device needs somewhat less.
-    `device_arena_bytes` adds CMSIS-NN's scratch space, and is the size that a C array states.
-
-    `mismatches` and `snr_db` come from the check on a few real rows: the elements in which the file
-    differs from `eval()`, and the worst output's signal-to-noise ratio against the float model.
-    Each is None if it was not measured, and a note then says why.
-
-    `runtimes` has "exact" for each runtime that provably gives the integers of `eval()` on every
-    input, and otherwise the first layer that prevents it.
-
-    `delegation` says how many ops XNNPACK runs in this machine's LiteRT, and then has a line for
-    each cause of those that it leaves to slower kernels. It is empty for a microcontroller's file.
-
-    `signatures` has the inputs and outputs of each, if `export` was given some. The report's own
-    are then the first one's.
-
-    `oldest_releases` names the oldest LiteRT that runs the file and, if TensorFlow Lite Micro has
-    its kernels, the oldest of that. `min_runtime_version` is TensorFlow's number for the first.
+    Attributes:
+        path: Where the file is.
+        bytes: The size of the TFLite file.
+        target: The `Config`'s target.
+        inputs: A `TensorInfo` for each input, in order.
+        outputs: The same for each output.
+        ops: A count of the file's operators, by name.
+        notes: What else to know, such as a layer in float or an argument that was left out.
+        states: For each state's input, the output that feeds it at the next call. Each state starts
+            at its zero point.
+        variables: A `TensorInfo` for each state inside the file.
+        frames_per_call: How many frames a call of a streaming file takes.
+        delays: For each output that looks ahead, how many of its frames come before the sequence's
+            first one, and are to be dropped.
+        arena_bytes: TensorFlow Lite Micro's tensor arena, or None unless that is a target and is
+            installed. It is measured with this host's 64-bit pointers, so a 32-bit device needs
+            somewhat less.
+        device_arena_bytes: The same with CMSIS-NN's scratch space. A C array states this size.
+        mismatches: The elements in which the file differs from `eval()`, on a few real rows. It is
+            None if that was not measured, and a note then says why.
+        snr_db: The worst output's signal-to-noise ratio against the float model on those rows, or
+            None.
+        runtimes: "exact" for each runtime that provably gives the integers of `eval()` on every
+            input, and otherwise the first layer that prevents it.
+        signatures: A `Signature` by name, if `export` was given some. `inputs` and `outputs` are
+            then the first one's.
+        oldest_releases: The oldest LiteRT that runs the file and, if TensorFlow Lite Micro has its
+            kernels, the oldest of that.
+        min_runtime_version: TensorFlow's number for that LiteRT.
+        delegation: A line on how many ops XNNPACK runs in this machine's LiteRT, and one for each
+            cause of those that it leaves to slower kernels. It is empty for a microcontroller's
+            file.
     """
 
     path: str

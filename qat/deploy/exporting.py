@@ -76,29 +76,58 @@ def export(
     internal_states: bool = False,
     strip: bool = False,
 ) -> ExportReport:
-    """Write the file that computes what `model.eval()` does, and return a report.
+    """Write the file that computes what `model.eval()` does.
 
-    Shapes are the example's; with none, those last seen, at batch 1. Inputs and outputs keep
-    PyTorch's order and shapes, unless `channels_last` moves the channels of feature maps to the
-    last axis. `io` is "int", "uint8" or "float". `dynamic_batch` lets LiteRT resize the batch. A
-    path that ends in `.h` or `.cc` gets the file as a C array, with its op resolver for TensorFlow
-    Lite Micro.
+    Inputs and outputs keep PyTorch's order and shapes. docs/inputs.md has more on their types, and
+    on `outputs`, `signatures`, `labels` and `normalization`.
 
-    With `streaming`, the file takes a sequence a frame at a time, or as many as its strides need,
-    and its states are its last inputs and outputs. `frames_per_call` asks for more. `time_axis`
-    is that of the first input, or of each by name, for a model that leaves it in doubt.
-    `internal_states` keeps a file's states inside it, as resource variables.
+    Args:
+        model: A prepared model that has been trained or calibrated, or has loaded such a
+            checkpoint.
+        path: Where to write, which is done atomically. One that ends in `.h` or `.cc` gets a C
+            array, with its op resolver for TensorFlow Lite Micro.
+        example_inputs: Arguments that give the file's shapes and flags. The default is those last
+            seen, at batch 1.
+        io: The type of the file's inputs and outputs: "int" (as the layers are), "uint8" or
+            "float".
+        channels_last: Whether feature maps go in and out with their channels on the last axis.
+        streaming: Whether the file takes a sequence a frame at a time, or as many as its strides
+            need. Its states are then its last inputs and outputs. See docs/streaming.md.
+        dynamic_batch: Whether LiteRT may resize the batch.
+        check: Whether to compare the float model, `eval()` and the target's runtime on a few rows
+            of the latest training or calibration calls. See docs/checks.md.
+        outputs: The results to keep, by name or by position, or a dict that gives each a new name.
+        signatures: Submodules or methods that `forward` calls, or a dict that maps a name to each.
+            The file has a signature for each, and they chain exactly.
+        labels: The names of the classes, for TFLite metadata, or a dict of them by output.
+        normalization: `(mean, std)` for TFLite metadata, or a dict of them by input.
+        min_runtime_version: A release such as "2.14". The file gives the same integers with the ops
+            that it has. See docs/deployment.md#older-releases.
+        time_axis: With `streaming`, the first input's time axis, or a dict of them by input, for a
+            model that leaves it in doubt.
+        frames_per_call: With `streaming`, how many frames a call takes, if more than the fewest.
+        internal_states: Whether the states stay inside the file, as resource variables. See
+            docs/streaming.md#states-inside-the-file.
+        strip: Whether to leave out what the target's kernels do not read: the names of inner
+            tensors, and the scales of biases.
 
-    `outputs` lists the results to keep, by name or by position, or maps each to a new name.
-    `signatures` lists submodules or methods that `forward` calls, or maps a name to each. The file
-    then has a signature for each, and they chain exactly. `labels` and `normalization=(mean, std)`
-    are written as TFLite metadata. `min_runtime_version`, such as "2.14", gives the same integers
-    with the ops of that release. `strip` leaves out what the target's kernels do not read: the
-    names of inner tensors, and the scales of biases.
+    Returns:
+        An `ExportReport`, which is worth printing.
 
-    The float model, `eval()` and the target's runtime are compared on a few rows of the latest
-    training or calibration calls, unless `check` is False. A file that differs from `eval()` is
-    refused, and a layer that loses the signal gets a `QatWarning`.
+    Raises:
+        QatError: The model has seen no data, an option does not suit it, the path cannot be
+            written, or the file differs from `eval()`. An earlier file at the path then stays.
+
+    Warns:
+        QatWarning: A layer loses the signal, a state cannot be fed back, or one of the target's
+            runtimes would not be exact.
+
+    Example:
+        >>> model = qat.prepare(nn.Linear(8, 2))
+        >>> qat.calibrate(model, [torch.randn(16, 8)])
+        >>> written = qat.export(model, "model.tflite")
+        >>> written.inputs[0].dtype, written.inputs[0].shape, written.mismatches
+        ('int8', (1, 8), 0)
     """
     prepared = prepared_state(model)
     if io not in ("int", "uint8", "float"):

@@ -48,7 +48,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Distance:
-    """How far a runtime is from the target. If it cannot run the file, there is only `failure`."""
+    """How far another runtime is from the target.
+
+    Attributes:
+        mismatches: How many elements differ, or None if it cannot run the file.
+        max_lsb: The largest difference, in steps, or None.
+        failure: Why it cannot run the file, or None.
+    """
 
     mismatches: int | None
     max_lsb: int | None
@@ -62,11 +68,17 @@ class Distance:
 
 @dataclass(frozen=True)
 class VerifyReport:
-    """Output elements compared, how many differ, and by how many steps at most.
+    """What `verify` found. It prints as a line for each runtime.
 
-    `mismatches` and `max_lsb` compare `eval()` with the target. `others` compares each other
-    installed runtime with the target. `snr_db` is the signal-to-noise ratio of the file's worst
-    output against the float model. `release` names the runtime and processor of another Python.
+    Attributes:
+        elements: How many output elements were compared.
+        mismatches: How many of them differ between `eval()` and the target.
+        max_lsb: The largest difference, in steps.
+        first_differing_layer: The layer where the difference starts, or None.
+        target: The target that was compared with `eval()`.
+        others: A `Distance` for each other installed runtime, by name.
+        snr_db: The signal-to-noise ratio of the file's worst output against the float model.
+        release: The runtime and processor of another Python, or None.
     """
 
     elements: int
@@ -151,17 +163,35 @@ def verify(
     *,
     python: str | os.PathLike[str] | None = None,
 ) -> VerifyReport:
-    """Run the file on its target, call after call with no reset, and compare it with `eval()`.
+    """Run a file on the real runtimes, call after call with no reset, and compare it with `eval()`.
 
-    Batches may have any size: they are fed to the file in pieces of its own batch size.
     A streaming file takes each sequence frame by frame. Packed sequences count as full length.
-    Where `forward` takes and returns a state, each batch runs again with the state fed back.
-    A state that the model or the file keeps starts at zero, and goes on from batch to batch.
-    Each runtime has a process of its own, so one that aborts does not end the caller's.
+    Where `forward` takes and returns a state, each batch runs again with the state fed back. A
+    state that the model or the file keeps starts at zero, and goes on from batch to batch. Each
+    runtime has a process of its own, so one that aborts does not end the caller's.
 
-    `python` is another Python's executable, such as an emulated one or one with an older release.
-    The file then runs on the runtimes that it has. If the target's is not among them, the first
-    of them takes its place, and is the report's `target`.
+    Args:
+        model: The prepared float32 model that the file was exported from.
+        path: The file, as `export` wrote it.
+        batches: An iterable of batches of any size. They are fed in pieces of the file's batch
+            size.
+        python: Another Python's executable, such as an emulated one or one with an older release.
+            The file then runs on the runtimes that it has. If the target's is not among them, the
+            first of them takes its place, and is the report's `target`.
+
+    Returns:
+        A `VerifyReport`. Mismatches are counted there, and raise nothing.
+
+    Raises:
+        QatError: The file is damaged, the batches do not fit it, or the target's runtime is not
+            installed or fails.
+
+    Example:
+        >>> model, batches = qat.prepare(nn.Linear(8, 2)), [torch.randn(16, 8)]
+        >>> qat.calibrate(model, batches)
+        >>> found = qat.verify(model, qat.export(model, "model.tflite").path, batches)
+        >>> found.mismatches, found.elements
+        (0, 32)
     """
     from qat.tflite.reader import read  # here, because training needs no LiteRT
 

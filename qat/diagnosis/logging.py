@@ -22,9 +22,28 @@ PREFIX = "qat_"  # of each tag, which goes on with "<quantity>/<layer>"
 
 @with_whole_weights
 def log(model: nn.Module, writer: Any, step: int, batch: Any) -> None:
-    """Write each layer's range, clipping, error and histogram on `batch` to a `SummaryWriter`.
+    """Write each layer's range, clipping, error and histogram to TensorBoard.
 
     Ranges, statistics, gradients, the model's mode and the random state do not change.
+
+    Args:
+        model: A prepared model.
+        writer: A `SummaryWriter`.
+        step: The training step to log under.
+        batch: One batch to measure on.
+
+    Raises:
+        QatError: An argument is of the wrong type, or `forward` fails on the batch.
+
+    Warns:
+        QatWarning: The model has seen no data yet, so nothing is logged.
+
+    Example:
+        >>> from torch.utils.tensorboard import SummaryWriter
+        >>> model, batch = qat.prepare(nn.Linear(8, 2)), torch.randn(16, 8)
+        >>> qat.calibrate(model, [batch])
+        >>> with SummaryWriter("logs") as writer:
+        ...     qat.log(model, writer, 0, batch)
     """
     prepared = prepared_state(model)
     if not all(hasattr(writer, name) for name in ("add_scalar", "add_histogram_raw", "add_image")):

@@ -38,11 +38,26 @@ def report(
     exported: str | os.PathLike[str] | None = None,
     results: Mapping[str, float | str] | None = None,
 ) -> None:
-    """Write one self-contained HTML page with the summary on `batches`, its plots and the ops.
+    """Write one self-contained HTML page with the summary, its plots and the file's ops.
 
-    `logs` is the folder that `qat.log` wrote to, for plots over steps. `exported` is the `.tflite`
-    file whose ops to list, if not those of a plain `export`. `results` head the page.
     The page also says which ops XNNPACK leaves to slower kernels, as the export report does.
+
+    Args:
+        model: A prepared model that has seen data.
+        path: Where to write the page.
+        batches: An iterable of batches to measure on.
+        logs: The folder that `qat.log` wrote to, for plots over steps.
+        exported: The `.tflite` file whose ops to list, if not those of a plain `export`.
+        results: Numbers or text by name, to head the page.
+
+    Raises:
+        QatError: The model has seen no data, `forward` fails on a batch, or a path cannot be read
+            or written.
+
+    Example:
+        >>> model, batches = qat.prepare(nn.Linear(8, 2)), [torch.randn(16, 8)]
+        >>> qat.calibrate(model, batches)
+        >>> qat.report(model, "report.html", batches, results={"epochs": 3})
     """
     import jinja2  # here, because it is slow to import
 

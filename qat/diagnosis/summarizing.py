@@ -28,9 +28,27 @@ _BY_LAYER = Ends(rolls_loops=False)  # a WHILE would belong to no one layer
 
 @with_whole_weights
 def summary(model: nn.Module, batches: Iterable[Any] | None = None) -> Summary:
-    """Types, ranges, bytes and arithmetic of each layer; with `batches`, clipping and error too.
+    """List each layer's types, range, bytes and arithmetic and, on batches, its clipping and error.
 
-    Shapes are those of the first batch, or else those last seen, at batch 1.
+    The model does not change. See docs/accuracy.md#finding-lost-accuracy.
+
+    Args:
+        model: A prepared model that has seen data.
+        batches: An iterable of batches to measure on. Shapes are those of the first, or else those
+            last seen, at batch 1.
+
+    Returns:
+        A `Summary`, which prints as a table.
+
+    Raises:
+        QatError: The model has seen no data, or `forward` fails on a batch.
+
+    Example:
+        >>> model, batches = qat.prepare(nn.Linear(8, 2)), [torch.randn(16, 8)]
+        >>> qat.calibrate(model, batches)
+        >>> layer = qat.summary(model, batches).layers[-1]
+        >>> layer.op, layer.weight_dtype, layer.snr_db > 25
+        ('linear', 'int8', True)
     """
     return examine(prepared_state(model), batches)[0]
 

@@ -16,10 +16,23 @@ _WORDS = "layer", "op", "type", "weights"  # aligned to the left
 class LayerSummary:
     """One input, one layer, or one tensor inside a recurrent layer.
 
-    `dtype`, `scale`, `zero_point` and the range from `low` to `high` are those of its output.
-    `clipped` is the share of the float model's values outside the range, `levels` counts the
-    integers that occur, and `snr_db` compares `eval()` with the float model; these need batches.
-    `operations` is for one example, with a multiply-accumulate counted as one.
+    `clipped`, `levels` and `snr_db` are None unless `summary` was given batches.
+
+    Attributes:
+        name: Its name, from its module's path.
+        op: What it computes.
+        runs_in_float: Whether it is left in float.
+        dtype: The type of its output.
+        weight_dtype: The type of its weights, or None.
+        scale: Its output's scale, or None if that is not quantized.
+        zero_point: Its output's zero point, or None.
+        low: The lower end of its output's range, or None.
+        high: The upper end, or None.
+        clipped: The share of the float model's values outside the range.
+        levels: How many different integers occur.
+        snr_db: The signal-to-noise ratio of `eval()` against the float model.
+        bytes: The size of its constants.
+        operations: Its arithmetic for one example, with a multiply-accumulate counted as one.
     """
 
     name: str
@@ -40,7 +53,14 @@ class LayerSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """Shows as a table, in a terminal or a notebook."""
+    """What `summary` found. It shows as a table, in a terminal or a notebook.
+
+    Attributes:
+        layers: A `LayerSummary` for each row.
+        bytes: The sum over the layers.
+        operations: The sum over the layers.
+        to_dict: A method that returns all this as plain data, for JSON.
+    """
 
     layers: tuple[LayerSummary, ...]
 

@@ -31,15 +31,34 @@ def search(
     config: Config | None = None,
     streaming: bool = False,
 ) -> Config:
-    """A `Config` of mixed precisions that meets either bound or both, once calibrated on `batches`.
+    """Find mixed precisions that meet a bound on the file's size, on its error, or on both.
 
-    The file, at batch 1, has at most `max_bytes`, with int4 weights where they add the least error.
-    The worst output's signal-to-noise ratio against float is at least `min_snr_db`, with int16
-    activations in as few modules as that takes. With that bound alone, what is left of it goes to
-    int4 weights. If a bound is out of reach, the error gives the best figure that was found.
+    See docs/accuracy.md#fitting-a-size-or-an-error.
 
-    `batches` are held in memory. The other settings are those of `config`, or else of the prepared
-    model, and a rule's own `weights` and `activations` stay. `model` does not change.
+    Args:
+        model: A float or prepared model. It does not change.
+        batches: An iterable of a few real batches, which are held in memory.
+        max_bytes: The most that the file may take, at batch 1. int4 weights go where they add the
+            least error.
+        min_snr_db: The least signal-to-noise ratio of the worst output against float. As few
+            modules as that takes get int16 activations. With this bound alone, what is left of it
+            goes to int4 weights.
+        config: The other settings, if not those of the prepared model. A rule's own `weights` and
+            `activations` stay.
+        streaming: Whether the size is that of a streaming file.
+
+    Returns:
+        A `Config`. A float model that is prepared with it, and calibrated on `batches`, meets the
+        bounds.
+
+    Raises:
+        QatError: No bound is given, or one is out of reach. The message then has the best figure
+            that was found.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
+        >>> config = qat.search(model, [torch.randn(16, 64)], max_bytes=6000)
+        >>> model = qat.prepare(model, config=config)
     """
     if max_bytes is None and min_snr_db is None:
         raise QatError("search needs a bound. Pass max_bytes, min_snr_db or both.")

@@ -41,11 +41,15 @@ Stage = Callable[[str, int], Callable[..., Any]]  # starts one, and returns what
 
 @dataclass(frozen=True)
 class TuneReport:
-    """The worst output's signal-to-noise ratio against the float model that `tune` was given.
+    """What `tune` changed, and how near that brought the model to the float one that it was given.
 
-    `before_db` is what calibration alone reaches. The counts are of matrices of int4 weights that
-    were rounded, ops that now run in int16, tensors and layers whose channels were evened out, and
-    layers whose weights are int8 in place of int4.
+    Attributes:
+        before_db: The worst output's signal-to-noise ratio after calibration alone.
+        after_db: The same after tuning.
+        rounded: How many matrices of int4 weights were rounded.
+        widened: How many ops now run in int16.
+        equalized: How many tensors and layers had their channels evened out.
+        int8_layers: How many layers have int8 weights in place of int4.
     """
 
     before_db: float
@@ -72,19 +76,39 @@ class TuneReport:
 def tune(
     model: nn.Module, batches: Iterable[Any], *, snr_db: float = 25.0, progress: bool = True
 ) -> TuneReport:
-    """Calibrate on `batches`, and then recover what accuracy can be had with no labels.
+    """Calibrate, and then recover what accuracy can be had with no labels and no training.
 
     It edits the parameters, to even out loud channels and to round int4 weights so that their
-    errors cancel. While the outputs are noisier than `snr_db`, the tensors that cause most of that
-    are kept in int16, and up to a twelfth of the int4 weights in int8. A step that does not help
-    is taken back. The choices are in `state_dict()`, and training goes on from them.
+    errors cancel. A step that does not help is taken back. The choices are in `state_dict()`, and
+    training goes on from them. See docs/tuning.md.
+
+    Args:
+        model: A prepared model.
+        batches: An iterable of real batches, with a few hundred shuffled examples in all.
+        snr_db: The signal-to-noise ratio to aim for. While an output is noisier, the tensors that
+            cause most of that are kept in int16, and up to a twelfth of the int4 weights in int8. 0
+            keeps every type.
+        progress: Whether to show progress bars.
+
+    Returns:
+        A `TuneReport`.
+
+    Raises:
+        QatError: The model is not prepared, no output is a float tensor with any signal, or several
+            ranks are running.
+
+    Example:
+        >>> model = qat.prepare(nn.Linear(32, 4), config=qat.Config(weights="int4"))
+        >>> tuned = qat.tune(model, [torch.randn(64, 32)], progress=False)
+        >>> tuned.after_db >= tuned.before_db
+        True
     """
     if isinstance(snr_db, bool) or not isinstance(snr_db, (int, float)) or math.isnan(snr_db):
         raise QatError(f"snr_db must be a number of decibels, not {snr_db!r}")
     if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
         raise QatError(
-            "tune cannot run on several processes, since ranks would each choose otherwise. Tune in "
-            "one process, and load its state."
+            "tune cannot run on several processes, since ranks would each choose otherwise. Tune "
+            "in one process, and load its state."
         )
     return tune_alone(model, batches, snr_db, progress)
 
