@@ -6,8 +6,9 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from qat.core.inserted import REQUANTIZE
 from qat.core.masks import ConstantMasks
-from qat.core.op import REQUANTIZE, FusedOpSpec, Lowering, Program, ScaleRule
+from qat.core.op import FusedOpSpec, Lowering, Program, ScaleRule
 from qat.core.powers import ROOTS, roots_of, takes_roots
 from qat.core.short_cuts import LoneLayer, Table
 from qat.core.widening import gives_int16, subdivided

@@ -6,7 +6,7 @@ import numpy as np
 
 from qat.batches import as_arguments
 from qat.errors import QatError, some_of
-from qat.execute.modes.export import Lowered
+from qat.execute.lowered import Lowered
 from qat.graph.carried import carried_state
 from qat.graph.trace import Trace
 from qat.intercept.forward import Arguments

@@ -9,7 +9,7 @@ from torch import Tensor
 from qat.checks.rows import copied
 from qat.core.op import is_real
 from qat.deploy.feeding import Feeder
-from qat.execute.modes.export import Lowered, file_order
+from qat.execute.lowered import Lowered, file_order
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import plain_tensors
 from qat.model.prepared import Prepared

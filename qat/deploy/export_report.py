@@ -9,7 +9,7 @@ from torch import Tensor
 from qat.checks.distance import describe_distance
 from qat.deploy.feedback import doubtful_pairs, mismatched_states
 from qat.errors import QatError, QatWarning
-from qat.execute.modes.export import Lowered
+from qat.execute.lowered import Lowered
 from qat.graph.passes.masks import mask_arguments
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared

@@ -30,7 +30,7 @@ from qat.deploy.self_check import NOT_CHECKED, check_file
 from qat.deploy.signatures import batch_size, describe_signatures, wanted_signatures
 from qat.deploy.streaming import at_least_one_call, find_timeline
 from qat.errors import ForwardError, QatError, QatWarning
-from qat.execute.modes.export import Ends, Lowered, file_order
+from qat.execute.lowered import Ends, Lowered, file_order
 from qat.files import write_atomically
 from qat.graph.trace import Trace
 from qat.intercept.borders import replay_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qat.execute.modes.export import Lowered
+from qat.execute.lowered import Lowered
 from qat.tflite import graph
 
 

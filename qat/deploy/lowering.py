@@ -9,7 +9,8 @@ from qat.batches import float_type, resized
 from qat.deploy.parts import cut_to
 from qat.errors import QatError, some_of
 from qat.execute.interpreter import Interpreter
-from qat.execute.modes.export import Ends, ExportMode, Lowered, Recurrence
+from qat.execute.lowered import Ends, Lowered
+from qat.execute.modes.export import ExportMode, Recurrence
 from qat.intercept.forward import Arguments
 from qat.intercept.pytrees import plain_tensors
 from qat.intercept.snapshot import on_copies

@@ -23,7 +23,7 @@ from qat.deploy.divergence import first_difference
 from qat.deploy.signatures import signature_calls
 from qat.deploy.variable_feeding import feeder_for
 from qat.errors import QatError, QatWarning
-from qat.execute.modes.export import Lowered
+from qat.execute.lowered import Lowered
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
 from qat.tflite.isolated import RuntimeFailure, isolated

@@ -12,7 +12,7 @@ from qat.deploy.comparing import evaluated, in_file_order, output_scales
 from qat.deploy.feeding import Feeder
 from qat.deploy.parts import find_part, watching
 from qat.errors import QatError
-from qat.execute.modes.export import Lowered
+from qat.execute.lowered import Lowered
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared
 

@@ -9,7 +9,8 @@ from qat.deploy.lowering import USUAL_ENDS, Timeline, as_the_model_takes, lower,
 from qat.deploy.own_states import carries_its_states, find_own_timeline, runs_one_step
 from qat.deploy.stepping import find_stepping_timeline
 from qat.errors import ForwardError, QatError, unknown_name
-from qat.execute.modes.export import Ends, Lowered, Recurrence
+from qat.execute.lowered import Ends, Lowered
+from qat.execute.modes.export import Recurrence
 from qat.graph.plan import Plan
 from qat.intercept.forward import Arguments
 from qat.model.prepared import Prepared

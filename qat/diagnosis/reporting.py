@@ -15,7 +15,7 @@ from qat.diagnosis.history import read_history
 from qat.diagnosis.statistics import BINS, MARGIN, Statistics
 from qat.diagnosis.summarizing import examine
 from qat.errors import QatError
-from qat.execute.modes.export import Lowered
+from qat.execute.lowered import Lowered
 from qat.files import write_atomically
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared

@@ -14,7 +14,7 @@ from qat.diagnosis.measuring import Measurement
 from qat.diagnosis.statistics import real_range
 from qat.diagnosis.table import LayerSummary, Summary
 from qat.errors import ForwardError, QatError
-from qat.execute.modes.export import Ends, Lowered
+from qat.execute.lowered import Ends, Lowered
 from qat.graph.plan import PlanNode
 from qat.intercept.forward import Arguments
 from qat.model.install import prepared_state

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from qat.core.fallbacks import find_fallback
-from qat.core.op import DEFERRED, RAW_TYPES, Call, UnsupportedOp
+from qat.core.inserted import DEFERRED
+from qat.core.op import RAW_TYPES, Call, UnsupportedOp
 from qat.core.registry import SPELLINGS, decomposes, parse
 from qat.core.signatures import tensors_of
 from qat.execute.autocast import is_autocast_on, without_autocast

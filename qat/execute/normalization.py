@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from qat.core.op import DEFERRED, Affine, Call
+from qat.core.inserted import DEFERRED
+from qat.core.op import Affine, Call
 from qat.graph.plan import CallSite, Plan, PlanNode
 
 

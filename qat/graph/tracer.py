@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from qat.core.fallbacks import find_fallback
-from qat.core.op import INDEX_TYPES, RAW_TYPES, Call, Movement, UnsupportedOp, is_real
+from qat.core.op import INDEX_TYPES, RAW_TYPES, Call, is_real
 from qat.core.powers import are_fixed_gains
-from qat.core.registry import SPELLINGS, decomposes, parse, parser_takes
+from qat.core.registry import decomposes
 from qat.core.signatures import tensors_of
 from qat.errors import QatError
 from qat.graph.borders import BorderTracer
@@ -18,6 +18,7 @@ from qat.graph.masking import has_computed_weights, makes_mask, masking_of
 from qat.graph.origins import ConstantOrigins
 from qat.graph.partial_writes import depends_on_partial_writes, through_a_view
 from qat.graph.plain import as_plain, is_plain_call, kind_of_node, may_take_mask, read_by
+from qat.graph.problems import parsed, problem_of
 from qat.graph.trace import (
     COMPUTED,
     Address,
@@ -53,8 +54,6 @@ _ESCAPES = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "__contains__"),
     *("__bool__", "__float__", "__int__", "__index__", "__array__", "__dlpack__"),
 }
-_AS_FLOAT = "Convert the input with .float() first."
-_NOISE = "Draw random numbers only `if self.training`, or pass them in as an argument."
 
 
 def trace(root: PatchedForward, arguments: Arguments, training_inputs: tuple[str, ...]) -> Trace:
@@ -288,7 +287,7 @@ class Tracer(Interceptor):
             return False
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
-        name, (call, problem) = name_of(func), _parsed(func, args, kwargs)
+        name, (call, problem) = name_of(func), parsed(func, args, kwargs)
         lacks_op = not problem.fault if call is None else has_computed_weights(call, self.node_of)
         if lacks_op and (body := self._fallback(func, args, kwargs, call is not None)):
             try:
@@ -315,7 +314,7 @@ class Tracer(Interceptor):
             result = call.op.compute(call.op.at_full_length(call))
         else:
             result = func(*args, **kwargs)
-        if call and (unsupported := _problem_of(call, name, known, result)):
+        if call and (unsupported := problem_of(call, name, known, result)):
             call, problem = None, unsupported
         if call and call.op.is_alias:
             self.tag(result, known[call.operands[0]])
@@ -459,40 +458,6 @@ def _as_step(node: TraceNode) -> TraceNode:
     name, problem = name_of(node.fallbacks[0][1]), node.problem
     problem = problem and problem._replace(text=f"{problem.text}, as a step of {name}")
     return replace(node, name=name, problem=problem)
-
-
-def _parsed(function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Call | None, Problem]:
-    """The call, if it is covered, and the problem in case it is not."""
-    name = name_of(function)
-    if function in RANDOM:
-        return None, Problem(f"{name} is random even in eval mode, which a file cannot be", _NOISE)
-    try:
-        call = parse(function, args, kwargs) if function in SPELLINGS else None
-    except UnsupportedOp as reason:
-        return None, Problem(f"{name} {reason} is not covered yet")
-    except TypeError as error:
-        fault = error if parser_takes(function, args, kwargs) else None
-        return None, Problem(f"{name} with these arguments is not covered yet", fault=fault)
-    return call, Problem(f"{name} is not covered yet")
-
-
-def _problem_of(
-    call: Call, name: str, known: dict[Tensor, TraceNode], result: Any
-) -> Problem | None:
-    try:
-        call.op.check_call(call, [x not in known for x in call.operands])
-    except UnsupportedOp as reason:
-        return Problem(str(reason))
-    if any(x.is_complex() for x in tensors_in((call.operands, result))):
-        keeps_both_parts = call.op.is_alias and (result.is_complex() or name == "view_as_real")
-        return None if keeps_both_parts else Problem(f"{name} of complex values is not covered yet")
-    if call.op.is_alias and known[call.operands[0]].is_integer == is_real(result):
-        return Problem(f"{name} of integers to float is not covered yet")
-    if call.op.is_alias or isinstance(call.op, Movement):
-        return None
-    if is_raw := [x.dtype for x in tensors_in(result)[:1] if x.dtype in RAW_TYPES]:
-        return Problem(f"{name} that gives {is_raw[0]} is not covered", _AS_FLOAT)
-    return None
 
 
 def _address_of(tensor: Tensor) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from qat.core.op import REQUANTIZE
+from qat.core.inserted import REQUANTIZE
 from qat.graph.plan import Plan
 from qat.numerics.scales import FUSED_CELL_LIMIT
 

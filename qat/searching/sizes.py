@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from qat.execute.modes.export import Lowered
+from qat.execute.lowered import Lowered
 
 _LAST_PART = re.compile(r"[./_]?[^./_]*$")
 

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from qat.core.op import Call, Lowering, UnsupportedOp
 from qat.core.program import lower_node, make_job
 from qat.errors import QatError, unknown_name
 from qat.execute.loops import least_turns
+from qat.execute.lowered import Ends, Lowered, file_order
 from qat.execute.mask_chains import MaskChains
 from qat.execute.mask_tracer import MaskTracer
 from qat.execute.mode import Mode, Model
@@ -28,30 +28,14 @@ from qat.targets import RUNTIMES, faults_to_avoid, require_version
 from qat.tflite import graph as tflite
 from qat.tflite.builder import Builder
 from qat.tflite.faults import avoid_faults
-from qat.tflite.graph import Graph, Node
-from qat.tflite.layout import Order, Shape, Value, channels_last_order, permuted, plain_order
+from qat.tflite.graph import Graph
+from qat.tflite.layout import Shape, Value, permuted
 from qat.tflite.loops.rolling import roll_loops
 from qat.tflite.one_hot import multiply_one_hot_rows
 from qat.tflite.overwrites import avoid_overwrites
 from qat.tflite.simplify import Constraints, optimize, simplify
 from qat.tflite.size_guards import fixed_inputs
 from qat.tflite.streaming.rewrite import stream_graph
-
-
-class Ends(NamedTuple):
-    """What the caller of `export` has asked of the file's inputs and outputs, and of its ops."""
-
-    io: str = "int"
-    channels_last: bool = False
-    # The results to keep, in order, each with its new name or with "" for the usual one.
-    outputs: Mapping[str, str] | None = None
-    min_runtime_version: str | None = None
-    # "last" makes the states that `forward` takes and returns integers that come last, as those
-    # that the model keeps always are. With "internal", the writer makes variables of them.
-    states: str | None = None
-    # Those of `forward`, as far as `Config.recurrent_lowering` allows. Without it, the graph has
-    # the same nodes at every batch size.
-    rolls_loops: bool = True
 
 
 class Recurrence(Enum):
@@ -67,49 +51,6 @@ class Passed(NamedTuple):
 
     node: PlanNode
     shape: Shape
-
-
-@dataclass
-class Lowered:
-    graph: Graph
-    plan: Plan
-    moved_ranks: tuple[int, ...]  # inputs and outputs with this many axes have channels last
-    values: dict[int, Value] = field(default_factory=dict)  # by plan node
-    nodes: dict[int, list[Node]] = field(default_factory=dict)  # by plan node, before `simplify`
-    inner: dict[int, Mapping[str, QuantParams]] = field(default_factory=dict)  # by plan node
-    results: dict[str, str] = field(
-        default_factory=dict
-    )  # each output's name in `forward`'s result
-    # Of a streaming file: the names of each state's input and output, which come last.
-    states: dict[str, str] = field(default_factory=dict)
-    shapes: dict[int, Shape] = field(default_factory=dict)  # by plan node, if not the traced ones
-    # Of the states that the model carries itself: by input, the output and the result's own name.
-    own_states: dict[str, tuple[str, str]] = field(default_factory=dict)
-    # If each call of a stream is one of `forward`: the time axes of its arguments and results.
-    stepped: tuple[dict[str, int], dict[str, int]] | None = None
-    frames: int = 1  # of the inputs, in one call
-    # By output: its axis in the file, and how many of its frames come before the sequence's first.
-    time_axes: dict[str, int] = field(default_factory=dict)
-    delays: dict[str, int] = field(default_factory=dict)
-    model_inputs: list[str] = field(default_factory=list)  # those named as `forward` names them
-    signatures: dict[str, "Lowered"] = field(default_factory=dict)  # what the file has instead
-    fixed_inputs: set[tflite.Tensor] = field(default_factory=set)  # not to be resized
-
-    def fitted_nodes(self) -> set[Node]:
-        """Those whose lowering may have built the input's size into them."""
-        specs = ((node.index, node.spec) for node in self.plan.nodes)
-        layers = (i for i, spec in specs if spec and spec.op.is_fitted_to_size(spec.settings))
-        return {node for index in layers for node in self.nodes.get(index, ())}
-
-    def is_widened(self, node: PlanNode) -> bool:
-        """Whether it is int16 here, though its layer is int8."""
-        may_widen = node.spec is not None and node.spec.may_widen
-        return may_widen and self.values[node.index].tensor.dtype == "int16"
-
-
-def file_order(rank: int, moved_ranks: Sequence[int]) -> Order:
-    """The order in which the file has the axes of an input or output."""
-    return channels_last_order(rank) if rank in moved_ranks else plain_order(rank)
 
 
 class ExportMode(Mode):

@@ -6,7 +6,8 @@ It stays a call site, and `forward` gets its true values.
 import inspect
 from dataclasses import replace
 
-from qat.core.op import DEFERRED, OPS, FusedOpSpec
+from qat.core.inserted import DEFERRED
+from qat.core.op import OPS, FusedOpSpec
 from qat.graph.plan import Context, Plan, PlanNode
 
 

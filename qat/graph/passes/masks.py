@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from qat.core.op import REQUANTIZE, FusedOpSpec
+from qat.core.inserted import REQUANTIZE
+from qat.core.op import FusedOpSpec
 from qat.core.plain import PLAIN_SITE
 from qat.graph.mask_functions import can_follow
 from qat.graph.masking import ancestors, is_decision

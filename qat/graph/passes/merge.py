@@ -7,7 +7,8 @@ stays a call site that passes its operand's integers on.
 import math
 from dataclasses import replace
 
-from qat.core.op import DEFERRED, OPS
+from qat.core.inserted import DEFERRED
+from qat.core.op import OPS
 from qat.graph.plan import Context, Plan, PlanNode
 
 

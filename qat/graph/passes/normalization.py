@@ -6,7 +6,8 @@ since a plan outlasts changes to the constants' values.
 
 from dataclasses import replace
 
-from qat.core.op import DEFERRED, FusedOpSpec
+from qat.core.inserted import DEFERRED
+from qat.core.op import FusedOpSpec
 from qat.graph.plan import Context, Plan, PlanNode
 
 

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from qat.config import Config, Range
-from qat.core.op import REQUANTIZE, FusedOpSpec, Movement, ScaleRule
+from qat.core.inserted import REQUANTIZE
+from qat.core.op import FusedOpSpec, Movement, ScaleRule
 from qat.core.plain import TO_DATA
 from qat.graph.naming import part_name
 from qat.graph.passes.states import moves_behind, with_kind

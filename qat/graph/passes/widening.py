@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from qat.config import with_rule
-from qat.core.op import REQUANTIZE, ScaleRule, UnsupportedOp
+from qat.core.inserted import REQUANTIZE
+from qat.core.op import ScaleRule, UnsupportedOp
 from qat.core.support import make_spec
 from qat.graph.passes.share import share_qparams
 from qat.graph.plan import Context, Plan, PlanNode
