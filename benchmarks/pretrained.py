@@ -146,12 +146,12 @@ CASES = {
 
 
 @torch.no_grad()
-def _outputs(task: Task, model: Callable[..., Any]) -> Tensor:
+def held_out_outputs(task: Task, model: Callable[..., Any]) -> Tensor:
     results = (task.read(b, model(**b) if isinstance(b, dict) else model(b)) for b in task.held_out)
     return torch.cat(list(results))
 
 
-def _score(task: Task, found: Tensor, real: Tensor) -> str:
+def score_text(task: Task, found: Tensor, real: Tensor) -> str:
     return f"{task.score(found, real):.4g}"
 
 
@@ -171,18 +171,18 @@ def _on_litert(task: Task, model: nn.Module, real: Tensor) -> str:
         return named.get("output_0", SimpleNamespace(**named))
 
     found, expected = (
-        _outputs(task, from_file),
-        _outputs(task._replace(held_out=task.held_out[:1]), model),
+        held_out_outputs(task, from_file),
+        held_out_outputs(task._replace(held_out=task.held_out[:1]), model),
     )
     mismatches = int((found[: len(expected)] != expected).sum())
-    return f"{_score(task, found, real)} ({file.bytes / 1e6:.2f} MB, {mismatches} mismatches)"
+    return f"{score_text(task, found, real)} ({file.bytes / 1e6:.2f} MB, {mismatches} mismatches)"
 
 
 def measure(name: str, options: argparse.Namespace) -> None:
     make, weights = CASES[name]
     task = make(options)
-    real = _outputs(task, task.model.eval())
-    print(f"{name}\n  float: {_score(task, real, real)}", flush=True)
+    real = held_out_outputs(task, task.model.eval())
+    print(f"{name}\n  float: {score_text(task, real, real)}", flush=True)
     rules = [  # no runtime looks up int4 rows
         qat.Rule(path, weights="int8")
         for path, module in task.model.named_modules()

@@ -25,7 +25,7 @@ from brevitas.quant.scaled_int import Int8WeightPerChannelFloat, Int8WeightPerCh
 from brevitas.quant.shifted_scaled_int import ShiftedUint8ActPerTensorFloat
 from torch import nn
 
-from benchmarks.pretrained import CASES, Task, _outputs, _score, parse_options
+from benchmarks.pretrained import CASES, Task, held_out_outputs, parse_options, score_text
 
 _LAYERS = {nn.Linear: QuantLinear, nn.Conv1d: QuantConv1d, nn.Conv2d: QuantConv2d}
 # SmoothQuant's exponent. That for int8 is the best of three from 0.35 to 0.9 on the tuning batches.
@@ -92,6 +92,6 @@ if __name__ == "__main__":
         make, weight_type = CASES[case]
         task, start = make(arguments), time.process_time()
         peer = quantized(task, int(weight_type.removeprefix("int")), _ALPHAS.get(case))
-        seconds, real = time.process_time() - start, _outputs(task, task.model.eval())
-        score = _score(task, _outputs(task, peer), real)
+        seconds, real = time.process_time() - start, held_out_outputs(task, task.model.eval())
+        score = score_text(task, held_out_outputs(task, peer), real)
         print(f"{case}: {score}, in {seconds:.0f} s of processor time", flush=True)

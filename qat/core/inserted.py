@@ -1,6 +1,5 @@
 """The ops that passes put into a plan. No PyTorch function is spelled as one."""
 
-
 from torch import Tensor
 
 from qat.core.op import Call, FakeQuantizer, Lowering, Movement, Op

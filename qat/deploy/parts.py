@@ -13,7 +13,7 @@ from qat.errors import QatError, unknown_name
 from qat.execute.interpreter import Interpreter
 from qat.execute.modes.export import ExportMode, Passed
 from qat.intercept.forward import Arguments
-from qat.intercept.pytrees import leaves
+from qat.intercept.pytrees import leaves, only_tensors
 from qat.model.prepared import Prepared
 
 Listener = Callable[[dict[str, Tensor]], None]
@@ -41,20 +41,22 @@ def watching(prepared: Prepared, path: str, enter: Listener, leave: Listener) ->
         forward = next(each for each in prepared.forwards.values() if each.module is module)
 
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
-            enter(_tensors(forward.leaves(Arguments(args, kwargs))))
+            enter(only_tensors(forward.leaves(Arguments(args, kwargs))))
 
         with (
             module.register_forward_pre_hook(before, with_kwargs=True),
-            module.register_forward_hook(lambda _, __, y: leave(_tensors(leaves(y))), prepend=True),
+            module.register_forward_hook(
+                lambda _, __, y: leave(only_tensors(leaves(y))), prepend=True
+            ),
         ):
             yield
         return
     method, shadowed = getattr(module, name), vars(module).get(name)
 
     def watched(*args: Any, **kwargs: Any) -> Any:
-        enter(_tensors(leaves(dict(inspect.signature(method).bind(*args, **kwargs).arguments))))
+        enter(only_tensors(leaves(dict(inspect.signature(method).bind(*args, **kwargs).arguments))))
         result = method(*args, **kwargs)
-        leave(_tensors(leaves(result)))
+        leave(only_tensors(leaves(result)))
         return result
 
     vars(module)[name] = watched
@@ -63,10 +65,6 @@ def watching(prepared: Prepared, path: str, enter: Listener, leave: Listener) ->
     finally:
         vars(module).pop(name, None)
         vars(module).update({name: shadowed} if shadowed else {})
-
-
-def _tensors(named: list[tuple[str, Any]]) -> dict[str, Tensor]:
-    return {name: x for name, x in named if isinstance(x, Tensor)}
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch import Tensor
 from qat.graph.trace import ancestors
 from qat.graph.tracer import Tracer
 from qat.intercept.forward import Arguments, PatchedForward, evaluating
-from qat.intercept.pytrees import leaves, map_tensors
+from qat.intercept.pytrees import leaves, map_tensors, only_tensors
 from qat.intercept.snapshot import module_state
 
 _MOST_CALLS = 32  # for a value to pass through a chain of attributes
@@ -81,7 +81,7 @@ def _held(root: PatchedForward, tracer: Tracer) -> dict[_Leaf, Tensor]:
     held = {}
     for path, module in root.module.named_modules():
         for name, value in module_state(module).items():
-            tensors = {key: x for key, x in leaves(value, name) if isinstance(x, Tensor)}
+            tensors = only_tensors(leaves(value, name))
             fresh = {key: x for key, x in tensors.items() if tracer.node_of(x)}
             # In a queue, what is read next may be older than the latest call.
             is_queue = bool(fresh) and isinstance(value, (list, deque, tuple))

@@ -41,7 +41,7 @@ from qat.intercept.forward import (
     evaluating,
     kept_names,
 )
-from qat.intercept.pytrees import leaves, objects_in, tensors_in
+from qat.intercept.pytrees import leaves, objects_in, only_tensors, tensors_in
 from qat.intercept.snapshot import Snapshot, module_state, taken_back
 from qat.intercept.tags import RANDOM, READS_METADATA, TensorTags, name_of, values_read
 from qat.intercept.views import ViewWrites
@@ -73,7 +73,7 @@ def _trace(
         tracer = Tracer(root, training_inputs)
         tracer.views = views
         given = root.map(tracer.input, arguments)
-        inputs, before = _tensors_by_name(root, given), Snapshot(root.module, given)
+        inputs, before = only_tensors(root.leaves(given)), Snapshot(root.module, given)
         counts = {name: write_count(x) for name, x in inputs.items()}
         try:
             result = tracer.intercept(tracer.enter, root, given)
@@ -86,7 +86,7 @@ def _trace(
                 )
             written = {
                 name: tracer.node_of(x)
-                for name, x in _tensors_by_name(root, given).items()
+                for name, x in only_tensors(root.leaves(given)).items()
                 if name in inputs and (x is not inputs[name] or write_count(x) != counts[name])
             }
             holders = tracer.holders(root.module)
@@ -115,16 +115,12 @@ def _trace(
     )
 
 
-def _tensors_by_name(root: PatchedForward, arguments: Arguments) -> dict[str, Tensor]:
-    return {name: x for name, x in root.leaves(arguments) if isinstance(x, Tensor)}
-
-
 def _outputs(
     tracer: "Tracer", result: Any, arguments: Arguments
 ) -> tuple[dict[str, TraceNode | None], dict[str, Shape]]:
     """The node and the shape of each result. An object may come back if its kind went in."""
     known = *NAMESPACES, *map(type, objects_in(arguments))
-    tensors = {name: x for name, x in leaves(result) if isinstance(x, Tensor)}
+    tensors = only_tensors(leaves(result))
     others = [x for _, x in leaves(result) if not isinstance(x, (Tensor, *PLAIN))]
     objects = objects_in(result)
     given_back = {id(x) for o in objects if type(o) in known for _, x in leaves(o)}
@@ -143,7 +139,7 @@ def _outputs(
 def _outputs_at_border(
     tracer: "Tracer", borders: BorderTracer, result: Any, arguments: Arguments
 ) -> tuple[Border, dict[str, TraceNode | None], dict[str, Shape]]:
-    tensors = {name: x for name, x in leaves(result) if isinstance(x, Tensor)}
+    tensors = only_tensors(leaves(result))
     outputs, border = borders.finish(tensors, kept_names(arguments))
     inputs = (node for node in tracer.nodes if node.name in border.inputs and node.is_input)
     tracer.visits[""].arguments.update({node.name: node for node in inputs})

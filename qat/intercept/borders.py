@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, current_interceptor
-from qat.intercept.pytrees import Mapper, leaves, map_tensors
+from qat.intercept.pytrees import Mapper, leaves, map_tensors, only_tensors
 from qat.torch_compat.tensors import unintercepted
 
 REPLAY = "_qat_replay"  # the keyword
@@ -174,7 +174,7 @@ class Passage:
         self.replay = replay = replay_of(arguments)
         try:
             if replay is not None:
-                self._given, self.is_outside = _tensors(root.leaves(arguments)), True
+                self._given, self.is_outside = only_tensors(root.leaves(arguments)), True
                 arguments, self.is_outside = replay.models_own(root, arguments), False
             if self.zones.stated.get(""):
                 mapped = functools.partial(root.map, arguments=arguments)
@@ -186,7 +186,7 @@ class Passage:
             self.active, self.is_outside = [], False
         if replay is None:
             return result
-        results = _tensors(leaves(result))
+        results = only_tensors(leaves(result))
         if not replay.border.outputs and tuple(results) == replay.border.results:
             return result
         found = {**results, **self._found}
@@ -233,7 +233,7 @@ class Passage:
     ) -> Any:
         """Change sides. Returns the values as the other side gets them, or None if they stay."""
         start = f"{place}." if place else ""
-        tensors = {start + name: x for name, x in _tensors(named).items()}
+        tensors = {start + name: x for name, x in only_tensors(named).items()}
         inwards, new = self.is_outside, {}
         if run.views is not None:  # a tensor that was written in part crosses as its values
             new = {n: y for n, x in tensors.items() if (y := run.views.replaced(x)) is not x}
@@ -254,7 +254,3 @@ class Passage:
             self._found[name] = torch.clone(tensors[name])  # what comes next may write to it
         if len(self._found) == len(border.outputs) and not border.results:
             raise _Reached
-
-
-def _tensors(named: Sequence[tuple[str, Any]]) -> dict[str, Tensor]:
-    return {name: x for name, x in named if isinstance(x, Tensor)}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,11 @@ def leaves(tree: Any, name: str = "", owners: _Owners = ()) -> list[tuple[str, A
         is_shown = len(owners) == 0 or type(tree) not in (int, float, str)
         return [(name, tree)] if is_shown and not any(tree is owner for owner in owners) else []
     return [leaf for key, child in children for leaf in leaves(child, _join(name, key), inner)]
+
+
+def only_tensors(named: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
+    """The tensors among some `leaves`, by name."""
+    return {name: x for name, x in named if isinstance(x, Tensor)}
 
 
 def _holds_data(tree: Any, owners: _Owners) -> bool:

@@ -21,6 +21,7 @@ from qat.graph.plan import Plan
 from qat.graph.trace import COMPUTED
 from qat.intercept.forward import Arguments
 from qat.intercept.own_eval import after_own_eval
+from qat.intercept.pytrees import only_tensors
 from qat.kernels.fast_paths import is_capturing
 from qat.model.state import LIVE_STATES, ModelState
 
@@ -148,8 +149,7 @@ def _untrained(state: ModelState, history: PlanHistory) -> list[PlanHistory]:
 
 
 def _tensors(state: ModelState, arguments: Arguments) -> dict[str, Tensor]:
-    named = state.forwards[""].leaves(arguments)
-    return {name: x for name, x in named if isinstance(x, Tensor)}
+    return only_tensors(state.forwards[""].leaves(arguments))
 
 
 def _filled(

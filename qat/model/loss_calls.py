@@ -18,7 +18,7 @@ from qat.execute.modes.observe import ObserveMode
 from qat.graph.plan import Plan
 from qat.graph.planner import make_plan
 from qat.intercept.forward import Arguments, Interceptor, PatchedForward, evaluating
-from qat.intercept.pytrees import leaves, tensors_in
+from qat.intercept.pytrees import leaves, only_tensors, tensors_in
 from qat.intercept.snapshot import taken_back
 from qat.intercept.stand_ins import StandIns
 from qat.model.state import ModelState
@@ -36,7 +36,7 @@ class LossForward(PatchedForward):
     def __init__(self, root: PatchedForward, arguments: Arguments, input_name: str) -> None:
         vars(self).update(vars(root))
         self.batch, self.input_name = _first(root, arguments), input_name
-        tensors = {name: x for name, x in leaves(self.batch) if isinstance(x, Tensor)}
+        tensors = only_tensors(leaves(self.batch))
         self.prediction = _with_first(root, arguments, tensors.pop(input_name))
         self.labels = list(tensors.values())
 

@@ -120,6 +120,11 @@ class Node:
         return self.outputs[0]
 
     @property
+    def computed_inputs(self) -> list[Tensor]:
+        """Those that are no constants, each once."""
+        return [tensor for tensor in dict.fromkeys(self.inputs) if tensor.data is None]
+
+    @property
     def kernel(self) -> Kernel:
         return Kernel(self.operator.code, self.output.dtype, self.operator.features(self))
 

@@ -16,7 +16,7 @@ from qat.tflite import executor, ops
 from qat.tflite.executor import execute, trace
 from qat.tflite.fusion import fused
 from qat.tflite.graph import Node, Tensor
-from qat.tflite.ops.activations import _reciprocal
+from qat.tflite.ops.activations import reciprocal_of_half_sum
 from tests.helpers import calibrated
 from tests.tflite.test_operators import Case, random_input
 
@@ -153,7 +153,7 @@ def test_steps_hold_over_all_of_int32(backend):
     )
     halves = torch.cat([positive | 2**30, torch.arange(2**30, 2**30 + 16)])
     wanted = functions.reciprocal_of_one_plus(2 * halves - 2**31)
-    assert evaluated(_reciprocal, backend, halves).equal(wanted)
+    assert evaluated(reciprocal_of_half_sum, backend, halves).equal(wanted)
 
 
 @pytest.mark.parametrize("width", [1, 300, 3000, rows.WIDEST_ROW + 1])

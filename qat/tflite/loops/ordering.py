@@ -32,7 +32,7 @@ def by_turns(graph: Graph, least_turns: int) -> list[Node]:
     early = _only_joined(graph, least_turns) - late
     keys: dict[Node, tuple[int, ...]] = {}
     for position, node in enumerate(graph.nodes):
-        source = writers.get(_computed(node)[0]) if node in early else None
+        source = writers.get(node.computed_inputs[0]) if node in early else None
         keys[node] = (*keys[source], position) if source else (position,)
 
     ordered: list[Node] = []
@@ -55,15 +55,11 @@ def by_turns(graph: Graph, least_turns: int) -> list[Node]:
     return ordered
 
 
-def _computed(node: Node) -> list[Tensor]:
-    return [tensor for tensor in dict.fromkeys(node.inputs) if tensor.data is None]
-
-
 def _from_one_frame(graph: Graph, writers: dict[Tensor, Node], least_turns: int) -> set[Node]:
     slices = Counter(node.inputs[0] for node in graph.nodes if isinstance(node.operator, ops.Slice))
     frames: dict[Node | None, Node] = {}
     for node in graph.nodes:
-        sources = {frames.get(writers.get(tensor)) for tensor in _computed(node)}
+        sources = {frames.get(writers.get(tensor)) for tensor in node.computed_inputs}
         if isinstance(node.operator, ops.Slice) and slices[node.inputs[0]] >= least_turns:
             frames[node] = node
         elif len(sources) == 1 and (frame := sources.pop()):
@@ -79,6 +75,8 @@ def _only_joined(graph: Graph, least_turns: int) -> set[Node]:
         return node in found or (node is not None and is_join and len(node.inputs) >= least_turns)
 
     for node in reversed(graph.nodes):
-        if len(_computed(node)) == len(node.outputs) == 1 and all(map(joins, readers[node.output])):
+        if len(node.computed_inputs) == len(node.outputs) == 1 and all(
+            map(joins, readers[node.output])
+        ):
             found.add(node)
     return found

@@ -85,7 +85,7 @@ class Softmax(FixedRange):
     def may_abort(self, node: Node) -> bool:
         return node.output.dtype == "int8" and node.output.shape[-1] >= SOFTMAX_SUM_LIMIT
 
-    def _terms(self, node: Node, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def terms(self, node: Node, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The exponentials, and each row's sum with 19 fraction bits."""
         below_peak = x.amax(dim=-1, keepdim=True).long() - x
         exponentials = resident(_exponentials(self, node.inputs[0].q.scale), x.device)[below_peak]
@@ -94,7 +94,7 @@ class Softmax(FixedRange):
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         if node.output.dtype == "int16":
             return self.run_int16(node, values[0], float32_tables=False)
-        exponentials, total = self._terms(node, values[0])
+        exponentials, total = self.terms(node, values[0])
         bits = fixed_point.bit_length(total)
         reciprocal = functions.reciprocal_of_one_plus((total << 32 >> bits) - 2**31)
         shares = fixed_point.high_multiply(exponentials, reciprocal)
@@ -121,7 +121,9 @@ class Softmax(FixedRange):
         below_peak = peaks - x
         total = below_peak.look_up(_short_exponentials(self, scale), 0).row_sums(width)
         bits, exponentials = total.bit_length(), below_peak.look_up(_exponentials(self, scale), 0)
-        shares = exponentials.high_multiply(_reciprocal(total.normalized(bits)).spread(width))
+        shares = exponentials.high_multiply(
+            reciprocal_of_half_sum(total.normalized(bits)).spread(width)
+        )
         # The last bit is shifted out by a multiplier, which rounds it.
         return (shares >> (bits + 2).spread(width)).rescale(0.5, q.zero_point, q.limits)
 
@@ -135,7 +137,7 @@ class Softmax(FixedRange):
         shares = terms * fraction.look_up(reciprocal, INT16_MIN).spread(width)
         return (shares >> (bits - 2).spread(width)).rescale(0.5, 0, limits)
 
-    def _scaled(self, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+    def scaled_distances(self, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
         """Each distance below the peak with 26 fraction bits, and whether the kernel keeps it."""
         distance = torch.arange(256, device="cpu")
         multiplier = min(self.beta * scale * 2**26, fixed_point.INT32_MAX)
@@ -146,7 +148,7 @@ class Softmax(FixedRange):
 
 @functools.lru_cache(maxsize=256)
 def _exponentials(softmax: Softmax, scale: float) -> torch.Tensor:
-    scaled, kept = softmax._scaled(scale)
+    scaled, kept = softmax.scaled_distances(scale)
     return functions.exp_of_negative(scaled, 5) * kept
 
 
@@ -155,7 +157,7 @@ def _short_exponentials(softmax: Softmax, scale: float) -> torch.Tensor:
     return fixed_point.shift_right(_exponentials(softmax, scale), 12)
 
 
-def _reciprocal(half: Expression) -> Expression:
+def reciprocal_of_half_sum(half: Expression) -> Expression:
     """`functions.reciprocal_of_one_plus(a)`, from (1 + a) / 2. Only its last step can saturate."""
     x = half.high_multiply(round(-8 / 17 * 2**31)) + round(12 / 17 * 2**31)
     for _ in range(3):
@@ -178,8 +180,10 @@ class LogSoftmax(FixedRange):
     def run(self, node: Node, *values: torch.Tensor) -> torch.Tensor:
         (x,), softmax = values, Softmax()
         below_peak = x.amax(dim=-1, keepdim=True).long() - x
-        scaled, kept = (t.to(x.device)[below_peak] for t in softmax._scaled(node.inputs[0].q.scale))
-        total = softmax._terms(node, x)[1].clamp(max=fixed_point.INT32_MAX)
+        scaled, kept = (
+            t.to(x.device)[below_peak] for t in softmax.scaled_distances(node.inputs[0].q.scale)
+        )
+        total = softmax.terms(node, x)[1].clamp(max=fixed_point.INT32_MAX)
         levels = fixed_point.shift_right(scaled - functions.log_of_sum(total), 22)
         return to_output(node, levels.where(kept, -255))
 

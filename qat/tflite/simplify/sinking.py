@@ -35,15 +35,11 @@ def sink_moves(graph: Graph, constraints: Constraints) -> None:
     graph.drop_unused_nodes()
 
 
-def _computed(node: Node) -> list[Tensor]:
-    return [tensor for tensor in dict.fromkeys(node.inputs) if tensor.data is None]
-
-
 def _can_be_passed(node: Node, links: Links) -> bool:
     if not (node.operator.elementwise and node.outputs) or has_variables(node):
         return False
     form = node.output.shape, node.output.dtype
-    is_alike = all((t.shape, t.dtype) == form for t in _computed(node))
+    is_alike = all((t.shape, t.dtype) == form for t in node.computed_inputs)
     return is_alike and not links.is_output(node.output)
 
 
@@ -51,7 +47,7 @@ def _moves_before(node: Node, links: Links) -> list[Node]:
     """Those of all its computed inputs, if they are alike and serve it alone."""
     if not _can_be_passed(node, links):
         return []
-    writers = [links.writers.get(tensor) for tensor in _computed(node)]
+    writers = [links.writers.get(tensor) for tensor in node.computed_inputs]
     moves = [n for n in writers if n and is_move(n) and links.only_reader(n.output)]
     kinds = {(n.operator, n.inputs[0].shape, numbers(n.inputs[1])) for n in moves}
     return moves if len(moves) == len(writers) and len(kinds) == 1 else []
@@ -59,7 +55,7 @@ def _moves_before(node: Node, links: Links) -> list[Node]:
 
 def _leads_to_a_move(node: Node, links: Links) -> bool:
     while (reader := links.only_reader(node.output)) and not is_move(reader):
-        if not (_can_be_passed(reader, links) and len(_computed(reader)) == 1):
+        if not (_can_be_passed(reader, links) and len(reader.computed_inputs) == 1):
             return False
         node = reader
     return reader is not None
