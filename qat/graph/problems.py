@@ -6,10 +6,7 @@ from torch import Tensor
 
 from qat.core.op import RAW_TYPES, Call, Movement, UnsupportedOp, is_real
 from qat.core.registry import SPELLINGS, parse, parser_takes
-from qat.graph.trace import (
-    Problem,
-    TraceNode,
-)
+from qat.graph.trace import Problem, TraceNode
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.tags import RANDOM, name_of
 

@@ -194,13 +194,14 @@ def _opaque_undo(value: Any) -> _Undo | None:
 
 
 def _global_generators(devices: set[torch.device]) -> list[_Undo]:
+    backends: dict[torch.device, Any] = {each: getattr(torch, each.type, None) for each in devices}
     on_accelerators = [
         _undo_by(
             functools.partial(backend.get_rng_state, device),
             functools.partial(backend.set_rng_state, device=device),
         )
-        for device in devices
-        if hasattr(backend := getattr(torch, device.type, None), "get_rng_state")
+        for device, backend in backends.items()
+        if hasattr(backend, "get_rng_state")
     ]
     return [
         _undo_by(torch.get_rng_state, torch.set_rng_state),
