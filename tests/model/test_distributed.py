@@ -3,16 +3,10 @@
 import contextlib
 import copy
 import functools
-import os
-import subprocess
-import sys
 import warnings
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -21,11 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qat
 from tests.helpers import Net, exported, images, ranges, small_cnn, trained
+from tests.ranks import results_of_ranks, run_as_rank
 
 # One group, so that the ranks are started once.
 pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("distributed")]
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def batch(rank, step=0):
@@ -211,30 +204,18 @@ SCENARIOS = [
 
 
 def work(rank, folder):
-    store, timeout = (folder / "store").as_uri(), timedelta(seconds=120)
-    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
     results = {}
     for scenario in SCENARIOS:
         torch.manual_seed(0)
         wrapper = scenario(rank)
         results[scenario.__name__] = ranges(wrapper), exported(wrapper, images(1))
     results["idle"] = idle(rank)
-    torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return results
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    options = {"cwd": Path(__file__).parents[2], "env": {**os.environ, **LOOPBACK}}
-    command = [sys.executable, "-m", "tests.model.test_distributed", folder]
-    processes = [subprocess.Popen([*command, rank], **options) for rank in "01"]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in "01"]
+    return results_of_ranks(__name__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
@@ -276,4 +257,4 @@ def test_a_rank_with_no_data_is_warned_of_and_not_waited_for(results):
 
 
 if __name__ == "__main__":
-    work(int(sys.argv[2]), Path(sys.argv[1]))
+    run_as_rank(work)

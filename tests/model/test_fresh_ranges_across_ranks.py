@@ -1,21 +1,14 @@
 """Ranks see different rows, and must end with the same ranges however those were reached."""
 
-import os
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import qat
 from tests.helpers import Net, ranges
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+from tests.ranks import results_of_ranks, run_as_rank
 
 
 def ranges_after_training(rank, mode):
@@ -33,11 +26,7 @@ def ranges_after_training(rank, mode):
 
 @pytest.mark.ranks
 def test_eval_only_ranges_and_training_in_eval_mode(tmp_path):
-    command = [sys.executable, "-m", __name__, str(tmp_path)]
-    options = {"cwd": Path(__file__).parents[2], "env": {**os.environ, **LOOPBACK}}
-    children = [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]
-    assert [child.wait() for child in children] == [0, 0]
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    first, second = results_of_ranks(__name__, tmp_path)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for found in first:
         assert found["input input_0"][1] > 30
@@ -45,10 +34,4 @@ def test_eval_only_ranges_and_training_in_eval_mode(tmp_path):
 
 
 if __name__ == "__main__":
-    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=90)
-    )
-    torch.save([ranges_after_training(rank, mode) for mode in (True, False)], folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    run_as_rank(lambda rank, _: [ranges_after_training(rank, mode) for mode in (True, False)])

@@ -1,15 +1,9 @@
 """FSDP2 on two gloo processes, which run every scenario once."""
 
 import copy
-import os
-import subprocess
-import sys
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -24,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qat
 from tests.helpers import Net, exported, images, litert_outputs, ranges, small_cnn, trained
-from tests.model.test_distributed import LOOPBACK, batch, fit
+from tests.model.test_distributed import batch, fit
+from tests.ranks import results_of_ranks, run_as_rank
 
 # One group, so that the ranks are started once.
 pytestmark = [pytest.mark.ranks, pytest.mark.xdist_group("sharded")]
@@ -164,8 +159,6 @@ def round_trips(rank, folder):
 
 
 def work(rank, folder):
-    store, timeout = (folder / "store").as_uri(), timedelta(seconds=120)
-    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
     results = {}
     for scenario in SCENARIOS:
         torch.manual_seed(0)
@@ -175,22 +168,12 @@ def work(rank, folder):
     model = qat.prepare(small_cnn(), images(), qat.Config(range_estimator="learned"))
     with pytest.raises(qat.QatError, match="learned scales cannot be sharded"):
         fit(shard(model), rank)
-    torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return results
 
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    options = {"cwd": Path(__file__).parents[2], "env": {**os.environ, **LOOPBACK}}
-    command = [sys.executable, "-m", "tests.model.test_sharded", folder]
-    processes = [subprocess.Popen([*command, rank], **options) for rank in "01"]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in "01"]
+    return results_of_ranks(__name__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
@@ -236,4 +219,4 @@ def test_sharded_and_whole_checkpoints_load_and_resume(results):
 
 
 if __name__ == "__main__":
-    work(int(sys.argv[2]), Path(sys.argv[1]))
+    run_as_rank(work)

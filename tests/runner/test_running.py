@@ -18,7 +18,7 @@ from qat.runner.ranks import Ranks
 from qat.runner.recipe import Recipe
 from qat.runner.tasks import make_loaders
 from tests.helpers import stored_entries
-from tests.model.test_distributed import LOOPBACK
+from tests.ranks import LOOPBACK
 
 # STOP is the training step at which the first rank is killed, or interrupted if it is negative.
 CODE = """
