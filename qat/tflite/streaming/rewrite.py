@@ -22,7 +22,7 @@ from qat.tflite.streaming.values import Fixed, Frames, Moment, NeedsMoreFrames, 
 class CannotStream(QatError):
     def __init__(self, tensor: Tensor, reason: object) -> None:
         layer = tensor.name.partition("/")[0]
-        super().__init__(f"{layer} cannot stream: {reason}.")
+        super().__init__(f"{layer} cannot stream: {str(reason).removesuffix('.')}.")
 
 
 class Streamed(NamedTuple):
