@@ -87,10 +87,10 @@ def normalize(
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    """Its layout may have changed since the statistics were taken."""
-    if x.dim() != 4 or x.is_contiguous(memory_format=torch.channels_last):
-        return x
-    return x.contiguous(memory_format=torch.channels_last)
+    """Its layout may have changed since the statistics were taken, as by a saved tensor's hook."""
+    if x.dim() == 4:
+        return x.contiguous(memory_format=torch.channels_last)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 class _Fused(torch.autograd.Function):

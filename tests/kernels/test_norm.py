@@ -48,6 +48,18 @@ def test_it_agrees_with_batch_norm_and_fake_quantize(shape, training, bounds):
         torch.testing.assert_close(a, b, rtol=0, atol=1e-5 * max(1, float(b.abs().max())))
 
 
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 3, 4, 5), (2, 3, 2, 3, 4)])
+def test_a_hook_may_save_the_input_in_another_layout(shape):
+    (x, parameters), gradient = case(shape), torch.randn(shape)
+
+    def gradients(pack):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+            y = normalize(x, parameters, 1e-3, True, 0.2).rounded(QPARAMS)[0]
+        return torch.autograd.grad(y, (x, *parameters[2:]), gradient)
+
+    torch.testing.assert_close(gradients(torch.Tensor.contiguous), gradients(torch.Tensor.detach))
+
+
 def test_a_large_mean_does_not_hide_the_variance():
     x, parameters = case((64, 3, 20, 20), offset=1e4)
     normalize(x, parameters, 1e-5, True, 1.0)
