@@ -14,6 +14,7 @@ from torch import Tensor
 from qat.kernels.fast_paths import gpu
 
 _ALIGNMENT = 64  # in floats; cuBLAS and cuDNN have slower kernels for less
+Memory = list[tuple[object, ...]]
 
 
 class Layer(NamedTuple):
@@ -36,13 +37,17 @@ class Layer(NamedTuple):
         pairs = zip(self.tensors, other.tensors, strict=True)
         return self[1:] == other[1:] and all(a is b for a, b in pairs)
 
+    def memory(self) -> Memory:
+        """Where its tensors lie now. `model.to`, offloading and `p.data = ...` move them."""
+        return [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in self.tensors if x is not None]
+
 
 class WeightTable:
     def __init__(self, layers: Mapping[Hashable, Layer]) -> None:
         self.layers = dict(layers)
-        self._tensors = [x for layer in layers.values() for x in layer.tensors if x is not None]
-        self._memory = self._describe_memory()
-        self.storages = {x.untyped_storage().data_ptr() for x in self._tensors}
+        tensors = [x for layer in layers.values() for x in layer.tensors if x is not None]
+        self._memory = {key: layer.memory() for key, layer in layers.items()}
+        self.storages = {x.untyped_storage().data_ptr() for x in tensors}
         self._places: dict[Hashable, tuple[tuple[int, ...], int, int]] = {}
         entries, self._size, first_row = [], 0, 0
         for key, layer in layers.items():
@@ -61,7 +66,7 @@ class WeightTable:
         numbers = [(each.eps, each.to_int8_scale, each.limit) for each in layers.values()]
         with torch.inference_mode(False):
             self._description = [
-                self._tensors[0].new_tensor(values, dtype=dtype)
+                tensors[0].new_tensor(values, dtype=dtype)
                 for values, dtype in (
                     (list(itertools.chain(*rows)), torch.int32),
                     (entries, torch.int64),
@@ -70,12 +75,9 @@ class WeightTable:
             ]
         self._has_groups = any(layer.group > 1 for layer in layers.values())
 
-    def _describe_memory(self) -> list[tuple[object, ...]]:
-        return [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in self._tensors]
-
-    def is_current(self) -> bool:
-        """Whether the addresses still hold. `model.to` and offloading move a parameter's data."""
-        return self._describe_memory() == self._memory
+    def has_moved(self, key: Hashable) -> bool:
+        """Whether the layer's addresses no longer hold."""
+        return self.layers[key].memory() != self._memory[key]
 
     def round(self, qparams: Tensor) -> tuple[Tensor, Tensor]:
         return gpu().round_layers(qparams, self._description, self._size, self._has_groups)

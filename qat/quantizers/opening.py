@@ -4,6 +4,7 @@
 CUDA graph makes them again.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,8 +12,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from qat.errors import QatWarning
 from qat.kernels.extremes import blank_rows
-from qat.kernels.fast_paths import gpu
+from qat.kernels.fast_paths import gpu, is_capturing
 from qat.quantizers.observer import Activation, Observer, has_kernels
 
 
@@ -32,18 +34,34 @@ class _Layout(NamedTuple):
 
 
 _LAYOUTS: WeakKeyDictionary[Observer, dict[tuple[int, torch.device], _Layout]] = WeakKeyDictionary()
+# CUDA graphs use these ranges, windows and layouts by address, so they must never be freed.
+_CAPTURED: WeakKeyDictionary[Observer, list[tuple[Tensor, Tensor, _Layout]]] = WeakKeyDictionary()
 
 
 def open_call(observer: Observer, activations: Sequence[Activation]) -> Opening:
     if not (activations and has_kernels(observer.table)):
         return Opening(observer.calculate_qparams(activations), None, None)
     layout, count = _layout(observer, activations), len(observer.rows) + len(activations)
+    _follow_graphs(observer, layout)
     if layout.tensors is None or observer.learned is not None:
         blanks = blank_rows(count, observer.table)
         return Opening(observer.calculate_qparams(activations), None, blanks)
     table, blanks = gpu().open_call(observer.table, *layout.tensors, count)
     rows = zip(table.unbind(), layout.is_quantized, strict=True)
     return Opening([row if is_quantized else None for row, is_quantized in rows], table, blanks)
+
+
+def _follow_graphs(observer: Observer, layout: _Layout) -> None:
+    if is_capturing(observer.table):
+        _CAPTURED.setdefault(observer, []).append((observer.table, observer.windows, layout))
+    elif (captured := _CAPTURED.get(observer)) and captured[-1][0] is not observer.table:
+        captured.append((observer.table, observer.windows, layout))  # so that it warns once
+        warnings.warn(
+            "the ranges have moved in memory since a step was captured as a CUDA graph, as when "
+            "forward takes a new path. Replays no longer train them, so capture the step again.",
+            QatWarning,
+            stacklevel=2,
+        )
 
 
 def _layout(observer: Observer, activations: Sequence[Activation]) -> _Layout:

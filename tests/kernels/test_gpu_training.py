@@ -1,6 +1,8 @@
 """Whole training steps on the Triton kernels, against plain PyTorch."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -102,6 +104,64 @@ def test_a_weight_that_has_changed_is_rounded_as_it_now_is(gpu, edit, taken, mon
         model.second.weight = nn.Parameter(-alias)
     assert_next_step_is_plain(model, x, monkeypatch)
     assert taken[-2:] == [edit != "moved", False]
+
+
+@pytest.mark.parametrize("since", [0, 1])
+def test_a_weight_whose_data_forward_replaces_is_never_stale(gpu, since, taken, monkeypatch):
+    def forward(m, x):
+        if turn >= since:  # as a max-norm constraint is often written
+            m.second.weight.data = m.second.weight.data.renorm(2, 0, 0.25)
+        return m.second(m.first(x))
+
+    model, turn = Net(forward, first=nn.Linear(2, 2), second=nn.Linear(2, 2)).to(gpu), 0
+    qat.prepare(model)(x := torch.randn(3, 2, device=gpu))
+    for turn in range(1, 4):
+        model.second.weight.data.add_(turn)
+        assert_next_step_is_plain(model, x, monkeypatch)
+    assert taken[-2:] == [True, False]
+
+
+def test_no_launch_reads_a_weight_that_is_offloaded_between_its_uses(gpu, taken, monkeypatch):
+    def forward(m, x):
+        x, m.second.weight.data = m.first(x), stored.clone()
+        y, m.second.weight.data = m.second(x), stored[:0]
+        return y
+
+    model = Net(forward, first=nn.Linear(2, 2), second=nn.Linear(2, 2)).to(gpu)
+    x, stored = torch.randn(3, 2, device=gpu), model.second.weight.data
+    qat.prepare(model)
+    rows, launch = [], fast_paths.gpu().round_layers
+    monkeypatch.setattr(
+        fast_paths.gpu(), "round_layers", lambda *a: rows.append(len(a[1][0])) or launch(*a)
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), model(x))
+    assert (rows, taken[-2:]) == ([2], [True, False])
+
+
+def test_weights_that_were_made_in_inference_mode(gpu):
+    x = torch.randn(3, 2, device=gpu)
+    with torch.inference_mode():
+        model = qat.prepare(nn.Sequential(nn.Linear(2, 2)).to(gpu))
+        torch.testing.assert_close(model(x), model(x))
+
+
+def test_a_new_path_does_not_free_the_ranges_that_a_cuda_graph_writes(gpu, monkeypatch):
+    class Branching(nn.Linear):
+        def forward(self, x, further=False):
+            return super().forward(x) * x if further else super().forward(x)
+
+    model, x = qat.prepare(Branching(2, 2).to(gpu)), torch.randn(3, 2, device=gpu)
+    with monkeypatch.context() as patch:
+        patch.setattr("qat.quantizers.opening.is_capturing", lambda _: True)
+        model(x)
+    observer = model._qat.owner.observer
+    written = [weakref.ref(each) for each in (observer.table, observer.windows)]
+    with pytest.warns(qat.QatWarning, match="capture the step again") as caught:
+        model(model(x, True), True)
+    gc.collect()
+    assert [each.category for each in caught].count(qat.QatWarning) == 1
+    assert all(each() is not None and len(each()) < len(observer.table) for each in written)
 
 
 @pytest.mark.parametrize("clip", [float("inf"), 30.0])
