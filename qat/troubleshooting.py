@@ -96,7 +96,10 @@ ENTRIES = {
         "^the model has not been called",
         "^nothing is logged until",
         "^batches is empty",
+    ),
+    "replays-of-a-cuda-graph-miss-a-range": (
         " is reached only by eval",
+        "^the ranges have moved in memory",
     ),
     "nan-or-infinity": (" (holds?|held) NaN or infinity", "^the loss is not finite"),
     "a-layer-loses-the-signal": (" loses the signal ",),
