@@ -13,7 +13,7 @@ from qat.config import Config
 from qat.core.constants import fake_quantize_constant, lower_constant
 from qat.core.masks import Intent
 from qat.kernels.fake_quant import UNBOUNDED
-from qat.numerics.scales import INT8_MIN, QScheme, QuantParams
+from qat.numerics.scales import INT8_MIN, WHOLE_INT16, QScheme, QuantParams
 from qat.quantizers.weights import WeightQuantizer
 from qat.registries import register_once
 from qat.tflite.builder import Bounds, Builder
@@ -33,7 +33,7 @@ INDEX_TYPES = torch.int32, torch.int64  # both are int32 in a file
 RAW_TYPES = {
     torch.uint8: QuantParams((1.0,), INT8_MIN),
     torch.int8: QuantParams((1.0,)),
-    torch.int16: QuantParams((1.0,), bits=16),
+    torch.int16: WHOLE_INT16,
 }
 # An added or filled-in value at or below this is meant as minus infinity.
 BLOCKING = -1e4

@@ -111,6 +111,9 @@ def int8_qparams(low: Tensor, high: Tensor) -> Tensor:
     return torch.stack([scale, INT8_MIN - zero_point, INT8_MAX - zero_point], dim=-1)
 
 
+WHOLE_INT16 = QuantParams((1.0,), bits=16)  # whose levels are their own values
+
+
 class QScheme(Enum):
     """How an observed range becomes a scale and a zero point."""
 

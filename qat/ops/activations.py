@@ -20,7 +20,7 @@ from qat.core.op import (
 )
 from qat.core.registry import register_op
 from qat.kernels.fake_quant import attached
-from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, QuantParams
+from qat.numerics.scales import ACTIVATION_SCALE_FLOOR, WHOLE_INT16, QuantParams
 from qat.ops.block_scaling import of_row_means, unit_rows, up_to
 from qat.ops.float32 import float32_softmax, may_use_float32
 from qat.ops.int32 import has_slow_int16
@@ -76,7 +76,7 @@ class FixedRange(Op):
 def within_kernel_range(builder: Builder, x: graph.Tensor) -> graph.Tensor:
     """The input of a sigmoid or tanh, at a scale where the int16 kernels do not overflow."""
     is_too_wide = x.dtype == "int16" and x.q.scale > 1
-    return builder.requantize(x, QuantParams((1.0,), bits=16)) if is_too_wide else x
+    return builder.requantize(x, WHOLE_INT16) if is_too_wide else x
 
 
 class Sigmoid(FixedRange):

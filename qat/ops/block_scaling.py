@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qat.kernels.fake_quant import UNBOUNDED
-from qat.numerics.scales import INT8_MIN, INT16_MAX, QuantParams
+from qat.numerics.scales import INT8_MIN, INT16_MAX, WHOLE_INT16, QuantParams
 from qat.ops.arithmetic import MUL
 from qat.ops.broadcasting import lower_broadcast
 from qat.ops.rows import row_maxima, row_means
@@ -21,7 +21,6 @@ from qat.tflite.builder import Builder
 from qat.tflite.layout import Value
 
 MOST_TERMS = 2**16  # of a row. MEAN sums them in int32.
-WHOLE = QuantParams((1.0,), bits=16)
 _SHORT_ROW = 16
 
 
@@ -52,7 +51,7 @@ def _gains(builder: Builder, peaks: graph.Tensor, inverted: bool = False) -> gra
     span = builder.requantize(peaks, QuantParams((128 * peaks.q.scale,), INT8_MIN))
     greatest = 128 * torch.arange(256, device="cpu") + 65  # QUANTIZE rounds twice
     gains = (INT16_MAX / greatest).log2().floor().exp2()
-    q = QuantParams((2.0**-14,), bits=16) if inverted else WHOLE
+    q = QuantParams((2.0**-14,), bits=16) if inverted else WHOLE_INT16
     return entries_for(builder, span, q.quantize(1 / gains if inverted else gains), q)
 
 
@@ -98,7 +97,7 @@ def _to_full_scale(builder: Builder, peaks: graph.Tensor) -> graph.Tensor:
     """Gains that bring even a peak of one step to about half of full scale, or more."""
     first = _gains(builder, peaks)
     second = _gains(builder, times(builder, peaks, first, peaks.q))
-    return times(builder, first, second, WHOLE)
+    return times(builder, first, second, WHOLE_INT16)
 
 
 def divide(builder: Builder, x: Value, divisor: Value, q: QuantParams) -> Value:

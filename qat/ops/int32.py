@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from qat.numerics.fixed_point import INT32_MAX
-from qat.numerics.scales import QuantParams
+from qat.numerics.scales import WHOLE_INT16, QuantParams
 from qat.tflite import ops
 from qat.tflite.builder import Builder
 from qat.tflite.graph import Operator, Tensor
@@ -91,5 +91,5 @@ class Int32:
 
     def high_half(self, x: Tensor) -> Tensor:
         """`x / 2**16`, rounded."""
-        halves = self.high_bytes(self.plus(x, 2**15), 16, QuantParams((1.0,), bits=16))
+        halves = self.high_bytes(self.plus(x, 2**15), 16, WHOLE_INT16)
         return self.builder.raw(halves)

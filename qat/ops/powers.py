@@ -9,12 +9,11 @@ from qat.core.constants import lower_constant, require_finite
 from qat.core.op import Call, FusedOpSpec, Lowering
 from qat.core.powers import ROOTS, PowerForm, PowerSettings, Role, Use, roots_of
 from qat.errors import QatError
-from qat.numerics.scales import INT8_MAX, INT16_MAX, WEIGHT_SCALE_FLOOR, QuantParams
+from qat.numerics.scales import INT8_MAX, INT16_MAX, WEIGHT_SCALE_FLOOR, WHOLE_INT16, QuantParams
 from qat.ops.arithmetic import ADD, MAXIMUM, MINIMUM, MUL
 from qat.ops.attention import MATMUL
 from qat.ops.block_scaling import (
     MOST_TERMS,
-    WHOLE,
     divide,
     row_norms,
     sizes,
@@ -190,7 +189,7 @@ def _weighted_norms(
         return builder.constant(f"{builder.scope}/{name}", data, q)
 
     gains, unit = torch.tensor(_GAINS, device="cpu").view(1, -1, 1, 1), up_to(1)
-    powers = squares(builder, times(builder, x, constant("gains", gains.short(), WHOLE), x.q))
+    powers = squares(builder, times(builder, x, constant("gains", gains.short(), WHOLE_INT16), x.q))
     matrix, step = matrix.cpu(), powers.q.scale
     scales = (matrix.amax(1) / INT8_MAX).clamp(min=WEIGHT_SCALE_FLOOR)
     levels = (matrix / scales[:, None]).round().to(torch.int8)

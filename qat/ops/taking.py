@@ -23,7 +23,7 @@ from qat.core.op import (
 from qat.core.registry import register_decomposition, register_op
 from qat.core.runs import runs_of
 from qat.core.whole_numbers import has_int32_kernel
-from qat.numerics.scales import INT8_MAX, QuantParams
+from qat.numerics.scales import INT8_MAX, WHOLE_INT16, QuantParams
 from qat.ops.repeating import part
 from qat.ops.shape import alias_of
 from qat.tflite import graph, ops
@@ -34,7 +34,6 @@ from qat.torch_compat.functions import is_sorting_sequences
 
 _ALL = slice(None)
 _MOST_SLICES = 64  # on a target that cannot gather
-_WHOLE = QuantParams((1.0,), bits=16)
 
 
 class TakeSettings(NamedTuple):
@@ -225,7 +224,7 @@ def _by_product(
     """A one-hot matrix picks the rows, and has nothing to round."""
     before, size, after = table.shape[:axis], table.shape[axis], table.shape[axis + 1 :]
     is_picked = rows[:, None] == torch.arange(size, device=rows.device)
-    picks = job.masks.value(is_picked[None].float(), _WHOLE).tensor
+    picks = job.masks.value(is_picked[None].float(), WHOLE_INT16).tensor
     blocks = builder.reshape(table, (math.prod(before), size, math.prod(after)))
     shape = blocks.shape[0], len(rows), blocks.shape[2]
     product = builder.emit(ops.BatchMatMul(), [picks, blocks], shape, table.quantization)

@@ -13,7 +13,8 @@ from qat.targets.micro import MICRO
 from qat.tflite import older_forms, ops, rewrites
 from qat.tflite.agreement.proofs import equals_convolution
 from qat.tflite.graph import Graph, Node
-from qat.tflite.target import INT4_WEIGHTS, Fault
+from qat.tflite.ops.weighted import has_int4_weights
+from qat.tflite.target import Fault
 
 
 class Release(NamedTuple):
@@ -38,10 +39,6 @@ def _can_be_convolution(node: Node) -> bool:
 
 def _has_scale_per_row_and_other_axes(node: Node) -> bool:
     return _has_scale_per_row(node) and len(node.output.shape) != 2
-
-
-def _has_int4_weights(node: Node) -> bool:
-    return INT4_WEIGHTS in node.kernel.features
 
 
 def _has_activation(node: Node) -> bool:
@@ -92,7 +89,7 @@ LITERT_RELEASES = (
         "2.14.0",
         (
             _ON_ROWS,
-            Fault(_WEIGHTED, _has_int4_weights, _NO_KERNEL, rewrites.with_int8_weights),
+            Fault(_WEIGHTED, has_int4_weights, _NO_KERNEL, rewrites.with_int8_weights),
             Fault(("EXP", "LOG"), _INT8, _NO_KERNEL, older_forms.int8_function_as_table),
             Fault(("GELU", "RSQRT"), _has_knots, _NO_KERNEL, older_forms.interpolate_in_int32),
             Fault(("GELU", "RSQRT"), _INT16, _NO_KERNEL, None),

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from qat.numerics.scales import QuantParams
+from qat.numerics.scales import WHOLE_INT16, QuantParams
 from qat.tflite import ops
 from qat.tflite.accelerator import leaves_to_cpu
 from qat.tflite.builder import Builder
@@ -16,7 +16,6 @@ from qat.tflite.graph import Node, Operator, Tensor
 from qat.tflite.ops.common import Activation
 
 _MOST_ROWS = 1024  # of a table, since every token reads them all
-_WHOLE = QuantParams((1.0,), bits=16)
 
 
 def multiply_one_hot_rows(builder: Builder) -> None:
@@ -28,7 +27,7 @@ def multiply_one_hot_rows(builder: Builder) -> None:
     for tokens in graph.inputs.values():
         if tokens.dtype == "int32" and (nodes := _reshapes_and_look_ups(tokens, readers)):
             for tensor in (n.inputs[isinstance(n.operator, ops.Gather)] for n in nodes):
-                tensor.dtype, tensor.quantization = "int16", _WHOLE
+                tensor.dtype, tensor.quantization = "int16", WHOLE_INT16
             look_ups = [node for node in nodes if isinstance(node.operator, ops.Gather)]
             products.update({node: _in_place_of(builder, node) for node in look_ups})
     graph.nodes = [new for node in graph.nodes for new in (*products.get(node, ()), node)]
@@ -77,8 +76,10 @@ def _in_place_of(outer: Builder, node: Node) -> list[Node]:
     numbers = torch.arange(count, device="cpu")
     column = builder.reshape(tokens, (1, 1, tokens.size, 1))
     offsets = product(column, numbers.new_ones(count, 1, dtype=torch.int8), -numbers, 1)
-    terms = builder.scalar("one", 1, _WHOLE), add(ops.Abs(), _WHOLE, count, offsets)
-    one_hot = add(ops.Sub(fused_activation_function=int(Activation.RELU)), _WHOLE, count, *terms)
+    terms = builder.scalar("one", 1, WHOLE_INT16), add(ops.Abs(), WHOLE_INT16, count, offsets)
+    one_hot = add(
+        ops.Sub(fused_activation_function=int(Activation.RELU)), WHOLE_INT16, count, *terms
+    )
     columns = table.data.cpu().reshape(count, -1).T.contiguous()
     levels = product(one_hot, columns, numbers.new_full((len(columns),), -q.zero_point), q.scale)
     rows = add(ops.Quantize(), q, len(columns), levels)

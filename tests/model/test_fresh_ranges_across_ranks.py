@@ -1,6 +1,5 @@
 """Ranks see different rows, and must end with the same ranges however those were reached."""
 
-
 import pytest
 import torch
 from torch import nn

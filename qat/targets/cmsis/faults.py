@@ -5,7 +5,8 @@ from qat.tflite import ops, rewrites
 from qat.tflite.costs import ops_on_a_microcontroller, packing_pays
 from qat.tflite.graph import Node
 from qat.tflite.ops.common import Fusing, Padding, same_padding
-from qat.tflite.target import GROUPS, INT4_WEIGHTS, Fault
+from qat.tflite.ops.weighted import has_int4_weights
+from qat.tflite.target import GROUPS, Fault
 
 IGNORES_STATE = (
     "its fused LSTM ignores the state tensors, so the results are wrong. A recurrent_lowering of "
@@ -22,16 +23,12 @@ def _passes_lstm_state(node: Node) -> bool:
     return source.data is None or bool((source.data != source.q.zero_point).any())
 
 
-def _has_int4_weights(node: Node) -> bool:
-    return INT4_WEIGHTS in node.kernel.features
-
-
 def _is_int16_or_int4(node: Node) -> bool:
-    return node.output.dtype == "int16" or _has_int4_weights(node)
+    return node.output.dtype == "int16" or has_int4_weights(node)
 
 
 def _is_int16_and_int4(node: Node) -> bool:
-    return node.output.dtype == "int16" and _has_int4_weights(node)
+    return node.output.dtype == "int16" and has_int4_weights(node)
 
 
 def _has_scale_per_row(node: Node) -> bool:
@@ -50,7 +47,7 @@ def _has_groups(node: Node) -> bool:
 
 def _is_too_small_to_pack(node: Node) -> bool:
     """Whether the ops that get round a fault with int4 weights would take more than those save."""
-    if not _has_int4_weights(node):
+    if not has_int4_weights(node):
         return False
     x, weights = node.inputs[:2]
     groups, bits = x.shape[3] // weights.shape[3], node.output.q.bits
@@ -164,7 +161,7 @@ FAULTS = (
     ),
     Fault(
         ("DEPTHWISE_CONV_2D",),
-        _has_int4_weights,
+        has_int4_weights,
         "it misreads int4 weights on Helium, and with an odd number of channels",
         rewrites.with_int8_weights,
     ),

@@ -187,3 +187,7 @@ class TransposeConv(Windowed):
             before *= self.padding == Padding.SAME
             amounts += [-before, before + size - sums.shape[axis + 1]]
         return rescaling_of(self, node, bias)(F.pad(sums, amounts).permute(0, 2, 3, 1).round())
+
+
+def has_int4_weights(node: Node) -> bool:
+    return INT4_WEIGHTS in node.kernel.features
