@@ -123,7 +123,7 @@ def without_measuring_the_arena():
 def _lowering_once():
     """Without the second lowering, on other data, and without asking XNNPACK what it takes."""
     with (
-        mock.patch("qat.deploy.exporting._check_constants"),
+        mock.patch("qat.deploy.exporting.check_constants"),
         mock.patch("qat.deploy.export_report._delegation", return_value=()),
     ):
         yield

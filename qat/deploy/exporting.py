@@ -2,23 +2,18 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from qat.batches import as_arguments, fit_example, for_the_file, last_seen, resized
-from qat.checks.rows import can_take
-from qat.core.op import is_real
+from qat.batches import fit_example, for_the_file, last_seen, resized
 from qat.deploy.baked_values import (
     notes_on_arguments,
     notes_on_kept_states,
     notes_on_labels,
-    numpy_inputs,
     refuse_carried_state,
-    with_array,
 )
 from qat.deploy.describing import Description, ignored_normalization, make_metadata
 from qat.deploy.export_report import ExportReport, make_report, with_internal_states
@@ -29,15 +24,12 @@ from qat.deploy.own_states import ONE_CALL_OF_FORWARD
 from qat.deploy.self_check import NOT_CHECKED, check_file
 from qat.deploy.signatures import batch_size, describe_signatures, wanted_signatures
 from qat.deploy.streaming import at_least_one_call, find_timeline
+from qat.deploy.untraced import check_constants, check_hooks
 from qat.errors import ForwardError, QatError, QatWarning
 from qat.execute.lowered import Ends, Lowered, file_order
 from qat.files import write_atomically
-from qat.graph.trace import Trace
 from qat.intercept.borders import replay_of
-from qat.intercept.forward import Arguments, Interceptor, PatchedForward
-from qat.intercept.pytrees import tensors_in
-from qat.intercept.snapshot import on_copies
-from qat.model.borders import models_own, with_hidden
+from qat.intercept.forward import Arguments
 from qat.model.install import prepared_state
 from qat.model.prepared import Prepared
 from qat.model.sharded import with_whole_weights
@@ -50,7 +42,6 @@ from qat.tflite.size_guards import guard_sizes
 from qat.tflite.stripping import Stripping
 from qat.tflite.target import Target
 from qat.tflite.variables import with_variables
-from qat.torch_compat.modules import has_forward_hooks
 
 _NO_DESCRIPTION = Description()
 
@@ -180,8 +171,8 @@ def export(
         if example_inputs is not None:
             raise QatError(f"forward fails on example_inputs: {error}") from error
         raise QatError(f"forward fails at batch 1 ({error}). Pass example_inputs.") from error
-    _check_constants(prepared, example, traced, lambda other: build(other)[1] == content)
-    _check_hooks(prepared, example)
+    check_constants(prepared, example, traced, lambda other: build(other)[1] == content)
+    check_hooks(prepared, example)
     report = make_report(os.fspath(path), content, prepared, lowered, example)
     report = with_internal_states(report, lowered) if internal_states else report
     trial = at_least_one_call(prepared, example, timeline)
@@ -331,78 +322,3 @@ def _stream(lowered: Lowered, timeline: Timeline) -> Stream:
         lowered.frames,
         [lowered.delays.get(name, 0) for name in lowered.results],
     )
-
-
-def _check_constants(
-    prepared: Prepared, example: Arguments, traced: Trace, gives_same: Callable[[Arguments], bool]
-) -> None:
-    """What the trace cannot see (NumPy, TorchScript, a counter) looks like a constant.
-
-    A real constant is the same for other data, and one call later.
-    """
-    other = _other_data(prepared, example)
-    if replay_of(example):  # code outside the file may hand it a number that depends on the data
-        changed = with_hidden(
-            prepared, other, lambda x: _other_data(prepared, as_arguments(x)).args[0]
-        )
-        other = changed if can_take(prepared, changed) else other
-    with prepared.as_in_a_file():
-        if traced.changes_state:
-            prepared.run_in_float(prepared.root, as_the_model_takes(prepared, example))
-        if not gives_same(other):
-            raise QatError(
-                "the model's constants changed from one call to the next, so the file would hold "
-                "those of one input. Values that pass through NumPy, `.item()` or TorchScript, or "
-                "that are kept between calls, cannot be exported. Compute them with tensor ops."
-            )
-    for name, array in numpy_inputs(prepared, example).items():
-        changed = (array == 0).astype(array.dtype)  # zeros and ones are valid indices too
-        if not gives_same(with_array(prepared, example, array, changed)):
-            raise QatError(
-                f"the argument {name!r} is a NumPy array, whose values the file would hold as "
-                "constants. Pass it as a tensor, in training too."
-            )
-
-
-def _other_data(prepared: Prepared, example: Arguments) -> Arguments:
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(_: str, x: Tensor) -> Tensor:
-        if not is_real(x):
-            return x
-        values = torch.rand(x.shape, generator=generator, device="cpu")
-        return (values if x.is_floating_point() else values * 128).to(x)
-
-    return prepared.root.map(noise, example)
-
-
-class _Probe(Interceptor):
-    """Notes what the outermost `forward` takes and returns."""
-
-    def enter(self, forward: PatchedForward, arguments: Arguments) -> Any:
-        if forward.path:
-            return super().enter(forward, arguments)
-        self.taken = [tensor.clone() for tensor in tensors_in(arguments)]
-        result = super().enter(forward, arguments)
-        self.returned = [tensor.clone() for tensor in tensors_in(result)]
-        return result
-
-
-def _check_hooks(prepared: Prepared, example: Arguments) -> None:
-    """The file is `forward`. Hooks on the model itself run outside it, and must only look."""
-    model, probe = prepared.model, _Probe(prepared)
-    if not has_forward_hooks(model):
-        return
-    with prepared.as_in_a_file():
-        noise = _other_data(prepared, models_own(prepared, example))
-        with on_copies(prepared.root, noise) as given:
-            result = probe.intercept(lambda: model(*given.args, **given.kwargs))
-    if not (_equal(probe.taken, tensors_in(noise)) and _equal(probe.returned, tensors_in(result))):
-        raise QatError(
-            "a hook on the model itself changes its input or output, and the file would lack that. "
-            "Move it into forward, or prepare nn.Sequential(model)."
-        )
-
-
-def _equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    return len(first) == len(second) and all(map(torch.equal, first, second))
