@@ -189,7 +189,8 @@ class Interpreter(Interceptor):
         if decomposes(func, args, kwargs):
             return self.decompose(func, args, kwargs)
         call = _covered(func, args, kwargs)
-        if self.plan.fallbacks and (body := self._fallback(func, args, kwargs, call is not None)):
+        body = self._fallback(func, args, kwargs, call is not None) if self.plan.fallbacks else None
+        if body is not None:
             with self:
                 return body()
         may_be_plain = self.plan.has_plain_values and self._cursor is None

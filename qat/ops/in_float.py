@@ -33,7 +33,7 @@ class Applied(NamedTuple):
 
     def tensors(self, operands: Sequence[Any], parameters: Sequence[Any]) -> list[Any]:
         kinds = list(parameters), list(operands)
-        return [kinds[is_operand].pop(0) for is_operand in self.is_operand]
+        return [kinds[int(is_operand)].pop(0) for is_operand in self.is_operand]
 
     def arguments(self, tensors: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
         return self.template.filled(lambda x: tensors[x.index] if isinstance(x, Slot) else x)

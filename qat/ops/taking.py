@@ -109,7 +109,7 @@ class _Picking(Op):
 
 class Take(_Picking):
     def compute(self, call: Call[TakeSettings]) -> Tensor:
-        x, *indices = call.operands
+        x, indices = call.operands[0], list(call.operands[1:])
         if not call.settings.wraps:
             return x.index_select(len(call.settings.is_indexed) - 1, indices[0])
         return x[tuple([indices.pop(0) if each else _ALL for each in call.settings.is_indexed])]

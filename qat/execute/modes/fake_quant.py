@@ -33,7 +33,7 @@ class FakeQuantMode(Mode):
         self.is_strict = not is_training
         self.opening = open_call(observer, plan.nodes)
         self.qparams, self.observations.blanks = self.opening.qparams.copy(), self.opening.blanks
-        self.new = set(new)
+        self.new = {*new}  # the compiler of PyTorch 2.11 fails on `set` of a set
         self.rounds_probabilities = self.is_strict or model.rounds_every_output
         self.learned = observer.learned
         self.observations.reads_values = (
