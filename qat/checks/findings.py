@@ -19,6 +19,7 @@ _MOST_OUTLIERS = 0.05  # of a layer's values. If more are clipped, the range is 
 _FAR_WIDER = 4
 _MOST_NAMED = 3
 _CALIBRATE = "Call qat.calibrate on real batches."
+_TOO_FEW_LEVELS = "too few levels"
 
 
 class Finding(NamedTuple):
@@ -36,6 +37,8 @@ def grouped(findings: Iterable[Finding]) -> list[str]:
     messages = []
     for first, *others in (layers.values() for layers in by_cause.values()):
         message = f"{first.layer} loses the signal ({first.cause}): {first.text}. {first.remedy}"
+        if first.cause == _TOO_FEW_LEVELS and others[_MOST_NAMED:]:  # too many for a rule each
+            message += " Or call qat.tune, which chooses such types for all layers at once."
         if others:
             names = ", ".join(other.layer for other in others[:_MOST_NAMED])
             more = ", ..." if others[_MOST_NAMED:] else "."
@@ -83,7 +86,7 @@ def _cause(prepared: Prepared, evidence: Evidence) -> tuple[str, str, str]:
         text = f"it needs finer steps than it gets from {names or 'its constants'}"
         if node.op and node.op.has_weights:
             text += ", or has in its weights"
-        return "too few levels", text, _wider(prepared, node, *sources)
+        return _TOO_FEW_LEVELS, text, _wider(prepared, node, *sources)
 
     used = max(evidence.greatest, 0) - min(evidence.least, 0)
     own, whole = _span(prepared, evidence.plan, node), evidence.ends[1] - evidence.ends[0]
@@ -93,7 +96,7 @@ def _cause(prepared: Prepared, evidence: Evidence) -> tuple[str, str, str]:
         remedy = f"{_CALIBRATE} If outliers widen it, use Config(range_estimator='percentile')."
         return "stale range", spans, remedy
     text = f"{values}, and most are small beside its step of {evidence.scale:.3g}"
-    return "too few levels", text, _wider(prepared, node)
+    return _TOO_FEW_LEVELS, text, _wider(prepared, node)
 
 
 def crowded_inputs(

@@ -161,6 +161,17 @@ def test_like_findings_make_one_warning(tmp_path):
     assert len(message) < 300
 
 
+@pytest.mark.parametrize("count", [1, 6])
+def test_many_layers_with_too_few_levels_lead_to_tune(count):
+    parts = nn.ModuleList(loud_channel()[0] for _ in range(count))
+    model = Net(lambda m, x: [part(x) for part in m.parts], parts=parts)
+    x = torch.randn(64, 8)
+    (message,) = told(qat.calibrate, qat.prepare(model), [x])
+    assert "(too few levels)" in message
+    assert ("qat.tune" in message) == (count > 1)
+    assert qat.tune(model, [x], progress=False).after_db > 25
+
+
 def test_noise_that_only_adds_up_is_a_note(tmp_path):
     layers = [nn.Linear(32, 32, bias=False) for _ in range(14)]
     for layer in layers:
