@@ -44,6 +44,7 @@ setup(
             "hypothesis",
             "import-linter",
             "lightning",
+            "matplotlib",
             "mypy",
             "pytest",
             "pytest-xdist",

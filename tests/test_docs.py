@@ -26,7 +26,7 @@ PAGES = {
 BLOCKS = {
     name: blocks
     for name, path in PAGES.items()
-    if path.parent.name != "tutorials"
+    if not name.startswith("docs/tutorials/")
     and (blocks := re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL))
 }
 NEW_FILES = BLOCKS.pop("CONTRIBUTING.md")  # each starts with its path, in a comment
