@@ -125,3 +125,8 @@ def test_links(page):
     for path, anchor in links(PAGES[page]):
         assert path.exists()
         assert not anchor or anchor in anchors(path)
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {path for path, _ in links(PAGES["README.md"])}
+    assert {name for name, path in PAGES.items() if path.resolve() not in linked} == {"README.md"}
