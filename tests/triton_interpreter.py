@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter several times as fast. It computes the same."""
+"""Makes Triton's interpreter several times as fast, and lets that of 3.6 run on NumPy 2.4."""
 
 import importlib.util
 
@@ -22,4 +22,9 @@ def patch_the_language_once_a_launch():
         patched.clear()
         return launch(*args, **kwargs)
 
+    def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_anew

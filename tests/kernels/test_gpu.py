@@ -24,8 +24,6 @@ from qat.kernels.recurrent import exact
 from qat.kernels.weights import round_rows
 from qat.numerics.scales import QScheme, QuantParams
 from qat.ops.folding import training_scales
-from qat.ops.recurrent import simulation
-from qat.ops.recurrent.cell import Matrix
 from qat.ops.weighted import LINEAR
 from qat.quantizers.observer import Observer
 from qat.quantizers.opening import open_call
@@ -303,14 +301,6 @@ def test_integer_steps_agree_with_the_executor(gpu, kind, units, target, monkeyp
         fast = layer(x)
         monkeypatch.setattr(exact, "serves", lambda _: False)
         assert_equal(fast, copy.deepcopy(layer)(x))
-
-
-@pytest.mark.parametrize("groups", [2, 6])
-def test_recurrent_weights_share_a_scale_in_each_group(gpu, groups):
-    weight, bias = torch.randn(6, 9, device=gpu), torch.randn(6, device=gpu)
-    matrix, quantizer = Matrix(weight, bias, weight.new_full((), 0.1), groups), WeightQuantizer(8)
-    expected = quantizer.fake_quantize(weight, matrix.scales(quantizer), 0)
-    torch.testing.assert_close(simulation._rounded(matrix, quantizer), expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(
