@@ -45,7 +45,7 @@ def _seed():
 @pytest.fixture(autouse=True, scope="session")
 def _no_compile_notice():
     """It would land in the output of whichever test first meets an empty kernel cache."""
-    from qat.kernels.cpu_threads import compile_notice
+    from qat.kernels.cpu.threads import compile_notice
 
     compile_notice.is_due = False
 

@@ -89,7 +89,7 @@ def test_without_tflite_micro(monkeypatch):
 
 def test_without_triton(monkeypatch):
     for name in [*sys.modules]:
-        if name.startswith("qat_triton_kernels") or name == "qat.kernels.gpu":
+        if name.startswith("qat_triton_kernels") or name == "qat.kernels.gpu.training":
             monkeypatch.delitem(sys.modules, name)
     for name in "triton", "triton.language":
         monkeypatch.setitem(sys.modules, name, None)

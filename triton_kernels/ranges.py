@@ -54,7 +54,7 @@ def advance_kernel(
 
 @triton.jit
 def _covering(low: tl.tensor, high: tl.tensor, scheme: tl.tuple) -> tuple[tl.tensor, ...]:
-    """`scheme` is as `qat.kernels.gpu.scheme_terms` returns it."""
+    """`scheme` is as `qat.kernels.gpu.training.scheme_terms` returns it."""
     floor, is_balanced, greatest, reciprocal, least_bits, most_bits = scheme
     max_abs = tl.maximum(tl.abs(low), tl.abs(high))
     symmetric = tl.maximum(max_abs * reciprocal, floor)

@@ -33,7 +33,7 @@ def _scale(
     CONSTANTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """As `qat.ops.folding.training_scales`. CONSTANTS are as `qat.kernels.gpu` lists them."""
+    """As `qat.ops.folding.training_scales`. `qat.kernels.gpu.training` lists CONSTANTS."""
     (bias, mean, variance, gamma, beta), (eps, input_scale, limit) = terms, numbers
     max_abs, l1_norm = _sizes(row, length, BLOCK)
     gain = tl.where(has_norm, gamma * tl.div_rn(1.0, tl.sqrt_rn(variance + eps)), 1.0)

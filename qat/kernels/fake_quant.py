@@ -192,17 +192,17 @@ def _backend(x: Tensor) -> ModuleType:
 @functools.cache
 def _cpu() -> ModuleType:
     """Imported on first use, since Numba takes longer to import than all the rest."""
-    return importlib.import_module("qat.kernels.cpu")
+    return importlib.import_module("qat.kernels.cpu.fake_quant")
 
 
 @functools.cache
 def _cpu_rounding() -> ModuleType:
-    return importlib.import_module("qat.kernels.cpu_rounding")
+    return importlib.import_module("qat.kernels.cpu.rounding")
 
 
 @functools.cache
 def _gpu_rounding() -> ModuleType:
-    return importlib.import_module("qat.kernels.gpu_rounding")
+    return importlib.import_module("qat.kernels.gpu.rounding")
 
 
 def _allocate(

@@ -40,13 +40,13 @@ def is_capturing(x: Tensor) -> bool:
 @functools.cache
 def gpu() -> ModuleType:
     """The Triton back end. It is imported on first use, since Triton is slow to import."""
-    return importlib.import_module("qat.kernels.gpu")
+    return importlib.import_module("qat.kernels.gpu.training")
 
 
 @functools.cache
 def gpu_integer() -> ModuleType:
     """Its integer kernels, for `eval()`."""
-    return importlib.import_module("qat.kernels.gpu_integer")
+    return importlib.import_module("qat.kernels.gpu.integer")
 
 
 @functools.cache

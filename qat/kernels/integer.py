@@ -64,7 +64,7 @@ class Rescaling(NamedTuple):
         if on_gpu(sums):
             gpu_integer().rescale(sums, result, *self._on(sums.device), *options, self.limits)
             return result
-        from qat.kernels import cpu_integer  # here, because Numba is slow to import
+        from qat.kernels.cpu import integer as cpu_integer  # here, because Numba is slow to import
 
         arrays = flat_array(sums), flat_array(result), self.multipliers.numpy(), self.terms.numpy()
         cpu_integer.rescale(sums.numel(), *arrays, *options, *self.limits)
@@ -96,7 +96,7 @@ def integers_of(x: Tensor, q: QuantParams, is_finite: bool = False) -> Tensor | 
         if not (is_finite or x.isfinite().all()):
             return None
         return gpu_integer().quantize(x, q) if is_fused and on_gpu(x) else q.quantize(x)
-    from qat.kernels import cpu_integer
+    from qat.kernels.cpu import integer as cpu_integer
 
     result = torch.empty_like(x, dtype=q.dtype)
     arrays = flat_array(laid_out_as(result, x)), flat_array(result)
@@ -109,7 +109,7 @@ def integers_of(x: Tensor, q: QuantParams, is_finite: bool = False) -> Tensor | 
 
 def levels_of(x: Tensor, q: QuantParams) -> Tensor | None:
     """`integers_of` a float32 tensor on the CPU, less the zero point and in int16."""
-    from qat.kernels import cpu_integer
+    from qat.kernels.cpu import integer as cpu_integer
 
     result = torch.empty_like(x, dtype=torch.int16)
     arrays = flat_array(laid_out_as(result, x)), flat_array(result)
@@ -123,7 +123,7 @@ def reals_of(integers: Tensor, scale: float, zero_point: int) -> Tensor:
         return gpu_integer().dequantize(integers, scale, zero_point)
     if not (on_cpu(integers) and integers.numel()):
         return (integers.float() - zero_point) * scale
-    from qat.kernels import cpu_integer
+    from qat.kernels.cpu import integer as cpu_integer
 
     result = torch.empty_like(integers, dtype=torch.float32)
     arrays = flat_array(laid_out_as(result, integers)), flat_array(result)
@@ -142,7 +142,7 @@ def look_up(table: Tensor, operands: Sequence[Tensor], qparams: Sequence[QuantPa
     if not on_cpu(first):
         index = first.long() - qparams[0].limits[0]
         return table[256 * index + operands[1] + 128 if len(operands) > 1 else index]
-    from qat.kernels import cpu_integer
+    from qat.kernels.cpu import integer as cpu_integer
 
     result = torch.empty_like(first, dtype=table.dtype)
     arrays = [flat_array(laid_out_as(result, x)) for x in operands]

@@ -82,7 +82,7 @@ class Layer:
         is_usual = self._source.bits == 8 and rescaling.rounding is not Rounding.TIES_UP
         if not (on_cpu(weights) and is_usual and weights.shape[1:].numel() <= _MOST_TERMS):
             return None
-        from qat.kernels import cpu_layer  # here, because Numba is slow to import
+        from qat.kernels.cpu import layer as cpu_layer  # here, because Numba is slow to import
 
         is_depthwise = weights.shape[:2] == (groups, 1) and groups >= cpu_layer.LEAST_DEPTHWISE
         if groups > 1 and not is_depthwise:
@@ -120,7 +120,7 @@ class Layer:
         return result if scale is None else reals_of(result, scale, rescaling.zero_point)
 
     def _on_cpu(self, levels: Tensor, scale: float | None) -> Tensor:
-        from qat.kernels import cpu_layer
+        from qat.kernels.cpu import layer as cpu_layer
 
         window, rescaling = self._window or Window(), self._rescaling
         if levels.dim() > 4 or (window.groups > 1 and levels.stride(-1) != 1):

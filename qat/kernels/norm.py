@@ -74,7 +74,7 @@ def normalize(
     if on_gpu(x):
         terms = gpu().norm_terms(x, parameters, float(eps), training, float(momentum))
         return Normalized(x, parameters[2], parameters[3], terms, training, eps)
-    from qat.kernels import cpu_norm  # here, because Numba is slow to import
+    from qat.kernels.cpu import norm as cpu_norm  # here, because Numba is slow to import
 
     values = flat_array(x)
     # Distances from the first pixel, or the squares of a large mean would hide the variance.
@@ -107,7 +107,7 @@ class _Fused(torch.autograd.Function):
             min_max = blank_rows(1, x) if seen is None else seen.detach()
             ctx.mark_non_differentiable(min_max)
             return gpu().normalize(x, terms, min_max, qparams, *map(float, bounds)), min_max
-        from qat.kernels import cpu_norm
+        from qat.kernels.cpu import norm as cpu_norm
 
         result = torch.empty_like(x)
         prefer_huge_pages(result)
@@ -133,7 +133,7 @@ class _Fused(torch.autograd.Function):
         if on_gpu(x):
             options = terms, qparams, (float(low), float(high)), training
             return *gpu().norm_gradients(laid_out_as(x, gradient), x, *options), *[None] * 7
-        from qat.kernels import cpu_norm
+        from qat.kernels.cpu import norm as cpu_norm
 
         scale, lowest, highest = qparams.tolist()
         if scale:

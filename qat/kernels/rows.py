@@ -79,7 +79,7 @@ class RowKernel:
             launch_rows(inputs, result, *constants, *self._matrix, self._gpu_steps)
 
     def _on_cpu(self, inputs: Sequence[Tensor], result: Tensor) -> None:
-        from qat.kernels import cpu_rows
+        from qat.kernels.cpu import rows as cpu_rows
 
         tensors, (rows, width) = (*inputs, result), self._matrix
         addresses = tuple(x.data_ptr() for x in tensors)

@@ -80,7 +80,7 @@ def _round_on_cpu(
     limit: float,
     taps: int,
 ) -> Tensor:
-    from qat.kernels import cpu_weights  # here, because Numba is slow to import
+    from qat.kernels.cpu import weights as cpu_weights  # here, because Numba is slow to import
 
     (bias, *norm), gains = vectors, np.empty(0, np.float32)
     scales = weight.new_full(weight.shape[:1], torch.nan) if scales is None else scales
@@ -113,7 +113,7 @@ class _Rounded(torch.autograd.Function):
         is_plain = gradient.is_cpu and is_eager(gradient) and not torch.is_grad_enabled()
         if not (is_plain and gradient.is_contiguous(memory_format=_LAST)):
             return gradient.contiguous(), None
-        from qat.kernels import cpu_weights
+        from qat.kernels.cpu import weights as cpu_weights
 
         result = gradient.new_empty(gradient.shape)  # autograd's own copy is slower
         cpu_weights.transpose_rows(result.numel(), _rows(gradient), _rows(result), result.shape[1])

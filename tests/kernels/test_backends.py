@@ -17,9 +17,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 @pytest.fixture(params=["numba", "triton-cuda" if torch.cuda.is_available() else "triton"])
 def backend(request):
     if request.param == "numba":
-        return importlib.import_module("qat.kernels.cpu"), "cpu"
+        return importlib.import_module("qat.kernels.cpu.fake_quant"), "cpu"
     pytest.importorskip("triton")
-    return importlib.import_module("qat.kernels.gpu"), "cuda" if "cuda" in request.param else "cpu"
+    device = "cuda" if "cuda" in request.param else "cpu"
+    return importlib.import_module("qat.kernels.gpu.training"), device
 
 
 def assert_agrees(backend, x, qparams, axis=None, bounds=UNBOUNDED):

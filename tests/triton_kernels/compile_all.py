@@ -13,8 +13,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qat.kernels import gpu, gpu_integer, gpu_rounding
 from qat.kernels.expressions import Expression
+from qat.kernels.gpu import integer as gpu_integer
+from qat.kernels.gpu import rounding as gpu_rounding
+from qat.kernels.gpu import training as gpu
 from qat.kernels.recurrent import fused
 from qat.kernels.recurrent.buffers import GruInputs, LstmInputs
 from qat.kernels.rows import WIDEST_ROW, RowKernel

@@ -7,9 +7,9 @@ import numba
 import numpy as np
 from numpy import int16, int32, ndarray
 
-from qat.kernels.cpu_integer import in_32_bits, round_twice
-from qat.kernels.cpu_products import ROWS, WIDTH, multiply
-from qat.kernels.cpu_threads import allocating, inner, serial, share, threaded
+from qat.kernels.cpu.integer import in_32_bits, round_twice
+from qat.kernels.cpu.products import ROWS, WIDTH, multiply
+from qat.kernels.cpu.threads import allocating, inner, serial, share, threaded
 
 
 @inner

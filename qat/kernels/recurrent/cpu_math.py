@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from numpy import float32, ndarray
 from torch import Tensor
 
-from qat.kernels.cpu_threads import GRAIN, jit, launch
+from qat.kernels.cpu.threads import GRAIN, jit, launch
 from qat.torch_compat.fsdp import to_numpy
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}

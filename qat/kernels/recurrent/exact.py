@@ -134,6 +134,6 @@ def _constants(
     rest = *(each.terms for each in rescalings), torch.stack([table.short() for table in tables])
     if on_gpu(weights):
         return weights.to(torch.int8).T.contiguous(), *(x.to(weights.device) for x in rest)
-    from qat.kernels.cpu_products import pack
+    from qat.kernels.cpu.products import pack
 
     return pack(weights.numpy()), *(x.numpy() for x in rest)

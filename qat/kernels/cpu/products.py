@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import ndarray
 
-from qat.kernels.cpu_threads import inner
+from qat.kernels.cpu.threads import inner
 
 # A tile of sums takes 12 of AVX2's 16 registers.
 ROWS, WIDTH = 6, 16

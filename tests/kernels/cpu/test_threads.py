@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qat
-from qat.kernels.cpu_threads import compile_notice, launch, serial
+from qat.kernels.cpu.threads import compile_notice, launch, serial
 from qat.kernels.fake_quant import fake_quantize
 
 QPARAMS = torch.tensor([0.5, -2, 3])
@@ -47,7 +47,7 @@ def test_compiling_our_kernels_is_announced_once_and_loading_them_is_not(
     assert lines("qat.kernels.recurrent.cpu_lstm", 1) == []  # it is in the cache by now
     (line,) = lines("qat.kernels.recurrent.cpu_lstm", 1.5)
     assert line.startswith("qat: compiling")
-    assert lines("qat.kernels.cpu", 1j) == []
+    assert lines("qat.kernels.cpu.fake_quant", 1j) == []
 
 
 def test_calls_from_several_threads():

@@ -30,7 +30,7 @@ class _CompileNotice(event.Listener):
 
     def on_start(self, event: Any) -> None:
         module = event.data["dispatcher"].py_func.__module__ or ""
-        if self.is_due and module.startswith(f"{__package__}.") and sys.stderr is not None:
+        if self.is_due and module.startswith("qat.kernels.") and sys.stderr is not None:
             self.is_due = False
             print(_NOTICE, file=sys.stderr, flush=True)
 

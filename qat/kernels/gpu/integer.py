@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.kernels.gpu import on_its_device
+from qat.kernels.gpu.training import on_its_device
 from qat.kernels.memory import laid_out_as
 from qat.numerics.scales import QuantParams
 from qat_triton_kernels import checking, conversion, integer_steps, products

@@ -1,11 +1,11 @@
-"""The Numba back end of `integer.py`, over flat arrays."""
+"""The Numba back end of `kernels/integer.py`, over flat arrays."""
 
 import numba
 import numpy as np
 from numpy import float32, int32, int64, ndarray
 
-from qat.kernels.cpu_scalars import clamp, nearest, repeated, shift_right_32
-from qat.kernels.cpu_threads import inner, serial, share, threaded
+from qat.kernels.cpu.scalars import clamp, nearest, repeated, shift_right_32
+from qat.kernels.cpu.threads import inner, serial, share, threaded
 
 
 @serial

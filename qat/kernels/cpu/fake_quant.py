@@ -6,18 +6,20 @@ import torch
 from numpy import float32, int32, ndarray
 from torch import Tensor
 
-from qat.kernels.cpu_scalars import (
+from qat.kernels.cpu.scalars import (
     as_array,
     clamp,
     finite_range,
+    include_ranks,
     is_finite,
     narrow,
     nearest,
     no_ranks,
+    rounded,
     to_rank,
     widen,
 )
-from qat.kernels.cpu_threads import allocating, inner, share, summing, threaded
+from qat.kernels.cpu.threads import allocating, inner, share, summing, threaded
 from qat.kernels.memory import elementwise_buffers, laid_out_as, prefer_huge_pages
 
 
@@ -43,17 +45,6 @@ def scale_gradient(
     x, result, _, run = elementwise_buffers(x, axis)
     arrays = as_array(laid_out_as(x, gradient)), as_array(x), as_array(result), qparams.numpy()
     return result, qparams.new_tensor(_scale_gradient(x.numel(), *arrays, run, low, high))
-
-
-@inner
-def rounded(
-    clamped: float32, scale: float32, lowest: float32, highest: float32
-) -> tuple[float32, bool]:
-    """The fake-quantized value, and whether it stayed within the range."""
-    level = nearest(clamped / scale)
-    kept = clamp(level, lowest, highest)
-    rounds = abs(clamped) < (float32(np.inf) if scale != 0 else float32(0))
-    return kept * scale if rounds else clamped, (kept == level) | (not rounds)
 
 
 @inner
@@ -97,8 +88,7 @@ def _quantize(
             channel, end = start // run % len(qparams), min(stop, (start // run + 1) * run)
             arrays = x[start:end], result[start:end], passes[start:end], qparams[channel]
             least, greatest = _quantize_run(*arrays, float32(low), float32(high))
-            ranks[thread, channel, 0] = min(ranks[thread, channel, 0], least)
-            ranks[thread, channel, 1] = max(ranks[thread, channel, 1], greatest)
+            include_ranks(ranks[thread, channel], least, greatest)
             start = end
     return finite_range(ranks)
 

@@ -4,9 +4,8 @@ import numba
 import numpy as np
 from numpy import float32, int32, ndarray
 
-from qat.kernels.cpu import rounded
-from qat.kernels.cpu_scalars import clamp, finite_range, no_ranks, repeated, to_rank
-from qat.kernels.cpu_threads import allocating, inner, serial, share, threaded
+from qat.kernels.cpu.scalars import clamp, finite_range, no_ranks, repeated, rounded, to_rank
+from qat.kernels.cpu.threads import allocating, inner, serial, share, threaded
 
 GAIN, SHIFT, MEAN, INVERSE = range(4)  # the rows of a norm's terms
 _FLUSH = 32  # rows that are summed in float32 before they go into a float64

@@ -1,4 +1,4 @@
-"""The Numba back end of `layer.py`: a few pixels at a time go from levels to results."""
+"""The Numba back end of `kernels/layer.py`: a few pixels at a time go from levels to results."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ import numba
 import numpy as np
 from numpy import float32, int16, int32, int64, ndarray, uint64
 
-from qat.kernels.cpu_integer import dequantize_run, rescale_row, round_twice
-from qat.kernels.cpu_products import ROWS, WIDTH, copy_run, multiply, pack, sum_taps
-from qat.kernels.cpu_threads import allocating, inner, share, threaded
+from qat.kernels.cpu.integer import dequantize_run, rescale_row, round_twice
+from qat.kernels.cpu.products import ROWS, WIDTH, copy_run, multiply, pack, sum_taps
+from qat.kernels.cpu.threads import allocating, inner, share, threaded
 
 LEAST_DEPTHWISE = WIDTH  # channels
 _PIXELS = 8 * ROWS

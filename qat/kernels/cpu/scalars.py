@@ -10,10 +10,10 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
-from numpy import float32, ndarray
+from numpy import float32, int32, ndarray
 from torch import Tensor
 
-from qat.kernels.cpu_threads import allocating, inner, serial
+from qat.kernels.cpu.threads import allocating, inner, serial
 from qat.kernels.memory import flat_array
 
 _CARRIERS = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
@@ -109,6 +109,17 @@ def nearest(x: float32) -> float32:
 
 
 @inner
+def rounded(
+    clamped: float32, scale: float32, lowest: float32, highest: float32
+) -> tuple[float32, bool]:
+    """The fake-quantized value, and whether it stayed within the range."""
+    level = nearest(clamped / scale)
+    kept = clamp(level, lowest, highest)
+    rounds = abs(clamped) < (float32(np.inf) if scale != 0 else float32(0))
+    return kept * scale if rounds else clamped, (kept == level) | (not rounds)
+
+
+@inner
 def is_finite(least: int, greatest: int) -> bool:
     return np.isfinite(from_rank(least)) and np.isfinite(from_rank(greatest))
 
@@ -121,6 +132,12 @@ def no_ranks(threads: int, channels: int) -> ndarray:
         for channel in range(channels):
             ranks[thread, channel, 0], ranks[thread, channel, 1] = 2**31 - 1, -(2**31)
     return ranks
+
+
+@inner
+def include_ranks(ends: ndarray, least: int32, greatest: int32) -> None:
+    """Widens one row of `no_ranks`."""
+    ends[0], ends[1] = min(ends[0], least), max(ends[1], greatest)
 
 
 @allocating

@@ -9,19 +9,20 @@ import torch
 from numpy import float32, int32, ndarray, uint32
 from torch import Tensor
 
-from qat.kernels.cpu import rounded
-from qat.kernels.cpu_scalars import (
+from qat.kernels.cpu.scalars import (
     as_array,
     clamp,
     finite_range,
     from_rank,
+    include_ranks,
     narrow,
     nearest,
     no_ranks,
+    rounded,
     to_rank,
     widen,
 )
-from qat.kernels.cpu_threads import inner, share, threaded
+from qat.kernels.cpu.threads import inner, share, threaded
 from qat.kernels.memory import laid_out_as, prefer_huge_pages
 
 # A block is 32 rows of this many elements. Each column has a word, with a bit for each row, so
@@ -131,8 +132,7 @@ def _quantize(
             end, word = start + _BLOCK, start // 32
             arrays = x[start:end], out[start:end], bits[word : word + _WORDS], qparams
             least, greatest = _round_block(*arrays, in_place, float32(low), float32(high))
-            ranks[thread, 0, 0] = min(ranks[thread, 0, 0], least)
-            ranks[thread, 0, 1] = max(ranks[thread, 0, 1], greatest)
+            include_ranks(ranks[thread, 0], least, greatest)
             start = end
     min_max = finite_range(ranks)
     return min_max, _all_pass(min_max[0, 0], min_max[0, 1], qparams, float32(low), float32(high))

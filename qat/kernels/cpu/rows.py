@@ -1,4 +1,4 @@
-"""The Numba back end of `rows.py`. Each step is a loop over a few rows, which stay in the cache."""
+"""The Numba back end of `kernels/rows.py`. Each step loops over a few rows, in the cache."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import numpy as np
 from numba.extending import intrinsic
 from numpy import int8, int16, int32, int64, ndarray, uint32
 
-from qat.kernels.cpu_scalars import shift_right_32
-from qat.kernels.cpu_threads import inner, share, threaded
+from qat.kernels.cpu.scalars import shift_right_32
+from qat.kernels.cpu.threads import inner, share, threaded
 from qat.kernels.expressions import NUMBERS_PER_STEP, Code
 
 BLOCK_SIZE = 2048

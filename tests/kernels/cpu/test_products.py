@@ -2,8 +2,8 @@ import numba
 import numpy as np
 import pytest
 
-from qat.kernels import cpu_products
-from qat.kernels.cpu_products import ROWS, WIDTH, multiply, pack
+from qat.kernels.cpu import products as cpu_products
+from qat.kernels.cpu.products import ROWS, WIDTH, multiply, pack
 
 
 @pytest.mark.parametrize(("level", "depth"), [(255, 2**16), (-(2**15), 516)])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qat.kernels.extremes import blank_rows
-from qat.kernels.gpu import on_its_device
+from qat.kernels.gpu.training import on_its_device
 from qat.kernels.memory import laid_out_as
 from qat_triton_kernels import strided_mask
 from qat_triton_kernels.rounded_sum import launch_rounded_sum

@@ -4,8 +4,8 @@ import numba
 import numpy as np
 from numpy import float32, ndarray
 
-from qat.kernels.cpu import rounded
-from qat.kernels.cpu_threads import allocating, inner, serial, share, summing, threaded
+from qat.kernels.cpu.scalars import rounded
+from qat.kernels.cpu.threads import allocating, inner, serial, share, summing, threaded
 from qat.numerics.scales import ACCUMULATOR_BUDGET, INT8_STEPS, WEIGHT_SCALE_FLOOR
 
 
