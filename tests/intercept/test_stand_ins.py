@@ -191,7 +191,9 @@ def test_writes_reach_the_caller_of_a_compiled_model(kind):
     (model, reference), x = pair(function), torch.randn(4, 8)
     qat.prepare(model)
     torch.compiler.reset()
-    compiled = torch.compile(model, backend="eager", fullgraph=kind != "view")
+    # An older compiler cannot list an object's attributes, and leaves the call eager.
+    is_whole = kind != "view" and (kind != "object" or torch.__version__ >= "2.14")
+    compiled = torch.compile(model, backend="eager", fullgraph=is_whole)
     with torch.no_grad():
         model(x, new_state())
         compiled(x, state := new_state())
