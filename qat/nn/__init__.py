@@ -6,8 +6,8 @@ and exported. Copies and pickles keep that `Config`. `state_dict()` records it, 
 module with another gives a warning.
 
 To export a model made of several, give it to `qat.prepare`. Each module is then one of its layers,
-and starts again with its ranges and its `Config`. If the module was given a `config` that says
-otherwise, a `QatWarning` lists the differences.
+so it drops its own ranges and follows the model's `Config`. If the module was given a `config` that
+says otherwise, a `QatWarning` lists the differences.
 """
 
 from qat.nn.modules import Conv1d, Conv2d, FakeQuantize, Linear, Sigmoid, Softmax, Tanh
