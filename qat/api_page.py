@@ -103,8 +103,13 @@ def _linked(text: str) -> str:
 
 def api_page() -> str:
     contents, blocks = ["| Kind | Names |", "|---|---|"], []
+    anchors: set[str] = set()
     for title, group in _GROUPS.items():
-        links = (f"[`{each.__name__}`](#{each.__name__.lower()})" for each in group)
+        links = []
+        for name in (each.__name__ for each in group):
+            repeat = "-1" if name.lower() in anchors else ""  # as GitHub tells two headings apart
+            anchors.add(name.lower())
+            links.append(f"[`{name}`](#{name.lower()}{repeat})")
         contents.append(f"| {title} | {', '.join(links)} |")
         blocks += [f"## {title}", *([sections(nn)[""]] if group is MODULES else [])]
         blocks += [block for each in group for block in _entry(each)]

@@ -117,7 +117,8 @@ def links(path):
 def anchors(path):
     """As GitHub makes them from headings."""
     headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    found = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    return {f"{name}-1" if name in found[:i] else name for i, name in enumerate(found)}
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -34,7 +34,8 @@ def _scale(
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """As `qat.ops.folding.training_scales`. `qat.kernels.gpu.training` lists CONSTANTS."""
-    (bias, mean, variance, gamma, beta), (eps, input_scale, limit) = terms, numbers
+    bias, mean, variance, gamma, beta = terms
+    eps, input_scale, limit = numbers
     max_abs, l1_norm = _sizes(row, length, BLOCK)
     gain = tl.where(has_norm, gamma * tl.div_rn(1.0, tl.sqrt_rn(variance + eps)), 1.0)
     shift, gain = (bias - mean) * gain + beta, tl.abs(gain)

@@ -106,7 +106,7 @@ class KeptStates:
     # Calls
 
     def is_due(self, arguments: Arguments) -> bool:
-        return bool(self.places) and KEPT not in arguments.kwargs
+        return len(self.places) > 0 and KEPT not in arguments.kwargs
 
     def added(self, forward: PatchedForward, arguments: Arguments) -> Arguments:
         """The arguments with the states as the model has them now.
@@ -153,7 +153,11 @@ class KeptStates:
     def call(self, forward: PatchedForward, arguments: Arguments) -> dict[str, Any]:
         """`forward` with the states among `arguments` in their places."""
         given = arguments.kwargs
-        places = [p for p, kept in self.places.items() if given.keys() >= {*kept.names.values()}]
+        places = [
+            p
+            for p, kept in self.places.items()
+            if all(name in given for name in kept.names.values())
+        ]
         with contextlib.ExitStack() as stack:
             for place in places:
                 stack.enter_context(self._holding(forward, place, given))
