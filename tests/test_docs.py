@@ -130,4 +130,4 @@ def test_links(page):
 
 def test_the_readme_leads_to_every_page():
     linked = {path for path, _ in links(PAGES["README.md"])}
-    assert {name for name, path in PAGES.items() if path.resolve() not in linked} == {"README.md"}
+    assert {name for name, path in PAGES.items() if path.resolve() not in linked} <= {"README.md"}

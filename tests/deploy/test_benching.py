@@ -148,7 +148,7 @@ def test_a_file_that_no_runtime_takes_is_an_error(bench):
     code, out, err = bench(edited(exported(mixed()), unknown))
     assert (code, out.count("not measured")) == (1, 3)
     assert "mine" in out
-    assert re.fullmatch(r"qat: error: no runtime could take \S+\n", err)
+    assert re.fullmatch(r"qat: error: no runtime could take \S+ See .*#a-runtime-fails\n", err)
 
 
 @pytest.mark.parametrize(

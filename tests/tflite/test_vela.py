@@ -26,7 +26,8 @@ def test_a_float_layer_stays_on_the_cpu():
 
 
 def test_a_refusal_and_a_timeout_are_errors_of_one_line():
-    with pytest.raises(RuntimeFailure, match=r"\AVela cannot compile the file: .+\Z"):
+    with pytest.raises(RuntimeFailure, match=r"\AVela cannot compile the file: .+") as caught:
         vela.estimate(b"\x10\0\0\0TFL3" + bytes(range(100)))
+    assert "\n" not in str(caught.value)
     with pytest.raises(RuntimeTimeout, match=r"stopped after 0\.001 s"):
         vela.estimate(b"", timeout=0.001)
