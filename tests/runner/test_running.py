@@ -56,7 +56,8 @@ class Augmented(list):
         return x + 0.1 * (torch.randn(2) + random.random() + numpy.random.rand()), label
 
 def data(_):
-    x = torch.randn(32, 2) + torch.randn(32, 1).sign() * float(os.environ.get("GAP", 4))
+    rows = int(os.environ.get("ROWS", 32))
+    x = torch.randn(rows, 2) + torch.randn(rows, 1).sign() * float(os.environ.get("GAP", 4))
     items = [(row, int(row[0] > 0)) for row in x]
     return {"train": Augmented(items), "validation": items, "test": items}
 """
@@ -184,7 +185,8 @@ def test_torchrun_reports_once_and_resumes_after_a_kill():
 
 
 @pytest.mark.ranks
-def test_the_first_rank_tunes_for_all():
+def test_the_first_rank_tunes_for_all(monkeypatch):
+    monkeypatch.setenv("ROWS", "64")  # `tune` does not trust the ranges of half as many a rank
     run = torchrun("out", *TUNED)
     assert run.returncode == 0, run.stderr
     assert run.stderr.count("; tuned: ") == 1
