@@ -19,7 +19,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # or each worker's threads would fight for the cores
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     # Collections took a thirteenth of the time, mostly to look through imported modules again.
     gc.set_threshold(20_000)
     if platform.libc_ver()[0] == "glibc":  # and so did page faults in memory that was just freed
