@@ -16,7 +16,6 @@ from qat_triton_kernels.fixed_point import within
 from qat_triton_kernels.rescale import rescaled
 from qat_triton_kernels.sizes import cdiv
 
-MOST_TERMS = 2**16  # whose products an int32 can hold, whatever they are
 TILE = 64  # pixels, and channels, of a program that is not depthwise
 Pair = tuple[int, int]
 

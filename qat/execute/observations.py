@@ -59,8 +59,7 @@ class Observations:
 
     def add_inner(self, plan: Plan, node: PlanNode, values: InnerValues) -> None:
         for name, index in node.inner:
-            if name in values:
-                self.add(plan.nodes[index], min_max_of(values[name]))
+            self.add(plan.nodes[index], min_max_of(values[name]))
 
     def by_range(self, rejected: Collection[tuple[Any, ...]] = ()) -> dict[str, Tensor]:
         """Each range's (min, max), without what the `rejected` matches saw."""
@@ -73,16 +72,12 @@ class Observations:
 
     def in_table(self, ranges: dict[str, Tensor]) -> dict[str, Tensor] | Tensor:
         """The ranges as the observer's rows, if kernels have put them there and nothing else."""
-        own = self._own_rows
-        if self.blanks is None or own.keys() != ranges.keys():
+        own, count = self._own_rows, self._row_count
+        if self.blanks is None or own.keys() != ranges.keys() or count != len(self._observer.rows):
             return ranges
         if any(row.data_ptr() != ranges[name].data_ptr() for name, (_, row) in own.items()):
             return ranges
-        return (
-            self.blanks[: self._row_count]
-            if self._row_count == len(self._observer.rows)
-            else ranges
-        )
+        return self.blanks[:count]
 
 
 def _is_given_cell(node: PlanNode | None) -> bool:

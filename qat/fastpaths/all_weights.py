@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from qat.execute.mode import FastPath
 from qat.execute.modes.fake_quant import FakeQuantMode
+from qat.fastpaths.readback import memory_of
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.tags import READS_METADATA
-from qat.kernels.fake_quant import is_eager
 from qat.kernels.fast_paths import is_capturing
 from qat.kernels.weight_table import Layer, Memory, WeightTable
 from qat.kernels.weights import with_gradient
@@ -76,7 +76,7 @@ class AllWeights(FastPath):
 
     def _is_touched(self, layer: Layer) -> bool:
         return bool(self._touched) and any(
-            x is not None and x.untyped_storage().data_ptr() in self._touched for x in layer.tensors
+            x is not None and memory_of(x) in self._touched for x in layer.tensors
         )
 
     def _note(self, key: Hashable, layer: Layer) -> None:
@@ -91,9 +91,8 @@ class AllWeights(FastPath):
 
     def before_other(self, function: Any, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, ...]:
         if self._table is not None and function not in READS_METADATA:
-            for x in tensors_in((args, kwargs)):
-                if is_eager(x) and x.layout == torch.strided:
-                    self._touched |= self._table.storages & {x.untyped_storage().data_ptr()}
+            memories = map(memory_of, tensors_in((args, kwargs)))
+            self._touched |= self._table.storages.intersection(memories)
         return args
 
     def close(self) -> None:

@@ -22,6 +22,7 @@ from qat.fastpaths.readback import Readback, memory_of
 from qat.graph.plan import CallSite, PlanNode
 from qat.intercept.pytrees import tensors_in
 from qat.intercept.tags import READS_METADATA
+from qat.kernels.memory import placeholder
 from qat.numerics.scales import QuantParams
 from qat.ops.weighted import Weighted
 
@@ -43,7 +44,6 @@ class IntegerOnly(FastPath):
         self._results: dict[int, Tensor] = {}  # of the nodes whose last op is still to come
         self._known = Readback()
         self._operands: weakref.WeakSet[_Operand] = weakref.WeakSet()  # that placeholders may need
-        self._nan: Tensor | None = None
         self._has_lowered = False
 
     def run(self, site: CallSite, call: Call, lazy: LazyTensors) -> Any:
@@ -99,13 +99,6 @@ class IntegerOnly(FastPath):
                     operand.x = operand.x.clone()
                     self._operands.discard(operand)
 
-    def _placeholder(self, like: Tensor) -> Tensor:
-        """It takes no memory, and a read that comes before its values finds NaN."""
-        nan = self._nan
-        if nan is None or nan.device != like.device or nan.is_inference() != like.is_inference():
-            nan = self._nan = like.new_full((), torch.nan)
-        return nan.expand(like.shape).detach()
-
     def _are_finite(self, node: PlanNode, call: Call) -> list[bool]:
         """For each operand, whether it is known to be. On the CPU it costs nothing to look."""
         known = self._known
@@ -143,7 +136,7 @@ class IntegerOnly(FastPath):
             return self._in_float(node, call)
         self._operands.add(operand := _Operand(x))
         compute = functools.partial(self._in_float_later, node, call._replace(operands=()), operand)
-        return lazy.watch(self._placeholder(result), node.index, compute)
+        return lazy.watch(placeholder(result), node.index, compute)
 
     def _program(self, node: PlanNode, call: Call) -> Program | None:
         mode, spec, operands = self.mode, node.spec, call.operands

@@ -11,14 +11,13 @@ from torch import Tensor
 from qat.kernels.fast_paths import gpu_integer, on_cpu, on_gpu
 from qat.kernels.integer import Rescaling, Rounding, integers_of, levels_of, reals_of
 from qat.kernels.memory import flat_array
-from qat.kernels.products import Products
+from qat.kernels.products import MOST_TERMS, Products
 from qat.numerics.scales import QuantParams
 
 Pair = tuple[int, int]
 # A GPU kernel divides a float each time that it reads it. Beyond about this many reads, that would
 # cost more than a launch that quantizes them first.
 _MOST_FLOAT_READS = 2**25
-_MOST_TERMS = 2**16  # whose products an int32 can hold, whatever they are
 
 
 class Window(NamedTuple):
@@ -56,7 +55,7 @@ class Layer:
         self._weights = weights
         self._kernel: Any = None
         self._geometry: tuple[Any, tuple[int, ...], np.ndarray] | None = None  # of the latest input
-        if on_gpu(weights) and weights.shape[1:].numel() <= _MOST_TERMS:
+        if on_gpu(weights) and weights.shape[1:].numel() <= MOST_TERMS:
             self._kernel = (
                 None if rescaling.rounding is Rounding.TIES_UP else self._for_gpu(weights)
             )
@@ -80,7 +79,7 @@ class Layer:
             (self._window or Window()).groups,
         )
         is_usual = self._source.bits == 8 and rescaling.rounding is not Rounding.TIES_UP
-        if not (on_cpu(weights) and is_usual and weights.shape[1:].numel() <= _MOST_TERMS):
+        if not (on_cpu(weights) and is_usual and weights.shape[1:].numel() <= MOST_TERMS):
             return None
         from qat.kernels.cpu import layer as cpu_layer  # here, because Numba is slow to import
 

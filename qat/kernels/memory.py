@@ -50,11 +50,11 @@ def placeholder(like: Tensor) -> Tensor:
     """A tensor that takes no memory. A read that comes before its values finds NaN."""
     if like.is_cpu or like.numel() < 2:  # which could be written to
         return like.new_full((), torch.nan).expand(like.shape).detach()
-    return _nan(like.device, like.dtype).expand(like.shape).data
+    return _nan(like.device, like.dtype, torch.is_inference_mode_enabled()).expand(like.shape).data
 
 
 @functools.cache
-def _nan(device: torch.device, dtype: torch.dtype) -> Tensor:
+def _nan(device: torch.device, dtype: torch.dtype, is_inference: bool) -> Tensor:
     """Kept, since filling it is a launch."""
-    with torch.inference_mode(False):
+    with torch.inference_mode(is_inference):
         return torch.full((), torch.nan, dtype=dtype, device=device)

@@ -16,6 +16,8 @@ from qat.kernels.fast_paths import gpu_integer, on_cpu, on_gpu
 from qat.kernels.integer import reals_of
 from qat.numerics.scales import FLOAT32_WHOLE_MAX
 
+MOST_TERMS = 2**16  # whose products an int32 can hold, whatever they are
+
 _DENSE = (0, 0), (1, 1), (1, 1), 1  # as a convolution's geometry
 _HAS_DIRECT = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 
@@ -34,7 +36,7 @@ class Products:
 
     def __call__(self, x: Tensor) -> Tensor:
         """Whole numbers in some type. A convolution pads with real zero."""
-        if on_gpu(x) and x.numel() and self.weights.shape[1:].numel() <= gpu_integer().MOST_TERMS:
+        if on_gpu(x) and x.numel() and self.weights.shape[1:].numel() <= MOST_TERMS:
             return self._on_gpu(x)
         # The steps of a recurrent layer are int16, and too small to gain by two passes.
         is_small = x.dtype == torch.int16 and not self.geometry

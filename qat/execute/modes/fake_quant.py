@@ -55,11 +55,11 @@ class FakeQuantMode(Mode):
         return self.compute_output(site, call)
 
     def fake_quantize_inputs(self, node: PlanNode, call: Call) -> Call:
-        return call.op.fake_quantize_inputs(call, _NodeQuantizer(self, node))
+        return call.op.fake_quantize_inputs(call, self.quantizer_of(node))
 
     def compute_output(self, site: CallSite, call: Call) -> Any:
         if site.last and site.node.rounds:
-            return call.op.fake_quantize_output(call, _NodeQuantizer(self, site.node))
+            return call.op.fake_quantize_output(call, self.quantizer_of(site.node))
         return call.op.compute_safely(call)
 
     def quantizer_of(self, node: PlanNode) -> FakeQuantizer:

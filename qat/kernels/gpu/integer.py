@@ -13,7 +13,7 @@ from qat_triton_kernels import checking, conversion, integer_steps, products
 from qat_triton_kernels.products import Ends, Pair
 from qat_triton_kernels.rescale import launch_rescale
 
-MOST_TERMS, MOST_UNITS = products.MOST_TERMS, integer_steps.MOST_UNITS
+MOST_UNITS = integer_steps.MOST_UNITS
 CHECKED_PIECE = checking.PIECE
 
 rescale = on_its_device(launch_rescale)

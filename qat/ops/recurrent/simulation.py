@@ -57,7 +57,8 @@ def simulate_and_observe(
         rows = [row for row in found if row is not None]
         rows = rows if len(rows) == len(found) else None
     results, values = simulate(call, quantizer.spec, qparams, rows)
-    quantizer.observe_inner(values)
+    if not rows:  # or else the kernels have observed the states
+        quantizer.observe_inner(values)
     return results
 
 
@@ -74,7 +75,7 @@ def simulate(
     """The outputs and final states, and by name the values that each range should cover.
 
     With no `spec`, nothing saturates. Qparams that are absent, or have no scale yet, do not round.
-    With `rows` of (min, max) for the states, a GPU's kernel widens those in place of any values.
+    With `rows` of (min, max) for the states, a GPU's kernel widens those, and no value counts.
     """
     (cell, active), qparams, x = call.settings, qparams or {}, call.operands[0]
     dtype = torch.promote_types(x.dtype, torch.float32)
@@ -98,7 +99,6 @@ def simulate(
         if cell.is_lstm:
             given = _lstm_inputs(cell, weights, bias, sums, states, active, bounds, limits)
             y, c, (*raw, forgets) = fused.lstm(given)
-            finals = [y[-1].to(x.dtype, copy=True), c.to(x.dtype)]
             if rows:
                 tensors = observed["cell"][0], raw[1], forgets, bounds
                 gpu().observe_lstm(raw[0], *tensors, rows, cell.cell_clip or math.inf, CONSTANTS)
@@ -110,18 +110,17 @@ def simulate(
             is_relu = cell.nonlinearity == "relu"
             limit = bounds[0, 2] if is_relu else limits[0]
             y, terms = rnn(sums, states[0], weights.recurrent, active, bounds[0], limit, is_relu)
-            finals = [y[-1].to(x.dtype, copy=True)]
             observed["hidden"].append(terms if is_relu else y)
         else:
             recurrent = weights.recurrent, weights.biases(cell)[1]
             inputs = GruInputs(sums, states[0], *recurrent, active, bounds[:1], limits[:1])
             y = fused.gru(inputs, cell.reset_after, cell.hard_sigmoid)
-            finals = [y[-1].to(x.dtype, copy=True)]
             observed["hidden"].append(y)
             if rows:
                 gpu().observe(y, rows[0])
+    finals = y[-1].to(x.dtype, copy=True), *([c.to(x.dtype)] if cell.is_lstm else [])
     y = y.flip(0) if cell.reverse else y
-    return (y.to(x.dtype), *finals), {} if rows else observed
+    return (y.to(x.dtype), *finals), observed
 
 
 def _lstm_inputs(
